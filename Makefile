@@ -1,0 +1,32 @@
+# Each target sets up .venv first. Pass arguments with ARGS: make train ARGS="loader=gpu_decode"
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: train bench test test-gpu test-kills lint
+
+train: $(READY)
+	$(BIN)/python train.py $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python bench.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+test-kills: $(READY)
+	KILLS=50 $(BIN)/python -m pytest -s tests/test_resume.py -k sigkills
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@

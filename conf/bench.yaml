@@ -1,0 +1,12 @@
+# bench.py takes every key of config.yaml, and these.
+defaults:
+  - config
+  - _self_
+
+# By default: imagefolder, timm, dali (if installed) and every file in conf/loader/.
+# An entry may set keys: 'loaders=[pinned,{name:cached,budget_gb:8}]'
+loaders: null
+steps: 64  # in each timed repeat; a multiple of the workers, which deliver in rounds
+repeats: 3  # one after another, without stopping the loader
+warmup_steps: 16  # untimed, before them; a loader with a cache gets a whole epoch more
+alone_steps: 64  # batches taken with no training, to time the loader alone; 0 leaves that out

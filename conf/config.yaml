@@ -1,0 +1,44 @@
+# Any key can be set on the command line: python train.py loader=gpu_decode optim.lr=0.05
+defaults:
+  - _self_
+  - augment: crop  # how samples are cropped and normalised
+  - data: demo  # where they come from
+  - loader: pinned  # how they reach the device; it changes the speed and nothing else
+  - model: small  # what learns from them
+  - optim: sgd  # and how
+  - hydra/settings@_global_.hydra  # Hydra makes no folders of its own
+  - override hydra/job_logging: none  # and no log files
+  - override hydra/hydra_logging: none
+
+mode: train  # train; eval to score `weights` on val/; check to read every file and report
+weights: null  # a checkpoint to start from, or to score
+run_dir: null  # a new folder under runs/ by default; if it holds a checkpoint, the run continues
+
+epochs: 10  # passes over the training set
+max_steps: null  # stop at this step, validate and save; the schedule stays the same
+batch_size: 64  # global: the ranks share it
+accumulate: 1  # passes that each rank splits its share into, to save memory
+image_size: ${data.image_size}  # the side of a crop, in pixels
+seed: 0  # decides the order, the crops, the first weights and dropout
+label_smoothing: 0.0  # from 0 to 1
+clip_grad: null  # the largest norm that the gradient may have
+
+schedule:
+  warmup_epochs: 0.5  # the learning rate rises linearly for this long
+  decay: cosine  # then it falls: cosine (to zero), or step
+  step_epochs: 30  # with decay=step: every this many epochs,
+  step_factor: 0.1  # multiply it by this
+
+nproc: null  # ranks to spawn: one per visible GPU by default, else one; torchrun overrides it
+device: auto  # auto, cuda or cpu
+backend: auto  # auto (NCCL on GPUs, gloo on CPUs), or gloo, with which ranks may share a GPU
+precision: auto  # auto (bf16 on a recent GPU, fp16 on an older one, fp32 on a CPU), or one of those
+channels_last: true  # the memory layout that tensor cores prefer
+compile: false  # torch.compile the model
+cuda_graph: auto  # replay the step in one launch; auto: for a lone GPU rank, if model.static
+deterministic: false  # repeatable to the bit on a GPU, and slower
+start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
+
+log_every: 50  # steps; the only time that the host waits for the GPU
+profile: false  # write trace.json, a torch.profiler trace of a few steps
+checkpoint_every: 1000  # steps; there is also one after each epoch

@@ -1,0 +1,11 @@
+# One torch.save file per example, under ROOT/train/ and ROOT/val/. See docs/data.md.
+defaults:
+  - override /augment@_global_.augment: none  # a crop or a flip may falsify the target
+
+_target_: feedline.data.sources.tensors.splits
+root: ???  # the folder that holds train/ and val/
+classes: null  # a text file with the class names in order; by default, the folders or numbers
+on_error: raise  # for an unreadable file: raise, or skip to use another in its place
+image_key: null  # in files that hold a dict; by default, image or images
+target_key: null  # by default, target or targets
+image_size: null  # the default for image_size: null keeps the size that the images have

@@ -1,0 +1,10 @@
+# Feedline makes the run folder itself, so that all ranks agree on it.
+output_subdir: null  # no .hydra/ folder
+run:
+  dir: .  # no outputs/ folder
+sweep:
+  dir: runs  # where -m leaves multirun.yaml
+  subdir: .  # and no folder per job
+help:
+  header: "Feedline: one training loop, any loader, the same batches."
+  footer: "The files in conf/ explain each key. Sweep with -m: python train.py -m loader=naive,pinned"

@@ -1,0 +1,9 @@
+# pack.py reads the data.* keys, as train.py does, and these.
+defaults:
+  - config
+  - _self_
+  - override data: folder
+
+out: ???  # the folder to create
+shard_mb: 1000  # a shard is closed once it passes this size
+device: cpu  # packing needs no GPU

@@ -1,0 +1,1 @@
+"""Feedline: one training loop, any loader, the same batches."""

@@ -1,0 +1,1 @@
+"""What bench.py calls: the race, the other libraries' loaders, and the report."""

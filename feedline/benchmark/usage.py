@@ -1,0 +1,50 @@
+"""What a loader costs besides time: CPU cores and memory."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+import torch
+
+from feedline.data.cache import GB
+
+
+def cpu_seconds() -> float:
+    """Used so far by this rank and its live workers."""
+    total = time.process_time()
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:2])
+    return total
+
+
+def host_bytes() -> int:
+    """In use on the whole machine: no figure per process counts shared pages exactly once."""
+    memory = psutil.virtual_memory()
+    return memory.total - memory.available
+
+
+def gpu_gb(device: torch.device) -> float | None:
+    """In use on the GPU. Allocators keep what they take, so this is also the peak."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free) / GB
+
+
+@contextmanager
+def watching_host_memory() -> Iterator[list[float]]:
+    """A growing list of readings, in GB above the level at the start."""
+    before, readings, done = host_bytes(), [0.0], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            readings.append((host_bytes() - before) / GB)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield readings
+    finally:
+        done.set()

@@ -1,0 +1,135 @@
+"""Decoded images, packed end to end in one block of host or GPU memory.
+
+Nothing is ever evicted. An epoch visits each sample once, in a new order, so no sample is more
+worth keeping than another, and a full cache stays as useful as it can be.
+
+The ranks of a machine share a host cache without locks: all read the whole block, each writes to
+its own part of it, and a sample's entry appears only once its pixels are there.
+"""
+
+import math
+import mmap
+import os
+import threading
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from feedline import machine, world
+from feedline.data.dataset import Dataset
+from feedline.data.decoded import Decoded, row_type
+from feedline.data.plan import Job
+from feedline.errors import UserError
+
+GB = 10**9
+
+
+class Cache:
+    def __init__(self, dataset: Dataset, device: torch.device, size: int) -> None:
+        """Room for `size` bytes on `device`. All ranks must call it."""
+        shared = device.type == "cpu"
+
+        def table(length: int, kind: np.dtype) -> np.ndarray:
+            if shared:
+                return np.frombuffer(shared_by_machine(length * kind.itemsize), kind)
+            return np.zeros(length, kind)
+
+        lengths = {split: len(source) for split, source in dataset.sources.items()}
+        self.rows = {s: table(n, row_type(dataset.example_target)) for s, n in lengths.items()}
+        self.present = {s: table(n, np.dtype(bool)) for s, n in lengths.items()}
+        values = max(size // dataset.dtype.itemsize, 1)
+        if shared:
+            block = shared_by_machine(values * dataset.dtype.itemsize)
+            self.memory = torch.frombuffer(block, dtype=dataset.dtype)
+            share = values // world.local_size()
+            self.used, self.end = share * world.local_rank(), share * (world.local_rank() + 1)
+        else:
+            self.memory = torch.empty(values, dtype=dataset.dtype, device=device)
+            self.used, self.end = 0, values
+        self.lock = threading.Lock()
+
+    def find(self, job: Job) -> tuple[Decoded, Job]:
+        """Those of the job's samples that are here, and a job for the rest."""
+        here = self.present[job.split][job.indices]
+        found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
+        return found, replace(job, indices=job.indices[~here])
+
+    def keep(self, split: str, decoded: Decoded) -> None:
+        """Copy in as many as there is room for. Not a stand-in: it must be reported each time."""
+        good = ~np.isin(decoded.rows["index"], list(decoded.skipped))
+        with self.lock:
+            start = self.used
+            fits = (decoded.lengths() * good).cumsum() <= self.end - start
+            decoded = replace(decoded, rows=decoded.rows[good & fits])
+            self.used += int(decoded.lengths().sum())
+            place = self.memory[start : self.used]
+        if decoded:
+            rows = write(decoded, place)
+            rows["offset"] += start
+            self.rows[split][rows["index"]] = rows
+            self.present[split][rows["index"]] = True
+
+
+def write(decoded: Decoded, place: Tensor) -> np.ndarray:
+    """Pack the images into `place`, and wait for that: other streams and ranks will read it."""
+    if not decoded.blocks[0].is_cuda:
+        return decoded.packed_into(place).rows
+    packed = decoded.packed_into(place if place.is_cuda else decoded.new_block())
+    arrived = packed.blocks[0].to(place.device, non_blocking=True)  # in pinned memory, if it moves
+    torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
+    if not place.is_cuda:
+        place.copy_(arrived)
+    return packed.rows
+
+
+def shared_by_machine(size: int) -> mmap.mmap:
+    """Zeroed memory that every rank on this machine sees. Pages are only taken once written.
+
+    It is a file with no name, so it goes when the last rank does, however that happens, and the
+    size of /dev/shm does not limit it.
+    """
+    if world.local_size() == 1:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if not psutil.LINUX:
+        raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
+    descriptor = os.memfd_create("feedline-cache")
+    os.ftruncate(descriptor, size)
+    paths = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
+    with open(paths[world.rank() - world.local_rank()], "r+b") as file:
+        memory = mmap.mmap(file.fileno(), size)
+    world.gather(None)  # everyone has it
+    os.close(descriptor)
+    return memory
+
+
+def bytes_needed(dataset: Dataset, max_side: int | None) -> int:
+    """An estimate for the whole data set."""
+    each = dataset.decoded_bytes
+    if max_side:
+        each = min(each, max_side**2 * dataset.shape[0] * dataset.dtype.itemsize)
+    return each * sum(len(source) for source in dataset.sources.values())
+
+
+def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
+    """The size for a cache on `device`. All ranks must call it, and those that share it agree."""
+    if device.type == "cpu":
+        free = machine.free_memory()
+        safe = free // 2  # the rest is for batches in flight, and for the files' page cache
+    else:  # the model has taken its first steps by now, so its own needs are already met
+        sharing = math.ceil(world.local_size() / torch.cuda.device_count())
+        free = torch.cuda.mem_get_info(device)[0] // sharing
+        safe = max(0, free - 3 * GB) * 3 // 4
+    first = world.rank() - world.local_rank()
+    neighbours = world.gather((free, safe))[first : first + world.local_size()]
+    free, safe = min(neighbours)
+    if budget_gb is None:
+        return min(safe, needed * 3 // 2 + GB // 4)  # a margin, since `needed` is an estimate
+    if budget_gb * GB > free:
+        raise UserError(
+            f"loader.budget_gb={budget_gb}, but only {free / GB:.1f} GB of {device.type} memory "
+            "are free. Lower it, or leave it out."
+        )
+    return int(budget_gb * GB)

@@ -1,0 +1,83 @@
+"""The geometry of augmentation: from image sizes and random draws to a table of views.
+
+No pixel is touched here. Every loader gets its views from this file, and so crops alike.
+
+A view is a row of nine integers, which say:
+    left, top, width, height   cut this box out of the image,
+    new_width, new_height      resize it to this size,
+    x, y                       take the output from here,
+    flip                       and mirror it, if 1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from feedline.errors import UserError
+
+ATTEMPTS = 10  # at finding a random box that fits, as in torchvision
+DRAWS = 2 * ATTEMPTS + 3  # an area and a ratio per attempt; then left, top and flip
+
+
+class Crop(Protocol):
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        """Views [N, 9], from sizes [N, 2], draws [N, DRAWS] and the output's (height, width)."""
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop:
+    """torchvision's RandomResizedCrop and RandomHorizontalFlip, for a whole batch at once."""
+
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    flip: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name, pair in ("scale", self.scale), ("ratio", self.ratio):
+            if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1]:
+                raise UserError(f"augment.train.{name} must be [low, high], above 0, not {pair}.")
+
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        full_height, full_width = sizes[:, :1], sizes[:, 1:]
+        area = full_height * full_width * np.interp(draws[:, :ATTEMPTS], (0, 1), self.scale)
+        ratio = np.exp(np.interp(draws[:, ATTEMPTS:-3], (0, 1), np.log(self.ratio)))
+        widths, heights = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+        fits = (widths > 0) & (widths <= full_width) & (heights > 0) & (heights <= full_height)
+        first = np.arange(len(sizes)), fits.argmax(axis=1)
+        found = fits[first]
+
+        # Where no attempt fits: the largest central box that has an allowed ratio.
+        full_height, full_width = sizes.T
+        widest = np.rint(full_height * self.ratio[1]).clip(1, full_width)
+        tallest = np.rint(full_width / self.ratio[0]).clip(1, full_height)
+        width = np.where(found, widths[first], widest)
+        height = np.where(found, heights[first], tallest)
+        spare_x, spare_y = full_width - width, full_height - height
+        left = np.where(found, draws[:, -3] * (spare_x + 1), spare_x // 2)
+        top = np.where(found, draws[:, -2] * (spare_y + 1), spare_y // 2)
+        return table(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """torchvision's Resize and CenterCrop. The output covers `fraction` of the shorter side."""
+
+    fraction: float = 0.875
+
+    def __post_init__(self) -> None:
+        if not 0 < self.fraction <= 1:
+            raise UserError(f"A crop's fraction must be above 0 and at most 1: {self.fraction}.")
+
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        height, width = sizes.T
+        least_height, least_width = (int(side / self.fraction) for side in out)
+        new_width = np.maximum(least_width, least_height * width // height)
+        new_height = np.maximum(least_height, least_width * height // width)
+        x, y = np.rint((new_width - out[1]) / 2), np.rint((new_height - out[0]) / 2)
+        return table(0, 0, width, height, new_width, new_height, x, y, 0)
+
+
+def table(*columns: np.ndarray | int) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.int64)

@@ -1,0 +1,6 @@
+"""The strategies for getting a batch to the device, one to a file.
+
+Each is a generator, `load(dataset, jobs, device, workers)`, that yields one `Batch` per job, in
+order, on `device` and safe to use on the current stream. Closing it ends its threads and workers.
+A run calls it once: training and validation jobs come through the same stream.
+"""

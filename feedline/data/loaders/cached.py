@@ -1,0 +1,57 @@
+"""`gpu_decode`, keeping what it decodes: in host memory (`cached`) or the GPU's (`resident`).
+
+The first epoch fills the cache. Whole images are kept, not crops, so later epochs still crop anew
+and get the batches that any other loader would give. What does not fit is decoded each time.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch.profiler import record_function
+
+from feedline.data.background import in_background, thread_pool
+from feedline.data.batch import Batch
+from feedline.data.cache import GB, Cache, budget, bytes_needed
+from feedline.data.dataset import Dataset
+from feedline.data.decoded import Decoded
+from feedline.data.loaders.gpu_decode import decode_on_device, start_decoders
+from feedline.data.plan import Job
+from feedline.data.resize import shrink
+from feedline.notes import log, without_gpu
+
+
+def load(
+    dataset: Dataset,
+    jobs: Iterator[Job],
+    device: torch.device,
+    workers: int,
+    streams: int,
+    on_gpu: bool,
+    budget_gb: float | None,
+    max_side: int | None,
+) -> Iterator[Batch]:
+    without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
+    home = device if on_gpu else torch.device("cpu")
+    needed = bytes_needed(dataset, max_side)
+    size = budget(home, budget_gb, needed)
+    log.info(
+        f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
+        f"memory; decoded, the data is about {needed / GB:.2f} GB."
+    )
+    if max_side:
+        log.info(f"Images are reduced to max_side={max_side}: batches differ from other loaders'.")
+    cache, threads = Cache(dataset, home, size), max(1, min(streams, workers))
+    start_decoders(dataset, device, threads)
+
+    def fetch(job: Job) -> Decoded:
+        with record_function("cache read"):
+            found, missing = cache.find(job)
+        decoded = decode_on_device(dataset, device, cpu, missing)
+        if max_side:  # also those that will not fit, so that the budget never changes a batch
+            decoded = decoded.map(lambda image: shrink(image, max_side))
+        with record_function("cache write"):
+            cache.keep(job.split, decoded)
+        return dataset.needed(job, found).to(device) + decoded
+
+    with thread_pool(workers) as cpu:
+        yield from in_background(fetch, dataset, jobs, device, threads)

@@ -1,0 +1,99 @@
+"""Uncompressed tar files in the WebDataset layout: KEY.jpg and KEY.cls for each sample.
+
+They are read by position, not as streams, so the plan shuffles and resumes as it does for files.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.recfunctions import repack_fields
+
+from feedline import world
+from feedline.data.sources import layout, tar_index
+from feedline.data.sources.index import Names, read_file, walk
+from feedline.errors import UserError
+
+EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
+
+
+@dataclass
+class Shards:
+    paths: list[str]
+    keys: Names
+    shard: np.ndarray  # of each sample
+    places: np.ndarray  # of each sample: its label, start and length
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def name(self, index: int) -> str:
+        return f"{self.paths[self.shard[index]]}:{self.keys[index]}"
+
+    def read(self, index: int) -> tuple[bytes, int]:
+        label, start, length = self.places[index].tolist()
+        if start < 0:
+            raise ValueError(
+                f"it has {'no image' if start == tar_index.NO_IMAGE else 'two images'}"
+            )
+        if label == tar_index.NO_LABEL:
+            raise ValueError("it has no .cls member that holds a class number")
+        layout.check_label(label, self.classes)
+        return read_file(self.paths[self.shard[index]], start, length), label
+
+
+def splits(
+    root: Path, classes: list[str] | None, training: bool, index_dir: str | None = None
+) -> dict[str, Shards]:
+    cache = Path(index_dir).expanduser() if index_dir else None
+    sources = {split: load(shards, cache) for split, shards in find_shards(root, training).items()}
+    if (root / "classes.txt").exists():
+        packed = layout.read_classes(root / "classes.txt")
+        if classes and classes != packed:  # the numbers in the shards would get the wrong names
+            raise UserError(
+                f"The shards are numbered by {root / 'classes.txt'}, which differs from "
+                "data.classes or the checkpoint's classes. Pack them again with that list."
+            )
+        classes = packed
+    largest = int(next(iter(sources.values())).places["label"].max())
+    for source in sources.values():
+        source.classes = classes or layout.numbered_classes(largest, root)
+    return sources
+
+
+def find_shards(root: Path, training: bool) -> dict[str, list[Path]]:
+    """ROOT/train/*.tar, or, side by side, names such as ROOT/imagenet-train-000000.tar."""
+    folders, found = layout.find_splits(root, training, optional=True), {}
+    for split in ("train", "val") if training else ("val",):
+        folder, words = folders.get(split, root), set(layout.SPLIT_NAMES[split])
+        found[split] = [
+            folder / name
+            for name in walk(folder, EXTENSIONS)
+            if folders or words & set(re.split("[^a-z]", name.lower()))
+        ]
+        if not found[split]:
+            raise UserError(
+                f"There is no {root}/{split}/*.tar or {root}/{split}-*.tar. "
+                "pack.py makes them from a folder of images."
+            )
+    return found
+
+
+def load(shards: list[Path], cache: Path | None) -> Shards:
+    if cache:  # the ranks of a machine share the work
+        for shard in shards[world.local_rank() :: world.local_size()]:
+            tar_index.index_of(shard, cache)
+        world.gather(None)
+    indexes = [tar_index.index_of(shard, cache) for shard in shards]
+    shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
+    records = np.concatenate(indexes)
+    if not (records["start"] >= 0).any() or records["label"].max() < 0:
+        raise UserError(f"{shards[0]} has no samples made of an image and a .cls member.")
+    # In the order of their keys, so that how they were dealt into shards changes no batch.
+    order = np.argsort(records["key"], kind="stable")
+    keys = Names(map(os.fsdecode, records["key"][order]))
+    places = repack_fields(records[["label", "start", "length"]])[order]
+    return Shards(list(map(str, shards)), keys, shard_of[order], places, [])

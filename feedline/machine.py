@@ -1,0 +1,73 @@
+"""What this process may really use. In a container, that is less than the machine has."""
+
+import gc
+import math
+import os
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import psutil
+import torch
+
+from feedline import world
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def cores() -> int:
+    """The cores that this process may run on, or its CPU quota if that is smaller."""
+    allowed = len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count() or 1
+    quotas = [
+        *cgroup_files("cpu", "cpu.max"),
+        *cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    ]
+    limits = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
+    return math.ceil(min([allowed, *limits]))
+
+
+def cores_per_rank() -> int:
+    return max(1, cores() // world.local_size())
+
+
+def free_memory() -> int:
+    """Bytes of host memory that can still be taken, within any container's limit."""
+    free = [psutil.virtual_memory().available]
+    for limit, used, *words in chain(
+        cgroup_files("memory", "memory.max", "memory.current", "memory.stat"),
+        cgroup_files("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
+    ):
+        if limit.isdigit():  # cached files count as used, but make way when memory is needed
+            stat = dict(zip(words[::2], map(int, words[1::2])))
+            files = (
+                stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file")
+            )
+            free.append(int(limit) - int(used) + sum(files))
+    return max(0, min(free))
+
+
+def release_memory() -> None:
+    """Return the GPU and pinned memory that PyTorch keeps for reuse."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()  # torch 2.11 has no public name for it
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+def cgroup_files(controller: str, *names: str) -> Iterator[list[str]]:
+    """The words of the named files, for each cgroup (v1 or v2) above this process that has them."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            files = [CGROUPS / controllers / level / name for name in names]
+            if all(file.exists() for file in files):
+                yield [word for file in files for word in file.read_text().split()]

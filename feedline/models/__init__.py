@@ -1,0 +1,1 @@
+"""Models. Each is a callable that takes `channels` and `outputs`, and returns a module."""

@@ -1,0 +1,19 @@
+"""Any of timm's models, by name."""
+
+from difflib import get_close_matches
+from typing import Any
+
+import timm
+from torch import nn
+
+from feedline.errors import UserError
+
+
+def create(name: str, channels: int, outputs: int, pretrained: bool, **options: Any) -> nn.Module:
+    """`options` go to timm: for example, `+model.drop_path_rate=0.1` or `+model.img_size=160`."""
+    if ":" not in name and not timm.is_model(name):  # "hf-hub:..." is not in timm's own list
+        close = ", ".join(get_close_matches(name, timm.list_models())) or "timm.list_models()"
+        raise UserError(f"timm has no model named {name}. Try: {close}")
+    return timm.create_model(
+        name, pretrained=pretrained, in_chans=channels, num_classes=outputs, **options
+    )

@@ -1,0 +1,1 @@
+"""What the loop calls: launching, optimisation, checkpoints, metrics and logs."""

@@ -1,0 +1,51 @@
+"""Times training on the device's own timeline, and the share of it spent waiting for data.
+
+Time spent in `next()` is the wrong measure. The host runs ahead of the GPU, so it may wait there
+while the GPU is busy; and a copy that returns at once may still hold the GPU up. Instead, an event
+goes into the compute stream on each side of `next()`. The first fires when the last step ends, and
+the second when the next batch is ready, so what lies between them is the GPU's wait.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+
+class Clock:
+    def __init__(self, device: torch.device, started: bool = False) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.waits: list[tuple[Any, Any]] = []
+        self.started = started  # until it is, a wait counts as start-up
+
+    def now(self) -> Any:
+        if not self.on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def seconds(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1000 if self.on_gpu else end - start
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Goes around `next(batches)`."""
+        before = self.now()
+        with record_function("next batch"):
+            yield
+        after = self.now()
+        self.waits.append((before if self.started else after, after))
+        self.started = True
+
+    def read(self) -> tuple[float, float]:
+        """Seconds in all, and seconds waited, in the steps since the last reading.
+
+        The host waits here for the GPU to catch up.
+        """
+        end = self.now()
+        if self.on_gpu:
+            end.synchronize()
+        waits, self.waits = self.waits, []
+        return self.seconds(waits[0][0], end), sum(self.seconds(*wait) for wait in waits)

@@ -1,0 +1,128 @@
+"""The things that a training step works on, and how they are set up, saved and restored."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from feedline import world
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.plan import random_bits
+from feedline.errors import UserError
+from feedline.runtime.config import build
+from feedline.runtime.optimizer import make_optimizer, set_learning_rate
+from feedline.runtime.schedule import Schedule
+from feedline.runtime.task import task_for
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Learner:
+    module: nn.Module  # the bare network: what is validated and saved
+    model: Any  # the same network inside DDP and torch.compile: what is trained
+
+    def __init__(
+        self, cfg: DictConfig, dataset: Dataset, schedule: Schedule, device: torch.device
+    ) -> None:
+        self.cfg, self.schedule, self.device, self.shape = cfg, schedule, device, dataset.shape
+        self.precision = default_precision(device) if cfg.precision == "auto" else cfg.precision
+        self.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
+        self.task = task_for(dataset, cfg.label_smoothing)
+        self.graphed = wants_graph(cfg, device)
+
+        torch.manual_seed(cfg.seed)
+        sizes = {"channels": dataset.shape[0], "outputs": self.task.outputs}
+        module = build(cfg.model, without=("static",), **sizes)
+        self.model = self.module = module.to(device, memory_format=self.layout)
+        self.optimizer = make_optimizer(cfg.optim, self.module, self.graphed)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
+        if dist.is_initialized():
+            self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=True)
+        if cfg.compile:
+            self.model = torch.compile(self.model)
+
+    def begin_step(self, step: int) -> None:
+        """Set the learning rate, and seed dropout and its like. Both follow from the step."""
+        if self.graphed and torch.cuda.is_current_stream_capturing():
+            return  # it is called before each replay instead
+        set_learning_rate(self.optimizer, self.schedule(step))
+        seed = random_bits(np.array([step]), "model", self.cfg.seed, world.rank()).item()
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def autocast(self) -> torch.autocast:
+        dtype = DTYPES[self.precision]
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
+
+    def all_reduce(self, wanted: bool) -> AbstractContextManager[None]:
+        """Whether DDP averages the gradients of the backward pass inside this block."""
+        return nullcontext() if wanted or not dist.is_initialized() else self.model.no_sync()
+
+    def share_buffers(self) -> None:
+        """Give every rank the batch norm statistics of rank 0, which are the ones saved."""
+        for buffer in self.module.buffers() if dist.is_initialized() else ():
+            dist.broadcast(buffer, src=0)
+
+    def state(self) -> dict[str, Any]:
+        """A copy, on the CPU, of everything that training changes."""
+        optimizer = self.optimizer.state_dict()["state"]
+        return {
+            "model": to_cpu(self.module.state_dict()),
+            "optimizer": {number: to_cpu(state) for number, state in optimizer.items()},
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """In place, since a CUDA graph holds the addresses. Hyperparameters stay as configured."""
+        self.module.load_state_dict(state["model"])
+        for number, values in self.optimizer.state_dict()["state"].items():
+            for name, value in values.items():
+                if isinstance(value, Tensor) and name in state["optimizer"].get(number, ()):
+                    value.copy_(state["optimizer"][number][name])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Batch]:
+        """Steps taken in this block are undone at its end. It gives a random batch for them."""
+        before = self.state()
+        count = self.cfg.batch_size // world.size()
+        images = torch.randn(count, *self.shape, device=self.device)
+        targets = self.task.random_targets(count).to(self.device)
+        try:
+            yield Batch(images.contiguous(memory_format=self.layout), targets, {})
+        finally:
+            self.restore(before)
+
+
+Step = Callable[[Learner, Batch, int], Tensor]  # train_step, in train.py
+
+
+def wants_graph(cfg: DictConfig, device: torch.device) -> bool:
+    possible = not dist.is_initialized() and bool(cfg.optim.get("fused"))
+    if cfg.cuda_graph is True and not possible:
+        raise UserError("cuda_graph=true needs nproc=1, no torchrun, and optim.fused=true.")
+    wanted = cfg.model.get("static") if cfg.cuda_graph == "auto" else cfg.cuda_graph
+    return bool(wanted) and possible and device.type == "cuda"
+
+
+def default_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def to_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    state = copy.copy(state)  # keeps the version numbers that a module's state dict carries
+    for name, value in state.items():
+        state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+    return state

@@ -1,0 +1,44 @@
+"""What the terminal shows: log lines, and a progress bar when a person is watching."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from feedline import world
+from feedline.notes import log
+
+
+class AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
+        sys.stdout.flush()
+
+
+def start_logging() -> None:
+    handler = AboveTheBar()
+    if world.rank() > 0:
+        handler.setFormatter(logging.Formatter(f"[rank {world.rank()}] %(message)s"))
+    log.handlers, log.propagate, log.disabled = [handler], False, False
+    log.setLevel(logging.INFO if world.rank() == 0 else logging.WARNING)
+
+
+class Progress:
+    def __init__(self, start: int, stop: int) -> None:
+        self.stop = stop
+        self.bar = tqdm(
+            initial=start,
+            total=stop,
+            disable=world.rank() > 0 or not sys.stdout.isatty(),
+            file=sys.stdout,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
+        )
+
+    def show(self, step: int, figures: str, seconds_per_step: float) -> None:
+        if self.bar.disable:
+            left = tqdm.format_interval((self.stop - step) * seconds_per_step)
+            log.info(f"step {step}/{self.stop}, {figures}, {left} left")
+        else:
+            self.bar.set_postfix_str(figures)

@@ -1,0 +1,207 @@
+"""A run's bookkeeping: how far it has got, what it logs and what it saves."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from feedline import world
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.plan import Plan
+from feedline.errors import UserError
+from feedline.notes import log
+from feedline.runtime import checkpoint, resume, setup, signals
+from feedline.runtime.advice import advice
+from feedline.runtime.clock import Clock
+from feedline.runtime.config import plain
+from feedline.runtime.folder import refuse_training_folder, write_atomically, write_config
+from feedline.runtime.journal import Journal
+from feedline.runtime.learner import Learner
+from feedline.runtime.progress import Progress
+from feedline.runtime.scores import Scores
+from feedline.runtime.trace import Trace
+
+
+@dataclass
+class Record:
+    """What a run has seen so far. Checkpoints carry it."""
+
+    val: dict[str, float] = field(default_factory=dict)  # the latest validation,
+    val_step: int | None = None  # and the step that it followed
+    best: float | None = None
+    skipped: list[str] = field(default_factory=list)
+    images: int = 0  # trained on in
+    seconds: float = 0.0  # this much time, of which the worst rank
+    waited: float = 0.0  # waited this much for data
+
+
+class Run:
+    """Every rank calls each method at the same step. Only rank 0 writes."""
+
+    def __init__(self, cfg: DictConfig, dataset: Dataset, plan: Plan, learner: Learner) -> None:
+        self.cfg, self.dataset, self.plan, self.learner = cfg, dataset, plan, learner
+        self.folder = Path(cfg.run_dir)
+        self.step, self.record = 0, Record()
+        if cfg.mode != "train":
+            refuse_training_folder(self.folder)
+        elif saved := world.from_rank_zero(lambda: resume.find(self.folder, cfg, dataset)):
+            learner.restore(saved)
+            self.step, self.record = saved["step"], Record(**saved["record"])
+        self.start, self.stop = self.step, max(self.step, setup.last_step(cfg, plan))
+        self.finished = self.record.val_step == self.stop
+        self.clock = Clock(learner.device)
+        self.losses: list[Tensor] = []  # on the device, since the last log
+        self.skipped: set[str] = set()  # by this rank
+        self.is_best = False
+        self.journal: Journal | None = None
+        self.trace: Trace | None = None
+
+    @property
+    def owes_validation(self) -> bool:
+        """Whether one is due before any training: in mode=eval, or after a stop cut one short."""
+        due = self.step == self.stop or (
+            self.step > 0 and self.step % self.plan.steps_per_epoch == 0
+        )
+        return due and self.record.val_step != self.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last step taken, counted from 0."""
+        return (self.step - 1) // self.plan.steps_per_epoch if self.step else 0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Open the logs. Inside this block, SIGTERM and Ctrl-C lead to a checkpoint."""
+        with ExitStack() as stack:
+            stack.enter_context(signals.deferred())
+            if world.rank() == 0:
+                write_config(self.cfg)
+                (self.folder / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
+                self.journal = Journal(self.folder, self.start, self.record.val_step == self.start)
+                stack.callback(self.journal.close)
+                if self.cfg.profile:
+                    self.trace = Trace(self.folder, self.start, self.stop)
+                    stack.callback(self.trace.close)
+            if self.start:
+                log.info(f"Continuing from step {self.start}.")
+            self.progress = Progress(self.start, self.stop)
+            stack.enter_context(self.progress.bar)
+            try:
+                yield
+            except signals.Stopped:
+                self.log_training()
+                self.save()
+                log.info(f"Stopped at step {self.step}. To continue, add run_dir={self.folder}")
+                raise
+        self.summarise()
+
+    def count(self, batch: Batch, loss: Tensor) -> None:
+        """Note a step that has been queued on the device."""
+        self.step += 1
+        self.losses.append(loss)
+        self.skipped.update(batch.skipped.values())
+        self.progress.bar.update()
+        if self.trace:
+            self.trace.after_step(self.step)
+        if self.journal and self.step == self.start + 1:
+            self.journal.show(self.step, batch.images)
+
+    def log_training(self) -> None:
+        """Log the steps since the last call. The host waits here for the GPU."""
+        if not (steps := len(self.losses)):
+            return
+        mine = *self.clock.read(), torch.stack(self.losses).mean().item()
+        self.losses.clear()
+        times, waits, losses = zip(*world.gather(mine), strict=True)
+        seconds, loss = max(times), sum(losses) / len(losses)
+        wait = max(waited / total for waited, total in zip(waits, times, strict=True))
+        self.require_finite(math.isfinite(loss), f"The loss became {loss}")
+
+        images = steps * self.plan.batch_size
+        self.record.images += images
+        self.record.seconds += seconds
+        self.record.waited += wait * seconds
+        lr, speed = self.learner.schedule(self.step), images / seconds
+        self.write("train", {"loss": loss, "lr": lr, "images_per_s": speed, "data_wait": wait})
+        figures = f"loss {loss:.3f}, {speed:,.0f} images/s, data wait {wait:.0%}"
+        self.progress.show(self.step, figures, seconds / steps)
+
+    def log_validation(self, scores: Scores) -> None:
+        val = scores.means()
+        self.require_finite(math.isfinite(val["loss"]), f"The validation loss became {val['loss']}")
+        self.skipped |= scores.skipped
+        self.record.val, self.record.val_step = val, self.step
+        merit = self.learner.task.merit(val)
+        self.is_best = self.record.best is None or merit >= self.record.best
+        if self.is_best:
+            self.record.best = merit
+        self.write("val", val)
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in val.items() if name != "count")
+        when = f" after step {self.step} (epoch {self.epoch + 1})" if self.step else ""
+        log.info(f"Validation{when}: {figures}, on {val['count']:,} samples")
+
+    def write(self, group: str, values: dict[str, float]) -> None:
+        if self.journal:
+            tagged = {f"{group}/{name}": value for name, value in values.items()}
+            self.journal.write(self.step, self.epoch, tagged)
+
+    def require_finite(self, finite: bool, what: str) -> None:
+        if not finite:
+            raise UserError(
+                f"{what} by step {self.step}, so the run stopped. Any checkpoint in {self.folder} "
+                "is from before that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
+            )
+
+    def save(self) -> None:
+        self.record.skipped = sorted(set(self.record.skipped).union(*world.gather(self.skipped)))
+        if self.step:
+            world.from_rank_zero(self.write_checkpoints)
+        self.is_best = False
+
+    def write_checkpoints(self) -> None:
+        state = self.learner.state()
+        weights = (state["model"].get(name) for name, _ in self.learner.module.named_parameters())
+        self.require_finite(all(w.isfinite().all() for w in weights), "The weights became NaN")
+        state |= {
+            "step": self.step,
+            "config": plain(self.cfg),
+            "classes": self.dataset.classes,
+            "train_size": self.plan.train_size,
+            "record": asdict(self.record),
+        }
+        # last.pt goes last: if we die between the two, the next run makes best.pt again.
+        names = ["best.pt", "last.pt"] if self.is_best else ["last.pt"]
+        checkpoint.save(state, *(self.folder / name for name in names))
+
+    def report_finished(self) -> None:
+        log.info(f"This run is finished, at step {self.step}. Raise epochs or max_steps to go on.")
+        if not (self.folder / "summary.json").exists():  # killed just after its last checkpoint
+            self.summarise()
+
+    def summarise(self) -> None:
+        record = self.record
+        summary = {
+            "steps": self.step,
+            "loader": self.cfg.loader.name,
+            "world_size": world.size(),
+            "classes": self.dataset.classes,
+            "images_per_s": record.images / record.seconds if record.seconds else None,
+            "data_wait": record.waited / record.seconds if record.seconds else None,
+            "skipped": record.skipped,
+            "val": record.val,
+        }
+        if world.rank() == 0:
+            write_atomically(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
+        if record.skipped:
+            log.info(f"{len(record.skipped)} unreadable file(s) were skipped: see summary.json.")
+        log.info(f"Results are in {self.folder}")
+        wait, on_gpu = record.waited / (record.seconds or 1), self.learner.device.type == "cuda"
+        if line := advice(wait, self.cfg.loader.name, on_gpu):
+            log.info(line)

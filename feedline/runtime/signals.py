@@ -1,0 +1,42 @@
+"""Turns SIGTERM and Ctrl-C into a stop at a step that all ranks agree on."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from feedline import world
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PATIENCE = 5  # seconds. One Ctrl-C can arrive twice: from the terminal, and through the launcher
+
+received: dict[int, float] = {}  # the signals that came, and when
+
+
+class Stopped(Exception):
+    def __init__(self, number: int) -> None:
+        self.signal = number
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Inside this block a stop signal is only noted. A second Ctrl-C, later, is not deferred."""
+
+    def note(number: int, _frame: object) -> None:
+        waited = time.monotonic() - received.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and waited > PATIENCE:
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        received.clear()
+
+
+def stop_if_asked() -> None:
+    """Raise Stopped on every rank, if any of them has had a signal. All ranks must call it."""
+    if number := world.largest(max(received, default=0)):
+        raise Stopped(number)

@@ -1,0 +1,73 @@
+"""Times a loader under the real training step. bench.py and loader=auto both use it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import repeat
+
+from omegaconf import DictConfig
+
+from feedline import world
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.plan import Job
+from feedline.errors import UserError, message_of
+from feedline.runtime import setup
+from feedline.runtime.clock import Clock
+from feedline.runtime.learner import Learner, Step
+
+
+class Stopwatch:
+    """Feeds `train_step` from `batches`. Every rank must make the same calls, and gets one result.
+
+    If the loader fails on one rank, that rank finishes the stretch on the `spare` batch, so that
+    the others are not left waiting for its gradients. Then all raise the same UserError.
+    """
+
+    def __init__(
+        self, learner: Learner, train_step: Step, spare: Batch, batches: Iterator[Batch]
+    ) -> None:
+        self.learner, self.train_step, self.spare, self.batches = (
+            learner,
+            train_step,
+            spare,
+            batches,
+        )
+        self.failure: str | None = None
+
+    def next_batch(self) -> Batch:
+        try:
+            return self.spare if self.failure else next(self.batches)
+        except Exception as error:
+            self.failure = message_of(error)
+            return self.spare
+
+    def run(self, steps: int, train: bool = True) -> tuple[float, float]:
+        """Images a second over all ranks, and the worst rank's share of time spent waiting."""
+        clock = Clock(self.learner.device, started=True)
+        for _ in range(steps):
+            with clock.waiting():
+                batch = self.next_batch()
+            if train:
+                self.train_step(self.learner, batch, 1)
+        times, waits, failures = zip(*world.gather((*clock.read(), self.failure)))
+        if any(failures):
+            raise UserError(next(filter(None, failures)))
+        wait = max(waited / seconds for waited, seconds in zip(waits, times))
+        return steps * self.learner.cfg.batch_size / max(times), wait
+
+
+@contextmanager
+def stopwatch(
+    learner: Learner,
+    train_step: Step,
+    dataset: Dataset,
+    loader: DictConfig | None = None,
+    jobs: Iterator[Job] | None = None,
+) -> Iterator[Stopwatch]:
+    """A stopwatch on `loader`; with none, on the ceiling. The learner is left as it was."""
+    with learner.rehearsal() as spare:
+        if loader is None or jobs is None:
+            yield Stopwatch(learner, train_step, spare, repeat(spare))
+        else:
+            with setup.start_loader(loader, dataset, jobs, learner.device) as batches:
+                yield Stopwatch(learner, train_step, spare, batches)

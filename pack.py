@@ -1,0 +1,78 @@
+"""Packs a folder of images into tar shards, for data=shards and for the webdataset library.
+
+    python pack.py data.root=PATH out=PATH
+
+The files are copied as they are, not encoded again.
+"""
+
+import io
+import re
+import tarfile
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import world
+from feedline.data.plan import shuffled
+from feedline.data.sources import Source
+from feedline.data.sources.index import Files
+from feedline.data.sources.once import create_once, is_filled
+from feedline.errors import UserError
+from feedline.notes import log
+from feedline.runtime import config, folder, setup
+from feedline.runtime.launch import launch
+
+
+def pack(cfg: DictConfig, _device: torch.device) -> None:
+    config.check_number("shard_mb", cfg.shard_mb, float, 0.001)
+    out, sources = Path(cfg.out), setup.make_sources(cfg)
+    if is_filled(out) or out.is_file():
+        raise UserError(f"{out} is not empty. Choose another folder for out.")
+
+    def fill(partial: Path) -> None:
+        classes = "".join(f"{name}\n" for name in sources["val"].classes)
+        (partial / "classes.txt").write_text(classes, encoding="utf-8")
+        for split, source in sources.items():
+            count = write_shards(source, partial / split, cfg.shard_mb * 1e6)
+            log.info(f"{split}: {len(source):,} samples in {count} shard(s).")
+
+    with folder.writing(out):
+        world.from_rank_zero(lambda: create_once(out, fill))
+    log.info(f"Train on them with: data=shards data.root={out}")
+
+
+def write_shards(source: Source, into: Path, shard_bytes: float) -> int:
+    if not isinstance(source, Files):
+        raise UserError("pack.py takes a folder of images: data=folder data.root=PATH")
+    into.mkdir()
+    # Shuffled, for readers that stream. The keys keep the folder's order, which Feedline follows.
+    left, count = shuffled(len(source), "pack").tolist(), 0
+    while left:
+        with tarfile.open(into / f"{count:06}.tar", "w") as tar:
+            while left and tar.offset < shard_bytes:
+                add_sample(tar, source, left.pop())
+        count += 1
+    return count
+
+
+def add_sample(tar: tarfile.TarFile, source: Files, index: int) -> None:
+    try:
+        data, label = source.read(index)
+    except OSError as error:
+        raise UserError(f"Cannot read {source.name(index)}: {error.strerror}.") from error
+    stem, _, extension = source.names[index].rpartition(".")
+    key = f"{index:09}_{re.sub('[^A-Za-z0-9-]+', '_', stem)[-80:]}"  # a key may not hold a dot
+    extension = re.sub("jpeg|jpe|jfif", "jpg", extension.lower())
+    for name, content in (f"{key}.{extension}", data), (f"{key}.cls", b"%d" % label):
+        member = tarfile.TarInfo(name)
+        member.size = len(content)
+        tar.addfile(member, io.BytesIO(content))
+
+
+def main() -> None:
+    launch(pack, "pack")
+
+
+if __name__ == "__main__":
+    main()

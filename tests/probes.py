@@ -1,0 +1,93 @@
+"""Models, sources and loaders that report on, or upset, the run that they are in."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from feedline import world
+from feedline.data.sources.folder import splits
+from feedline.data.sources.index import Files
+from feedline.models.small import SmallNet
+
+
+class FailsOnRankOne(SmallNet):
+    calls = 0
+
+    def forward(self, images):
+        self.calls += 1
+        if os.environ["RANK"] == "1" and self.calls == 5:
+            raise ZeroDivisionError("the first cause")
+        return super().forward(images)
+
+
+class CountsAllReduces(SmallNet):
+    """Writes a line per forward pass in training: the collectives that came before it."""
+
+    def forward(self, images):
+        if self.training and dist.get_rank() == 0:
+            with open("collectives.txt", "a") as file:
+                print(dist.group.WORLD._get_sequence_number_for_group(), file=file)
+        return super().forward(images)
+
+
+class ReadsALoss(SmallNet):
+    def forward(self, images):
+        return super().forward(images) + 0 * images.sum().item()
+
+
+class NanFromCall(SmallNet):
+    def __init__(self, call, **options):
+        super().__init__(**options)
+        self.left = call
+
+    def forward(self, images):
+        self.left -= self.training
+        return super().forward(images) * (float("nan") if self.left <= 0 else 1)
+
+
+class Slow(SmallNet):
+    """Each forward pass takes long enough for a test to act in the middle of a run."""
+
+    def forward(self, images):
+        Path("training" if self.training else "validating").touch()
+        time.sleep(0.1)
+        return super().forward(images)
+
+
+class Heavy(SmallNet):
+    """Its checkpoints take a while to write."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.register_buffer("ballast", torch.zeros(2_000_000))
+
+
+class CountingFiles(Files):
+    """Logs every read, from whichever process."""
+
+    def read(self, index):
+        with open("reads.txt", "a") as file:
+            print(self.name(index), file=file)
+        return super().read(index)
+
+
+def counting_splits(**options):
+    return {split: CountingFiles(**vars(files)) for split, files in splits(**options).items()}
+
+
+def fails_on_last_rank(dataset, jobs, device, workers, **_):
+    """A loader."""
+    for number, job in enumerate(jobs):
+        if number == 2 and world.rank() == world.size() - 1:
+            raise ZeroDivisionError("a broken loader")
+        yield dataset.make_on_cpu(job)
+
+
+def dawdles(dataset, jobs, device, workers, **_):
+    """A loader."""
+    for job in jobs:
+        time.sleep(0.2)
+        yield dataset.make_on_cpu(job)

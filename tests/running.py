@@ -1,0 +1,164 @@
+"""Ways to run Feedline: its parts, a script in this process, or a real command."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import hydra
+import psutil
+import pytest
+import torch
+from hydra.core.hydra_config import HydraConfig
+
+import train
+from feedline.runtime import auto, config, process, setup
+
+REPO = Path(__file__).parent.parent
+LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
+COUNTING = "data._target_=probes.counting_splits"
+ONE_LEVEL = 1 / 255 / 0.229  # of 255, after normalisation
+
+
+def last_wins(arguments):
+    return list({str(a).partition("=")[0]: str(a) for a in arguments}.values())
+
+
+def configure(*arguments):
+    with hydra.initialize_config_dir(str(REPO / "conf"), version_base="1.3"):
+        cfg = hydra.compose("config", last_wins(arguments), return_hydra_config=True)
+    HydraConfig.instance().set_config(cfg)
+    return config.resolve(config.OmegaConf.masked_copy(cfg, [k for k in cfg if k != "hydra"]))
+
+
+@contextmanager
+def loading(*arguments):
+    """The data set, the jobs of a whole run, and the loader's batches for them."""
+    cfg = configure(*arguments)
+    device = process.prepare(cfg)
+    dataset, plan, learner = setup.assemble(cfg, device)
+    cfg.loader = auto.choose(cfg.loader, dataset, plan, learner, train.train_step)
+    jobs = list(plan.jobs(0, cfg.epochs * plan.steps_per_epoch))
+    with setup.start_loader(cfg.loader, dataset, iter(jobs), device) as batches:
+        yield dataset, jobs, batches
+
+
+def run(*arguments, script=train, run_dir="run"):
+    """Run a script here, on one rank, which spares the seconds that importing PyTorch takes."""
+    folder = [f"run_dir={run_dir}"] if run_dir else []
+    with patch.object(sys, "argv", [script.__file__, *last_wins(["nproc=1", *folder, *arguments])]):
+        script.main()
+    return Path(run_dir or "runs")
+
+
+def refusal(*arguments, **options):
+    """The message with which a run ends."""
+    with pytest.raises(SystemExit) as stop:
+        run(*arguments, **options)
+    message = stop.value.code
+    assert message.startswith("Error: ") and "Traceback" not in message, message
+    return message
+
+
+def torchrun(*options):
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
+@contextmanager
+def started(*arguments, launcher=(sys.executable,), script="train.py", env=None, **options):
+    """A real command in a process group of its own, which is gone when the block ends."""
+    command = subprocess.Popen(
+        [*launcher, str(REPO / script), *last_wins(arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}),
+        **options,
+    )
+    try:
+        yield command
+    finally:
+        if command.poll() is None:
+            kill(family(command))
+        command.wait()
+        command.stdout.close()
+
+
+def finish(command, status=0):
+    output = command.communicate(timeout=240)[0]
+    assert command.returncode == status, output
+    return output
+
+
+def command(*arguments, status=0, **options):
+    with started(*arguments, **options) as running:
+        return finish(running, status)
+
+
+def family(command):
+    parent = psutil.Process(command.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def kill(processes, number=9):
+    for member in processes:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(number)
+
+
+def alive(member):
+    with suppress(psutil.NoSuchProcess):
+        return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def metrics(folder):
+    path = Path(folder, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def curve(folder, tag):
+    return [(line["step"], line[tag]) for line in metrics(folder) if tag in line]
+
+
+def weights(folder, name="last.pt"):
+    return torch.load(Path(folder, name), weights_only=True)["model"]
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+
+
+def all_batches(*arguments):
+    with loading(*arguments) as (*_, batches):
+        return list(batches)
+
+
+def assert_same_batches(ones, others, tolerance=0.0):
+    for one, other in zip(ones, others, strict=True):
+        assert torch.equal(one.targets.cpu(), other.targets.cpu())
+        assert (one.images.cpu() - other.images.cpu()).abs().mean() <= tolerance
+
+
+def reads():
+    """The names that probes.counting_splits has logged since the last call."""
+    names = Path("reads.txt").read_text().splitlines()
+    Path("reads.txt").unlink()
+    return names

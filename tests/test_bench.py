@@ -1,0 +1,120 @@
+"""bench.py, loader=auto, data_wait and profile=true."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+from running import LOADERS, assert_same_weights, command, loading, refusal, run, summary
+
+import bench
+from feedline.runtime import auto, clock
+from feedline.runtime.advice import advice
+
+BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
+BROKEN = "{name:naive,_target_:probes.fails_on_last_rank}"
+
+
+def results(folder):
+    return json.loads(Path(folder, "bench.json").read_text())
+
+
+def test_the_race_reports_every_loader(device, tiny, capsys):
+    found = results(run(*tiny, *BRIEF, f"device={device}", "loader.workers=2", script=bench))
+    has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
+    assert set(found["rows"]) == {"imagefolder", "timm", *LOADERS, *["dali"] * bool(has_dali)}
+    table = capsys.readouterr().out.rpartition("ceiling  ")[2]
+    for name, row in found["rows"].items():
+        assert "error" not in row, row
+        assert min(row["repeats"]) <= row["images_per_s"] <= max(row["repeats"])
+        assert row["of_ceiling"] == pytest.approx(row["images_per_s"] / found["ceiling"])
+        assert min(row["alone_images_per_s"], row["first_batch_s"], row["cpu_cores"]) > 0
+        assert re.search(rf"^{name} +{row['images_per_s']:,.0f} ", table, re.MULTILINE)
+    assert Image.open("run/bench.png").width > 500
+
+
+def test_a_loader_that_fails_on_one_rank_does_not_end_the_race(tiny):
+    loaders = f"loaders=[{BROKEN},pinned,auto]"
+    output = command(*tiny, *BRIEF, loaders, "nproc=2", "run_dir=run", script="bench.py")
+    broken, pinned, chooser = results("run")["rows"].values()
+    assert broken["error"] == "ZeroDivisionError: a broken loader" and broken["error"] in output
+    assert pinned["images_per_s"] > 0 and chooser["chose"] in LOADERS
+
+
+def test_an_unknown_loader_is_refused_before_the_race(tiny):
+    assert "no loader named pined" in refusal(*tiny, "loaders=[naive,pined]", script=bench)
+
+
+def test_auto_trains_as_if_its_choice_had_been_named(device, tiny, capsys):
+    arguments = *tiny, "model=resnet18", "optim=adamw", f"device={device}", "deterministic=true"
+    chosen = summary(run(*arguments, "max_steps=5", "loader=auto", "loader.seconds=1"))["loader"]
+    assert f"Chose loader={chosen} " in capsys.readouterr().out
+    assert_same_weights("run", run(*arguments, "max_steps=5", f"loader={chosen}", run_dir="named"))
+
+
+def test_auto_passes_over_a_broken_and_a_slow_candidate_on_every_rank(tiny):
+    candidates = f"loader.candidates=[{BROKEN},{{name:prefetch,_target_:probes.dawdles}},pinned]"
+    output = command(*tiny, "loader=auto", candidates, "nproc=2", "run_dir=two")
+    assert "naive failed" in output and summary("two")["loader"] == "pinned"
+    assert_same_weights("two", run(*tiny), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["naive", "cached"])
+def test_a_slow_candidate_is_timed_on_few_batches(name, tiny, monkeypatch):
+    """Timed on as many as the ceiling, it would use up the trial and win as the only one tried."""
+    made = []
+
+    def crawls(dataset, jobs, *_, **__):
+        for job in jobs:
+            made.append(job)
+            yield dataset.make_on_cpu(job)
+
+    def read(self):  # the ceiling takes a 160th of a stretch a step, and the loader a whole one
+        return len(self.waits) * auto.STRETCH / (1 if made else 160), 0
+
+    monkeypatch.setattr(clock.Clock, "read", read)
+    monkeypatch.setattr(f"feedline.data.loaders.{name}.load", crawls)
+    with loading(*tiny, "loader=auto", f"loader.candidates=[{name}]"):
+        assert 0 < len(made) < 30
+
+
+def test_the_wait_is_the_time_in_next_less_the_start_up(monkeypatch):
+    ticks = iter([0, 50, 53, 54, 57, 58, 60])
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    watch = clock.Clock(torch.device("cpu"))
+    for _ in range(3):
+        with watch.waiting():
+            pass
+    assert watch.read() == (10, 2)
+
+
+@pytest.mark.gpu
+def test_the_wait_is_on_the_gpus_timeline():
+    """The host spends no time in the block; the GPU does three quarters of its work there."""
+    watch = clock.Clock(torch.device("cuda"), started=True)
+    torch.cuda._sleep(200_000_000)  # lets the host get ahead
+    for _ in range(5):
+        with watch.waiting():
+            torch.cuda._sleep(150_000_000)
+        torch.cuda._sleep(50_000_000)
+    seconds, waited = watch.read()
+    assert waited / seconds == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_starved_run_ends_with_advice(tiny, capsys):
+    wait = summary(run(*tiny, "loader._target_=probes.dawdles", "max_steps=3"))["data_wait"]
+    assert capsys.readouterr().out.splitlines()[-1] == advice(wait, "pinned", on_gpu=False)
+    assert advice(0.02, "pinned", on_gpu=True) is None
+
+
+def test_a_profile_names_the_loaders_stages(device, tiny):
+    arguments = "profile=true", "loader=cached", "loader.budget_gb=0", "epochs=8", "max_steps=30"
+    folder = run(*tiny, *arguments, f"device={device}")
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    names = {event.get("name") for event in events}
+    assert {"next batch", "cache read", "read", "decode", "crop"} <= names
+    assert ("crop_kernel" in names) == (device == "cuda")

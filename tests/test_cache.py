@@ -1,0 +1,96 @@
+import os
+from collections import Counter
+
+import pytest
+import torch
+from photos import pillow
+from running import (
+    COUNTING,
+    all_batches,
+    assert_same_batches,
+    assert_same_weights,
+    command,
+    loading,
+    reads,
+    refusal,
+    run,
+)
+
+from feedline import machine
+from feedline.data import cache
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 2])
+@pytest.mark.parametrize("loader", ["cached", "resident"])
+def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photos):
+    arguments = *tiny, f"device={device}", "epochs=6", "loader.workers=1"
+    sizes = {str(path): len(pillow(path).tobytes()) for path in photos.rglob("*.jpg")}
+    room = share * sum(sizes.values())
+    budget = f"loader.budget_gb={room / 1e9:.9f}"
+    with loading(*arguments, f"loader={loader}", budget, COUNTING) as (dataset, _, batches):
+        assert dataset.decoded_bytes and dataset.has_jpegs and reads()  # those of the survey
+        batches = list(batches)
+    counts = Counter(reads())
+    assert (min(counts.values()), max(counts.values())) == {0: (6, 6), 0.5: (1, 6), 2: (1, 1)}[
+        share
+    ]
+    kept = sum(sizes[name] for name, count in counts.items() if count < 6)
+    assert min(room, sum(sizes.values())) - max(sizes.values()) < kept <= room
+    assert_same_batches(batches, all_batches(*arguments, "loader=gpu_decode"), 1e-6)
+
+
+def test_max_side_changes_the_batches_and_says_so_but_the_budget_does_not(device, tiny, capsys):
+    arguments = *tiny, "loader=cached", f"device={device}", "augment=none"
+    reduced = all_batches(*arguments, "loader.max_side=32")
+    assert "batches differ" in capsys.readouterr().out
+    assert_same_batches(
+        reduced, all_batches(*arguments, "loader.max_side=32", "loader.budget_gb=0")
+    )
+    whole = all_batches(*arguments)
+    assert_same_batches(reduced, whole, 0.3)
+    assert not torch.equal(reduced[0].images, whole[0].images)
+
+
+def test_the_ranks_of_a_machine_share_one_cache(tiny):
+    before = set(os.listdir("/dev/shm"))
+    command(*tiny, "loader=cached", "nproc=2", "epochs=8", COUNTING, "run_dir=two")
+    counts = Counter(name for name in reads() if "/train/" in name)
+    # Each rank's survey reads up to 48 files, and a rank that runs ahead may repeat a few. With
+    # a cache each, the ranks would decode 96.
+    surveyed = all_batches(*tiny, "loader=cached", "epochs=1", COUNTING) and reads()
+    survey = sum("/train/" in name for name in surveyed) - 48
+    assert counts.total() - 2 * survey < 80
+    assert_same_weights("two", run(*tiny, "epochs=8"), 1e-3)
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if "feedline" in name]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_containers_limits_count(version, tmp_path, monkeypatch, tiny):
+    files = {
+        "membership": "0::/pod/app\n",
+        "pod/memory.max": "1000000000",
+        "pod/memory.current": "700000000",
+        "pod/memory.stat": "anon 600000000\nactive_file 40000000\ninactive_file 60000000",
+        "pod/cpu.max": "50000 100000",
+        "pod/app/memory.max": "max",
+        "pod/app/memory.current": "1",
+        "pod/app/memory.stat": "",
+        "pod/app/cpu.max": "max 100000",
+    }
+    if version == 1:
+        files = {
+            "membership": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
+            "memory/memory.limit_in_bytes": "1000000000",
+            "memory/memory.usage_in_bytes": "700000000",
+            "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100000000",
+            "cpu,cpuacct/cpu.cfs_quota_us": "50000",
+            "cpu,cpuacct/cpu.cfs_period_us": "100000",
+        }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
+    assert machine.cores() == 1
+    assert cache.budget(torch.device("cpu"), None, needed=10**12) == 200_000_000
+    assert "only 0.4 GB" in refusal(*tiny, "loader=cached", "loader.budget_gb=1")

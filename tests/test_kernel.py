@@ -1,0 +1,75 @@
+"""Without a GPU, these run under Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+from photos import photo, training_crop, validation_crop
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
+
+pytest.importorskip("triton")
+from feedline.data import crops, plan, resize
+from feedline.data.batch import Sample
+from feedline.data.decoded import Decoded
+from feedline.data.kernel import fused_crop
+
+
+@pytest.fixture(autouse=True)
+def interpreter_or_gpu(device):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the interpreter is off where there is a GPU")
+
+
+def views_of(images, crop, out):
+    sizes = np.array([image.shape[1:] for image in images])
+    return crop(sizes, plan.uniform(np.arange(len(images)), crops.DRAWS, "test"), out)
+
+
+def table_of(images, device):
+    return Decoded.of({k: Sample(image.to(device), 0) for k, image in enumerate(images)})
+
+
+def in_unit_range(images, views, size, device):
+    affine = torch.tensor([[1 / 255] * 3, [0.0] * 3], device=device)
+    return fused_crop(table_of(images, device), views, (size, size), affine).cpu()
+
+
+def test_crops_match_pillow(device):
+    sizes = [(90, 60), (41, 133), (24, 24), (9, 11), (1, 1), (300, 7)]
+    pictures = [photo(seed, *size) for seed, size in enumerate(sizes)]
+    images = [pil_to_tensor(picture) for picture in pictures]
+    views = views_of(images, crops.RandomResizedCrop(), (21, 21))
+    assert set(views[:, 8]) == {0, 1}
+    for result, picture, view in zip(in_unit_range(images, views, 21, device), pictures, views):
+        assert (result - training_crop(picture, view, 21)).abs().max() < 1.1 / 255
+    views = views_of(images, crops.CentreCrop(), (21, 21))
+    for result, picture in zip(in_unit_range(images, views, 21, device), pictures):
+        assert (result - validation_crop(picture, 21)).abs().max() < 1.1 / 255
+
+
+def test_fine_stripes_in_a_large_photo_are_antialiased(device):
+    width, size = (4000, 224) if device == "cuda" else (200, 11)  # the interpreter is slow
+    stripes = np.zeros((width * 3 // 4, width, 3), np.uint8)
+    stripes[:, ::3], stripes[::2, :, 1] = 255, 90
+    picture = Image.fromarray(stripes)
+    images = [pil_to_tensor(picture)]
+    (result,) = in_unit_range(
+        images, views_of(images, crops.CentreCrop(), (size, size)), size, device
+    )
+    assert (result - validation_crop(picture, size)).abs().max() < 1.1 / 255
+
+
+@pytest.mark.parametrize("channels", [1, 3, 5])
+def test_any_channels_and_strides_match_interpolate(channels, device):
+    torch.manual_seed(0)
+    images = [
+        torch.randn(channels, 30, 45, device=device),
+        torch.randn(50, 20, channels, device=device).permute(2, 0, 1),
+        torch.randn(channels, 33, 18, device=device).transpose(1, 2),  # as EXIF rotation leaves it
+    ]
+    affine = torch.randn(2, channels, device=device)
+    for crop in crops.RandomResizedCrop(), crops.CentreCrop():
+        views = views_of(images, crop, (10, 15))
+        expected = [resize.crop_one(*pair, (10, 15), affine) for pair in zip(images, views)]
+        result = fused_crop(table_of(images, device), views, (10, 15), affine)
+        torch.testing.assert_close(result, torch.stack(expected), atol=1e-4, rtol=0)

@@ -1,0 +1,153 @@
+"""These run over every file in conf/loader/, so a new loader is checked with no further work."""
+
+import multiprocessing
+import os
+import resource
+import shutil
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from photos import levels_apart, make_folder, photo, pillow, save, training_crop, validation_crop
+from running import LOADERS, loading, refusal, run, summary, wait_until
+from torchvision.datasets import ImageFolder
+
+from feedline.data import crops, plan
+from feedline.data.dataset import Dataset
+
+
+def assert_matches_reference(root, jobs, batches, size=16):
+    """torchvision lists the files and Pillow makes the pixels; only the boxes are Feedline's."""
+    listing = {split: ImageFolder(root / split).samples for split in ("train", "val")}
+    for job, batch in zip(jobs, batches, strict=True):
+        paths, labels = zip(*(listing[job.split][index] for index in job.indices))
+        assert batch.targets.tolist() == list(labels)
+        assert batch.images.shape == (len(paths), 3, size, size)
+        assert batch.images.dtype == torch.float32
+        pictures = [pillow(path) for path in paths]
+        draws = plan.uniform(job.indices, crops.DRAWS, "crop", 0, job.epoch)
+        views = crops.RandomResizedCrop()(np.array([p.size[::-1] for p in pictures]), draws, (1, 1))
+        for image, picture, view in zip(batch.images, pictures, views):
+            if job.split == "train":
+                assert levels_apart(image, training_crop(picture, view, size)) < 1
+            else:
+                assert levels_apart(image, validation_crop(picture, size)) < 1
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny, photos):
+    arguments = f"loader={loader}", f"loader.workers={workers}", f"device={device}"
+    with loading(*tiny, *arguments) as (_, jobs, batches):
+        batches = list(batches)
+    assert {tensor.device.type for batch in batches for tensor in batch[:2]} == {device}
+    assert_matches_reference(photos, jobs, batches)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_copies_of_one_image_get_different_crops(loader, tiny, tmp_path):
+    for name in [f"train/a/{number}.jpg" for number in range(64)] + ["val/a/0.jpg"]:
+        save(photo(0, 200, 150), tmp_path / name)
+    arguments = f"loader={loader}", f"data.root={tmp_path}", "batch_size=64", "loader.workers=2"
+    with loading(*tiny, *arguments) as (_, _, batches):
+        first_epoch, _, second_epoch, _ = batches
+    assert len(torch.cat([first_epoch.images, second_epoch.images]).unique(dim=0)) == 128
+
+
+def helpers():
+    threads = [t for t in threading.enumerate() if t.name.startswith("feedline")]
+    return threads + multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_ending_early_leaves_no_thread_or_worker(loader, device, tiny):
+    with loading(*tiny, f"loader={loader}", "loader.workers=2", f"device={device}") as (
+        *_,
+        batches,
+    ):
+        next(batches)
+        assert helpers()
+    assert not helpers()
+
+
+def test_a_stuck_worker_is_ended_too(tiny, monkeypatch):
+    make = Dataset.make_on_cpu
+
+    def hang_in_the_second_worker(self, job):
+        if torch.utils.data.get_worker_info().id == 1:
+            Path("stuck").touch()
+            time.sleep(600)
+        return make(self, job)
+
+    monkeypatch.setattr(Dataset, "make_on_cpu", hang_in_the_second_worker)
+    with loading(*tiny, "loader.workers=2", "start_method=fork") as (*_, batches):
+        next(batches)
+        wait_until(Path("stuck").exists)
+    assert not helpers()
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_an_error_in_the_background_reaches_the_user(loader, tiny, monkeypatch):
+    views = Dataset.views
+
+    def fail_later(self, job, samples):
+        if job.split == "val":
+            raise ZeroDivisionError("deep inside")
+        return views(self, job, samples)
+
+    monkeypatch.setattr(Dataset, "views", fail_later)
+    with pytest.raises(SystemExit, match="deep inside"):
+        run(*tiny, f"loader={loader}", "loader.workers=2")
+    wait_until(lambda: not helpers(), 10)
+
+
+@pytest.mark.parametrize(
+    "loader", ["pinned", "prefetch", "device_collate", "gpu_preprocess", "gpu_decode"]
+)
+def test_a_loader_says_what_has_no_effect_without_a_gpu(loader, tiny, capsys):
+    assert summary(run(*tiny, f"loader={loader}", "max_steps=1"))["steps"] == 1
+    assert capsys.readouterr().out.count("No GPU in use") == 1
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_workers_start_once_under_every_start_method(method, tiny, photos):
+    with loading(*tiny, f"start_method={method}", "loader.workers=1") as (_, jobs, batches):
+        seen = [(next(batches), *multiprocessing.active_children()) for _ in jobs]
+    assert len({worker.pid for _, worker in seen}) == 1
+    assert_matches_reference(photos, jobs, [batch for batch, _ in seen])
+
+
+@pytest.mark.parametrize("loader", ["gpu_preprocess", "gpu_decode", "cached"])
+def test_large_photos_are_made_in_parts(loader, device, tiny, photos, monkeypatch):
+    monkeypatch.setattr("feedline.data.dataset.PART_BYTES", 100_000)
+    with loading(*tiny, f"loader={loader}", f"device={device}") as (dataset, jobs, batches):
+        assert 1 < len(dataset.parts(jobs[0])) < 12
+        assert_matches_reference(photos, jobs, batches)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="Linux only")
+def test_too_little_shared_memory_is_reported_at_the_start(tiny, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=64 << 20))
+    arguments = *tiny, "image_size=224", "loader.workers=4", "max_steps=1"
+    assert "which has 64 MB" in refusal(*arguments)
+    assert not Path("run/last.pt").exists()
+    assert summary(run(*arguments, "loader=gpu_decode"))["steps"] == 1
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_256_open_files_are_enough(loader, tiny, tmp_path):
+    root = make_folder(tmp_path / "many", train=300, val=3)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        arguments = f"loader={loader}", f"data.root={root}", "batch_size=300", "loader.workers=16"
+        with loading(*tiny, *arguments) as (*_, batches):
+            assert [len(batch.images) for batch in batches] == [300, 3, 300, 3]
+        if loader == "pinned":
+            assert "ulimit -n" in refusal(*tiny, "loader.workers=64")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

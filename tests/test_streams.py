@@ -1,0 +1,102 @@
+"""What can go wrong only on a GPU: races between streams, and hidden waits on the host."""
+
+import pytest
+import torch
+from running import LOADERS, loading, run, summary
+
+from feedline.data import resize
+from feedline.data.background import side_stream
+from feedline.runtime.run import Run
+
+pytestmark = pytest.mark.gpu
+STALL = 20_000_000  # GPU cycles: about 10 ms
+
+
+@pytest.fixture
+def on_gpu(tiny):
+    return [*tiny, "device=cuda", "loader.workers=2", "epochs=6"]
+
+
+def checksums(arguments, monkeypatch, stall=None):
+    """Of each batch, as the compute stream sees it. The host never waits until the end."""
+    crop_many, sums = resize.crop_many, []
+
+    def crop_late(*args):
+        torch.cuda._sleep(STALL)
+        return crop_many(*args)
+
+    with monkeypatch.context() as patch, loading(*arguments) as (*_, batches):
+        if stall == "loader":
+            patch.setattr(resize, "crop_many", crop_late)
+        for batch in batches:
+            if stall == "compute":
+                torch.cuda._sleep(STALL)
+            sums.append(batch.images.double().sum() + batch.targets.sum())
+            if stall == "loader":
+                with torch.cuda.stream(side_stream(batch.images.device, 0)):
+                    torch.cuda._sleep(STALL)
+    torch.cuda.synchronize()
+    return torch.stack(sums).tolist()
+
+
+@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))  # auto may choose differently
+def test_batches_survive_a_stalled_stream(loader, on_gpu, monkeypatch):
+    arguments = [*on_gpu, f"loader={loader}"]
+    expected = checksums(arguments, monkeypatch)
+    assert checksums(arguments, monkeypatch, "loader") == expected
+    assert checksums(arguments, monkeypatch, "compute") == expected
+
+
+@pytest.mark.parametrize(
+    ("loader", "stall", "owner", "ordering"),
+    [
+        ("prefetch", "loader", torch.cuda.Stream, "wait_stream"),
+        ("prefetch", "compute", torch.cuda.Stream, "wait_stream"),
+        ("gpu_decode", "loader", torch.cuda.Stream, "wait_event"),
+        ("gpu_decode", "compute", torch.Tensor, "record_stream"),
+    ],
+)
+def test_that_test_fails_without_the_ordering(loader, stall, owner, ordering, on_gpu, monkeypatch):
+    arguments = [*on_gpu, f"loader={loader}"]
+    expected = checksums(arguments, monkeypatch)
+    monkeypatch.setattr(owner, ordering, lambda *_: None)
+    assert checksums(arguments, monkeypatch, stall) != expected
+
+
+@pytest.fixture
+def forbid_waiting(monkeypatch):
+    """From the end of step 1 to the end of step 11, a wait for the GPU is an error."""
+    count = Run.count
+
+    def count_and_switch(self, *args):
+        count(self, *args)
+        torch.cuda.set_sync_debug_mode("error" if self.step < 11 else "default")
+
+    monkeypatch.setattr(Run, "count", count_and_switch)
+    yield ["batch_size=4", "max_steps=11", "log_every=100"]
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [f"loader={name}" for name in LOADERS if name not in ("naive", "auto")]
+    + ["precision=fp16 clip_grad=1 accumulate=2", "precision=fp16 optim=adamw model=resnet18"],
+)
+def test_a_step_never_waits_for_the_gpu(arguments, on_gpu, forbid_waiting):
+    assert summary(run(*on_gpu, *forbid_waiting, *arguments.split()))["steps"] == 11
+
+
+def test_the_naive_copy_does_wait(on_gpu, forbid_waiting):
+    with pytest.raises(SystemExit, match="synchronizing CUDA operation"):
+        run(*on_gpu, *forbid_waiting, "loader=naive")
+
+
+@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+def test_memory_is_flat_over_40_short_epochs(loader, on_gpu):
+    reserved = []
+    with loading(*on_gpu, f"loader={loader}", "epochs=40", "image_size=128") as (*_, batches):
+        for batch in batches:
+            torch.cuda._sleep(STALL // 10)
+            batch.images.sum()
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[len(reserved) // 4] + (24 << 20)  # of 380 MB that went by
