@@ -51,7 +51,10 @@ def test_max_side_changes_the_batches_and_says_so_but_the_budget_does_not(device
     assert not torch.equal(reduced[0].images, whole[0].images)
 
 
-def test_the_ranks_of_a_machine_share_one_cache(tiny):
+def test_the_ranks_of_a_machine_share_one_cache(tiny, tmp_path, monkeypatch):
+    # The ranks start as conda-forge's Python does, without os.memfd_create.
+    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    monkeypatch.syspath_prepend(tmp_path)
     before = set(os.listdir("/dev/shm"))
     command(*tiny, "loader=cached", "nproc=2", "epochs=8", COUNTING, "run_dir=two")
     counts = Counter(name for name in reads() if "/train/" in name)

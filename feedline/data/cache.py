@@ -7,6 +7,7 @@ The ranks of a machine share a host cache without locks: all read the whole bloc
 its own part of it, and a sample's entry appears only once its pixels are there.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -25,6 +26,7 @@ from feedline.data.plan import Job
 from feedline.errors import UserError
 
 GB = 10**9
+MFD_CLOEXEC = 1  # from <sys/mman.h>
 
 
 class Cache:
@@ -95,7 +97,10 @@ def shared_by_machine(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if not psutil.LINUX:
         raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
-    descriptor = os.memfd_create("feedline-cache")
+    # From the C library, since conda's builds of Python leave os.memfd_create out.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"feedline-cache", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise UserError(f"Cannot create the shared cache: {os.strerror(ctypes.get_errno())}.")
     os.ftruncate(descriptor, size)
     paths = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
     with open(paths[world.rank() - world.local_rank()], "r+b") as file:
