@@ -1,5 +1,6 @@
 """Stopping and continuing. KILLS=50 runs the SIGKILL test at full length: see `make test-kills`."""
 
+import gc
 import os
 import random
 import resource
@@ -123,6 +124,7 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tiny):
     assert_same_weights("run", run(*tiny, "max_steps=4", run_dir="good"))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_failed_write_leaves_the_previous_checkpoint_whole(tiny):
     before = snapshot(run(*tiny, "max_steps=2"))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -131,6 +133,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint_whole(tiny):
         message = refusal(*tiny)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    gc.collect()  # freeing what the error held on to must not print a second one
     assert "Cannot write" in message and not list(Path("run").glob(".*.partial"))
     assert all(snapshot("run")[name] == before[name] for name in ("last.pt", "best.pt"))
     assert_same_weights(run(*tiny), run(*tiny, run_dir="unbroken"))

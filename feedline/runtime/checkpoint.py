@@ -22,7 +22,7 @@ def save(checkpoint: Checkpoint, *paths: Path) -> None:
     content = io.BytesIO()
     torch.save({"format": FORMAT, **checkpoint}, content)
     for path in paths:
-        write_atomically(path, content.getbuffer())
+        write_atomically(path, content.getvalue())
 
 
 def load(path: Path) -> Checkpoint:
