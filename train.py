@@ -91,7 +91,7 @@ def train(cfg: DictConfig, device: torch.device) -> None:
                 validating = plan.validates_after(step, run.stop)
                 saving = validating or step % cfg.checkpoint_every == 0
                 if saving or step % cfg.log_every == 0:
-                    run.log_training()  # the host waits for the GPU here, and nowhere above
+                    run.log_training()  # reads the loss, so the host waits for the GPU to catch up
                 if validating:
                     run.log_validation(validate(learner, islice(batches, len(val_jobs))))
                 if saving:

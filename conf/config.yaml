@@ -39,6 +39,6 @@ cuda_graph: auto  # replay the step in one launch; auto: for a lone GPU rank, if
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
 
-log_every: 50  # steps; the only time that the host waits for the GPU
+log_every: 50  # steps; each time, the host waits for the GPU to catch up
 profile: false  # write trace.json, a torch.profiler trace of a few steps
 checkpoint_every: 1000  # steps; there is also one after each epoch
