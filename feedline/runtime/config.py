@@ -63,7 +63,7 @@ PATHS = ("run_dir", "weights", "data.root", "data.classes", "data.val_labels", "
 def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
     """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
-        argparse.ArgumentParser._check_help = lambda *_: None
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     sys.argv[1:] = map(quote_path, sys.argv[1:])
     hydra.main(str(CONF), name, version_base="1.3")(main)()
 
