@@ -6,6 +6,7 @@ import resource
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from photos import levels_apart, make_folder, photo, pillow, save, training_crop
 from running import LOADERS, loading, refusal, run, summary, wait_until
 from torchvision.datasets import ImageFolder
 
-from feedline.data import crops, plan
+from feedline.data import crops, nvjpeg, plan
 from feedline.data.dataset import Dataset
 
 
@@ -46,6 +47,30 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
         batches = list(batches)
     assert {tensor.device.type for batch in batches for tensor in batch[:2]} == {device}
     assert_matches_reference(photos, jobs, batches)
+
+
+@pytest.mark.parametrize("variant", ["no_warm_up", "no_turns", "high_priority", "dataloader"])
+def test_variants_of_gpu_decode_give_the_reference_batches(variant, tiny, photos):
+    arguments = "loader=gpu_decode", f"loader._target_=cookbook.untuned.{variant}"
+    with loading(*tiny, *arguments, "loader.workers=2") as (_, jobs, batches):
+        assert_matches_reference(photos, jobs, batches)
+
+
+def test_no_more_calls_are_in_nvjpeg_than_torchcodec_keeps_decoders(monkeypatch):
+    inside, counts, four_at_once = [], [], threading.Barrier(4, timeout=30)
+
+    def decode_jpeg(files, device):
+        inside.append(None)
+        four_at_once.wait()
+        time.sleep(0.05)  # for a fifth to come in, if it can
+        counts.append(len(inside))
+        inside.pop()
+        return files
+
+    monkeypatch.setattr(nvjpeg, "decode_jpeg", decode_jpeg)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(nvjpeg.decode_jpegs, [["file"]] * 8, [torch.device("cuda")] * 8))
+    assert max(counts) == 4
 
 
 @pytest.mark.parametrize("loader", LOADERS)

@@ -26,7 +26,7 @@ Fetch = Callable[[Job], Decoded]  # gives a job's full-size samples, on the devi
 
 @cache  # PyTorch keeps a pool of memory per stream, so each new stream would take more memory
 def side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # its kernels go ahead of the step's
+    return torch.cuda.Stream(device)
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def taking_turns() -> Iterator[None]:
     Side by side, they would pass the GIL around at every call. A thread that has waited long goes
     ahead anyway: then the disk is what is slow, and reading in parallel does help.
     """
-    has_turn = TURN.acquire(timeout=0.15)
+    has_turn = TURN.acquire(timeout=0.2)
     try:
         yield
     finally:

@@ -1,9 +1,10 @@
-"""Two things that nvJPEG needs from us, through torchcodec."""
+"""What nvJPEG needs from us, through torchcodec."""
 
 import io
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -14,11 +15,17 @@ from torchcodec.decoders import decode_jpeg
 
 from feedline.data.background import side_stream
 
+DECODERS = 4  # torchcodec keeps this many. A fifth would be built and destroyed again and again
+FREE_DECODERS = threading.Semaphore(DECODERS)
+
 
 def decode_jpegs(files: list[Tensor], device: torch.device) -> list[Tensor | None]:
     """An image per file, or None where the decoder refuses it despite its ordinary header."""
+    if not files:
+        return []
     try:
-        return list(decode_jpeg(files, device=device)) if files else []
+        with FREE_DECODERS if device.type == "cuda" else nullcontext():
+            return list(decode_jpeg(files, device=device))
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:  # one such file fails the whole call: halve the list to find it

@@ -38,7 +38,7 @@ def start_decoders(dataset: Dataset, device: torch.device, threads: int) -> None
     if not dataset.has_jpegs:
         log.info("There seems to be no baseline JPEG for nvJPEG to decode: the CPU does the work.")
     elif device.type == "cuda":
-        nvjpeg.warm_up(device, threads, dataset.decoded_bytes)
+        nvjpeg.warm_up(device, min(threads, nvjpeg.DECODERS), dataset.decoded_bytes)
 
 
 def decode_on_device(dataset: Dataset, device: torch.device, cpu: Executor, job: Job) -> Decoded:

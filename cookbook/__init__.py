@@ -1,0 +1,1 @@
+"""Experiments on feeding a GPU."""
