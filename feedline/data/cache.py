@@ -12,6 +12,7 @@ import math
 import mmap
 import os
 import threading
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -94,7 +95,10 @@ def shared_by_machine(size: int) -> mmap.mmap:
     size of /dev/shm does not limit it.
     """
     if world.local_size() == 1:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only a hint, which not every system knows
+            memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
+        return memory
     if not psutil.LINUX:
         raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
     # From the C library, since conda's builds of Python leave os.memfd_create out.
