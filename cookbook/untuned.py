@@ -1,11 +1,12 @@
 """`gpu_decode`, each time with one thing changed. bench.py can race them:
 
-python bench.py 'loaders=[gpu_decode,{name:gpu_decode,_target_:cookbook.untuned.no_turns}]'
+python bench.py 'loaders=[gpu_decode,{name:gpu_decode,_target_:cookbook.untuned.high_priority}]'
 """
 
+import threading
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cache, partial
+from itertools import tee
 from typing import Any
 from unittest.mock import patch
 
@@ -13,25 +14,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from feedline.data import background, nvjpeg
-from feedline.data.batch import Batch, Sample
+from feedline.data import background, nvjpeg, readers
+from feedline.data.batch import Batch, Target
 from feedline.data.dataset import Dataset
-from feedline.data.decode import is_ordinary_jpeg
-from feedline.data.decoded import Decoded
 from feedline.data.loaders import gpu_decode
 from feedline.data.plan import Job
+from feedline.data.readers import Found, read_jpegs
+from feedline.data.sources import Source
 from feedline.data.workers import block_to_send, job_options
+
+NO_BLOCK = memoryview(b"")  # with no room in it, every file comes back as bytes
 
 
 def no_warm_up(*args: Any, **options: Any) -> Iterator[Batch]:
     """Decoders last as long as the process, so this shows only as the first loader in it."""
     with patch.object(nvjpeg, "warm_up", lambda *_: None):
-        yield from gpu_decode.load(*args, **options)
-
-
-def no_turns(*args: Any, **options: Any) -> Iterator[Batch]:
-    """All threads read their files at the same time."""
-    with patch.object(gpu_decode, "taking_turns", nullcontext):
         yield from gpu_decode.load(*args, **options)
 
 
@@ -45,43 +42,56 @@ def high_priority(*args: Any, **options: Any) -> Iterator[Batch]:
         yield from gpu_decode.load(*args, **options)
 
 
+class ThreadReader:
+    """Reads in the thread that asks. One at a time is quicker than all fighting for the GIL."""
+
+    turn = threading.Lock()
+
+    def __init__(self, sources: dict[str, Source]) -> None:
+        self.sources = sources
+
+    def read(self, job: Job) -> tuple[list[Tensor], dict[int, Target]]:
+        with self.turn:
+            found = read_jpegs(self.sources[job.split], job.indices.tolist(), NO_BLOCK)
+        return found.files(torch.empty(0)), found.targets
+
+    def close(self) -> None:
+        """There is no process to end."""
+
+
+def read_in_threads(*args: Any, **options: Any) -> Iterator[Batch]:
+    with patch.object(readers, "Reader", ThreadReader):
+        yield from gpu_decode.load(*args, **options)
+
+
 def dataloader(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int, streams: int
 ) -> Iterator[Batch]:
-    """Worker processes read the files, and send each batch's bytes through shared memory."""
+    """A DataLoader reads the files. It sends each batch's bytes in new shared memory."""
     arrived = {}
 
-    def arriving() -> Iterator[Job]:
-        options = job_options(partial(read, dataset), jobs, workers, dataset.decoded_bytes // 4)
-        for job, parts in DataLoader(**options):
-            for part, contents in zip(dataset.parts(job), parts):
-                arrived[part.epoch, part.indices[0]] = contents
+    def arriving(jobs: Iterator[Job]) -> Iterator[Job]:
+        jobs, ahead = tee(jobs)
+        parts = (part for job in ahead for part in dataset.parts(job))
+        options = job_options(partial(read, dataset), parts, workers, dataset.decoded_bytes // 4)
+        contents = iter(DataLoader(**options))
+        for job in jobs:
+            for part in dataset.parts(job):
+                arrived[part.split, part.epoch, part.indices[0]] = next(contents)
             yield job
 
-    def fetch(job: Job) -> Decoded:
-        block, lengths, targets = arrived.pop((job.epoch, job.indices[0]))
-        files = [file for file in block.split(lengths) if file.numel()]
-        images = iter(nvjpeg.decode_jpegs(files, device))
-        samples, others = {}, {}
-        for index, length, target in zip(job.indices.tolist(), lengths, targets):
-            if length and (image := next(images)) is not None:
-                samples[index] = Sample(image, target)
-            else:
-                others[index] = dataset.decode(job.split, index)
-        return Decoded.of(samples) + Decoded.of(others).to(device)
+    class Collector(ThreadReader):
+        def read(self, job: Job) -> tuple[list[Tensor], dict[int, Target]]:
+            block, found = arrived.pop((job.split, job.epoch, job.indices[0]))
+            return found.files(block), found.targets
 
-    threads = max(1, min(streams, workers))
-    gpu_decode.start_decoders(dataset, device, threads)
-    yield from background.in_background(fetch, dataset, arriving(), device, threads)
+    with patch.object(readers, "Reader", Collector):
+        yield from gpu_decode.load(dataset, arriving(jobs), device, workers, streams)
 
 
-def read(dataset: Dataset, job: Job) -> tuple[Job, list[tuple[Tensor, list[int], Any]]]:
-    """For each part: its ordinary JPEGs end to end, each file's length there, and the targets."""
-    parts = []
-    for part in dataset.parts(job):
-        files, targets = zip(*map(dataset.sources[job.split].read, part.indices.tolist()))
-        jpegs = [data if is_ordinary_jpeg(data) else b"" for data in files]
-        block = block_to_send(sum(map(len, jpegs)), torch.uint8)
-        block.numpy().data[:] = b"".join(jpegs)
-        parts.append((block, list(map(len, jpegs)), targets))
-    return job, parts
+def read(dataset: Dataset, job: Job) -> tuple[Tensor, Found]:
+    """What a worker of that DataLoader does."""
+    targets, _, files = read_jpegs(dataset.sources[job.split], job.indices.tolist(), NO_BLOCK)
+    block = block_to_send(sum(map(len, files)), torch.uint8)
+    block.numpy().data[:] = b"".join(files)
+    return block, Found(targets, list(map(len, files)), [])

@@ -152,7 +152,7 @@ def test_bad_files_are_skipped_alike(loader, device, spoilt):
 def test_a_file_that_fails_a_whole_decode_call_is_singled_out(device, spoilt, monkeypatch):
     arguments, _ = spoilt
     monkeypatch.setattr(
-        "feedline.data.loaders.gpu_decode.is_ordinary_jpeg",
+        "feedline.data.readers.is_ordinary_jpeg",
         lambda data: is_ordinary_jpeg(data) or data == bad_files()["page.jpg"],
     )
     batches = all_batches(*arguments, "loader=gpu_decode", f"device={device}")

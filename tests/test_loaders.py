@@ -14,11 +14,21 @@ import numpy as np
 import pytest
 import torch
 from photos import levels_apart, make_folder, photo, pillow, save, training_crop, validation_crop
-from running import LOADERS, loading, refusal, run, summary, wait_until
+from running import (
+    LOADERS,
+    all_batches,
+    assert_same_batches,
+    loading,
+    refusal,
+    run,
+    summary,
+    wait_until,
+)
 from torchvision.datasets import ImageFolder
 
-from feedline.data import crops, nvjpeg, plan
+from feedline.data import crops, nvjpeg, plan, readers
 from feedline.data.dataset import Dataset
+from feedline.errors import UserError
 
 
 def assert_matches_reference(root, jobs, batches, size=16):
@@ -49,11 +59,28 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
     assert_matches_reference(photos, jobs, batches)
 
 
-@pytest.mark.parametrize("variant", ["no_warm_up", "no_turns", "high_priority", "dataloader"])
-def test_variants_of_gpu_decode_give_the_reference_batches(variant, tiny, photos):
-    arguments = "loader=gpu_decode", f"loader._target_=cookbook.untuned.{variant}"
+@pytest.mark.parametrize("name", ["no_warm_up", "read_in_threads", "high_priority", "dataloader"])
+def test_variants_of_gpu_decode_give_the_reference_batches(name, device, tiny, photos):
+    arguments = "loader=gpu_decode", f"loader._target_=cookbook.untuned.{name}", f"device={device}"
     with loading(*tiny, *arguments, "loader.workers=2") as (_, jobs, batches):
         assert_matches_reference(photos, jobs, batches)
+
+
+@pytest.mark.parametrize("room", [1, 8_000])
+def test_files_that_overflow_a_readers_block_give_the_same_batches(room, device, tiny, monkeypatch):
+    arguments = *tiny, "loader=gpu_decode", f"device={device}"
+    expected = all_batches(*arguments)
+    monkeypatch.setattr(readers, "BLOCK_BYTES", room)
+    assert_same_batches(all_batches(*arguments), expected)
+
+
+def test_a_reader_that_dies_is_reported(tiny):
+    with loading(*tiny, "loader=gpu_decode", "loader.workers=2", "epochs=20") as (*_, batches):
+        next(batches)
+        multiprocessing.active_children()[0].kill()
+        with pytest.raises(UserError, match="reads the files has died"):
+            list(batches)
+    assert not helpers()
 
 
 def test_no_more_calls_are_in_nvjpeg_than_torchcodec_keeps_decoders(monkeypatch):
@@ -139,8 +166,10 @@ def test_a_loader_says_what_has_no_effect_without_a_gpu(loader, tiny, capsys):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
-def test_workers_start_once_under_every_start_method(method, tiny, photos):
-    with loading(*tiny, f"start_method={method}", "loader.workers=1") as (_, jobs, batches):
+@pytest.mark.parametrize("loader", ["pinned", "gpu_decode"])
+def test_workers_start_once_under_every_start_method(loader, method, tiny, photos):
+    arguments = f"loader={loader}", f"start_method={method}", "loader.workers=1"
+    with loading(*tiny, *arguments) as (_, jobs, batches):
         seen = [(next(batches), *multiprocessing.active_children()) for _ in jobs]
     assert len({worker.pid for _, worker in seen}) == 1
     assert_matches_reference(photos, jobs, [batch for batch, _ in seen])

@@ -1,10 +1,9 @@
 """Makes batches on the device ahead of the loop, in threads that each have their own stream.
 
 Threads, not processes: they share the rank's CUDA context and memory, and the heavy calls
-(reading, decoding, copying) release the GIL.
+(decoding, copying) release the GIL.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,8 +18,6 @@ from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
 from feedline.data.plan import Job
 
-TURN = threading.Lock()
-
 Fetch = Callable[[Job], Decoded]  # gives a job's full-size samples, on the device
 
 
@@ -29,19 +26,9 @@ def side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@contextmanager
-def taking_turns() -> Iterator[None]:
-    """For a loop of many short system calls, which threads finish sooner one after another.
-
-    Side by side, they would pass the GIL around at every call. A thread that has waited long goes
-    ahead anyway: then the disk is what is slow, and reading in parallel does help.
-    """
-    has_turn = TURN.acquire(timeout=0.2)
-    try:
-        yield
-    finally:
-        if has_turn:
-            TURN.release()
+def thread_count(streams: int, workers: int) -> int:
+    """A thread for each stream, but no more than the workers allowed."""
+    return max(1, min(streams, workers))
 
 
 @contextmanager

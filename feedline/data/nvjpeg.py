@@ -36,7 +36,7 @@ def decode_jpegs(files: list[Tensor], device: torch.device) -> list[Tensor | Non
 
 
 @cache
-def warm_up(device: torch.device, decoders: int, typical_bytes: int) -> None:
+def warm_up(device: torch.device, threads: int, typical_bytes: int) -> None:
     """Show each decoder some unusually large photos before training starts.
 
     A decoder enlarges its buffers whenever it meets a larger photo than before, and freeing the
@@ -46,6 +46,7 @@ def warm_up(device: torch.device, decoders: int, typical_bytes: int) -> None:
     noise, file = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()
     Image.fromarray(noise).save(file, "JPEG", subsampling=0)
     files = [torch.frombuffer(file.getvalue(), dtype=torch.uint8)] * 32
+    decoders = min(threads, DECODERS)
     together = threading.Barrier(decoders)  # only calls that overlap get a decoder each
 
     def decode(number: int) -> None:

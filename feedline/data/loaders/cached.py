@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import torch
 from torch.profiler import record_function
 
-from feedline.data.background import in_background, thread_pool
+from feedline.data.background import in_background, thread_count
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, bytes_needed
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
-from feedline.data.loaders.gpu_decode import decode_on_device, start_decoders
+from feedline.data.loaders.gpu_decode import decoding
 from feedline.data.plan import Job
 from feedline.data.resize import shrink
 from feedline.notes import log, without_gpu
@@ -40,18 +40,17 @@ def load(
     )
     if max_side:
         log.info(f"Images are reduced to max_side={max_side}: batches differ from other loaders'.")
-    cache, threads = Cache(dataset, home, size), max(1, min(streams, workers))
-    start_decoders(dataset, device, threads)
+    cache, threads = Cache(dataset, home, size), thread_count(streams, workers)
 
     def fetch(job: Job) -> Decoded:
         with record_function("cache read"):
             found, missing = cache.find(job)
-        decoded = decode_on_device(dataset, device, cpu, missing)
+        decoded = decode(missing)
         if max_side:  # also those that will not fit, so that the budget never changes a batch
             decoded = decoded.map(lambda image: shrink(image, max_side))
         with record_function("cache write"):
             cache.keep(job.split, decoded)
         return dataset.needed(job, found).to(device) + decoded
 
-    with thread_pool(workers) as cpu:
+    with decoding(dataset, device, workers, threads) as decode:
         yield from in_background(fetch, dataset, jobs, device, threads)

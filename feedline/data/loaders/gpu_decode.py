@@ -1,25 +1,25 @@
 """The CPU only reads bytes. nvJPEG decodes them, and the fused kernel does the rest.
 
 `decode_jpeg` blocks until its stream is idle, so it is called from background threads, each with
-a stream of its own. Files that nvJPEG cannot take go to CPU threads, which work at the same time.
+a stream of its own, and a process to read for it. Files that nvJPEG cannot take go to CPU threads,
+which work at the same time.
 """
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
 from torch.profiler import record_function
 
 from feedline.data import nvjpeg
-from feedline.data.background import in_background, taking_turns, thread_pool
-from feedline.data.batch import Batch, Sample, Target
+from feedline.data.background import Fetch, in_background, thread_count, thread_pool
+from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
-from feedline.data.decode import is_ordinary_jpeg
 from feedline.data.decoded import Decoded
 from feedline.data.plan import Job
+from feedline.data.readers import Readers
 from feedline.notes import log, without_gpu
 
 
@@ -27,40 +27,38 @@ def load(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int, streams: int
 ) -> Iterator[Batch]:
     without_gpu(device, "the CPU decodes and crops instead of nvJPEG and the fused kernel")
-    threads = max(1, min(streams, workers))
-    start_decoders(dataset, device, threads)
-    with thread_pool(workers) as cpu:
-        fetch = partial(decode_on_device, dataset, device, cpu)
-        yield from in_background(fetch, dataset, jobs, device, threads)
+    threads = thread_count(streams, workers)
+    with decoding(dataset, device, workers, threads) as decode:
+        yield from in_background(decode, dataset, jobs, device, threads)
 
 
-def start_decoders(dataset: Dataset, device: torch.device, threads: int) -> None:
+@contextmanager
+def decoding(dataset: Dataset, device: torch.device, workers: int, threads: int) -> Iterator[Fetch]:
+    """`decode_on_device`, with all that it needs for `threads` threads to call it at once."""
     if not dataset.has_jpegs:
         log.info("There seems to be no baseline JPEG for nvJPEG to decode: the CPU does the work.")
     elif device.type == "cuda":
-        nvjpeg.warm_up(device, min(threads, nvjpeg.DECODERS), dataset.decoded_bytes)
+        nvjpeg.warm_up(device, threads, dataset.decoded_bytes)
+    with Readers(dataset.sources, threads) as readers, thread_pool(workers) as cpu:
+        yield partial(decode_on_device, dataset, device, readers, cpu)
 
 
-def decode_on_device(dataset: Dataset, device: torch.device, cpu: Executor, job: Job) -> Decoded:
+def decode_on_device(
+    dataset: Dataset, device: torch.device, readers: Readers, cpu: Executor, job: Job
+) -> Decoded:
     """A job's samples at full size on `device`."""
-    source, indices = dataset.sources[job.split], job.indices.tolist()
-    files: dict[int, tuple[Tensor, Target]] = {}
-    others = {}
-    with taking_turns(), record_function("read"):
-        for index in indices:
-            with suppress(Exception):  # the CPU will meet the same fault, and report or skip it
-                data, target = source.read(index)
-                if isinstance(data, bytes) and is_ordinary_jpeg(data):
-                    files[index] = torch.frombuffer(data, dtype=torch.uint8), target
-            if index not in files:
-                others[index] = cpu.submit(dataset.decode, job.split, index)
+    on_cpu = partial(dataset.decode, job.split)
+    with readers.borrow() as reader:
+        with record_function("read"):
+            files, targets = reader.read(job)
+        others = {i: cpu.submit(on_cpu, i) for i in job.indices.tolist() if i not in targets}
+        with record_function("decode"):
+            images = nvjpeg.decode_jpegs(files, device)
 
-    with record_function("decode"):
-        images = nvjpeg.decode_jpegs([data for data, _ in files.values()], device)
     samples = {}
-    for (index, (_, target)), image in zip(files.items(), images, strict=True):
+    for (index, target), image in zip(targets.items(), images, strict=True):
         if image is None:
-            others[index] = cpu.submit(dataset.decode, job.split, index)
+            others[index] = cpu.submit(on_cpu, index)
         else:
             samples[index] = Sample(image, target)
     from_cpu = {index: future.result() for index, future in others.items()}
