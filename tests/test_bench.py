@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from PIL import Image
 from running import LOADERS, assert_same_weights, command, loading, refusal, run, summary
 
 import bench
+from feedline.benchmark import usage
 from feedline.runtime import auto, clock
 from feedline.runtime.advice import advice
 
@@ -43,6 +46,21 @@ def test_a_loader_that_fails_on_one_rank_does_not_end_the_race(tiny):
     broken, pinned, chooser = results("run")["rows"].values()
     assert broken["error"] == "ZeroDivisionError: a broken loader" and broken["error"] in output
     assert pinned["images_per_s"] > 0 and chooser["chose"] in LOADERS
+
+
+@pytest.mark.parametrize("generation", ["child", "grandchild"])
+def test_cpu_time_still_counts_once_its_process_has_ended(generation):
+    """torch.compile's helpers end in the middle of a race."""
+    code = "import time\nwhile time.process_time() < 0.5: pass"
+    if generation == "grandchild":
+        code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
+    child = [sys.executable, "-c", f"{code}\nprint(flush=True); input()"]
+    before = usage.cpu_seconds()
+    with subprocess.Popen(child, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
+        running.stdout.readline()
+        during = usage.cpu_seconds()
+        running.communicate(b"\n")
+    assert during - before > 0.4 and usage.cpu_seconds() - before > 0.4
 
 
 def test_an_unknown_loader_is_refused_before_the_race(tiny):

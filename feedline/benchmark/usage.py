@@ -12,11 +12,12 @@ from feedline.data.cache import GB
 
 
 def cpu_seconds() -> float:
-    """Used so far by this rank and its live workers."""
-    total = time.process_time()
-    for child in psutil.Process().children(recursive=True):
+    """Used so far by this rank and every process that it has started."""
+    rank = psutil.Process()
+    total = time.process_time() + sum(rank.cpu_times()[2:4])  # 2 and 3: children that have ended
+    for child in rank.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            total += sum(child.cpu_times()[:2])
+            total += sum(child.cpu_times()[:4])
     return total
 
 
