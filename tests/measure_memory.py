@@ -1,5 +1,7 @@
 """Runs train.py, and prints the memory in use at the end of each epoch. Linux only.
 
+The GPU's figure is that of the whole GPU, so nothing else should be using it.
+
 python tests/measure_memory.py data=folder data.root=PATH loader=gpu_decode epochs=10
 """
 

@@ -40,7 +40,8 @@ def warm_up(device: torch.device, threads: int, typical_bytes: int) -> None:
     """Show each decoder some unusually large photos before training starts.
 
     A decoder enlarges its buffers whenever it meets a larger photo than before, and freeing the
-    old ones makes CUDA wait for the whole GPU. Left to chance, that goes on for hundreds of steps.
+    old ones makes CUDA wait for the whole GPU. This gets some of that done early. The first batches
+    are slower all the same: docs/performance.md has the figures.
     """
     side = min(max(math.isqrt(8 * typical_bytes // 3), 64), 2048)
     noise, file = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()
