@@ -276,6 +276,8 @@ def test_a_wrong_classes_file_is_explained(text, expected, root, tiny):
         "000.jpg n00000001\n001.jpg  n00000002\n002.jpg n00000003\n",
         'Labels\n"file";"class"\n"000.jpg";"n00000001"\n001.jpg; n00000002\n002.jpg;n00000003;',
         "000.jpg\tn00000001\t0\t0\n001.jpg\tn00000002\t0\t0\n002.jpg\tn00000003\t0\t0",
+        "class,file\nn00000001,000.jpg\nn00000002,001.jpg\nn00000003,002.jpg",
+        ',file,,class,note\n0,000.jpg,,n00000001,"a; b"\n1,001,,n00000002\n2,002.jpg,,n00000003',
     ],
 )
 def test_a_flat_val_is_labelled_by_a_list(text, tiny):

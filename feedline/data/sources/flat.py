@@ -16,17 +16,17 @@ BOXES = re.compile(r"^(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv follows the 
 
 
 def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files:
-    """Each line gives a file's name, with or without its extension, and then its class."""
+    """Each line gives a file's name, with or without its extension, and its class."""
+    names, labels = list(walk(folder, EXTENSIONS)), list[str]()
+    paths = [PurePosixPath(normalize("NFC", name)) for name in names]
+    in_full = {spelling for path in paths for spelling in (str(path), path.name)}
+    stems = {path.stem for path in paths}
     given: dict[str, set[str]] = {}
     for line in read_lines(labels_file):
-        delimiter = next((mark for mark in "\t;," if mark in line), " ")
-        name, *rest = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        if rest:  # titles and headers name no file, and so are never looked up
-            given.setdefault(name.strip(), set()).add(BOXES.sub(r"\1", rest[0].strip()))
+        if pair := name_and_class(line, in_full) or name_and_class(line, stems):
+            given.setdefault(pair[0], set()).add(BOXES.sub(r"\1", pair[1]))
 
-    names, labels = list(walk(folder, EXTENSIONS)), list[str]()
-    for name in names:
-        path = PurePosixPath(normalize("NFC", name))
+    for name, path in zip(names, paths):
         found = given.get(str(path)) or given.get(path.name) or given.get(path.stem) or set()
         if len(found) != 1:
             raise UserError(
@@ -44,3 +44,14 @@ def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files
             f"Use the classes' names, such as {classes[0]}."
         )
     return Files(str(folder), Names(names), np.array([numbers[name] for name in labels]), classes)
+
+
+def name_and_class(line: str, files: set[str]) -> tuple[str, str] | None:
+    """The cell that names a file, and the one beside it. Titles and headers have no such cell."""
+    for delimiter in filter(line.__contains__, "\t;, "):
+        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell.strip() for cell in row if cell.strip()]
+        for column, cell in enumerate(cells):
+            if cell in files and len(cells) > 1:
+                return cell, cells[column + 1 if column + 1 < len(cells) else column - 1]
+    return None
