@@ -81,11 +81,17 @@ def test_we_read_webdatasets_shards(photos, tiny, webdataset):
 
 def test_a_shard_is_indexed_once_until_it_changes(packed, tiny, monkeypatch):
     all_batches(*tiny, *SHARDS)
-    scanned, scan = [], tar_index.scan
-    monkeypatch.setattr(tar_index, "scan", lambda shard: scanned.append(shard.name) or scan(shard))
+    scanned, scan = Path("scanned"), tar_index.scan  # a file, since other processes scan
+
+    def noting(shard):
+        with scanned.open("a") as file:
+            print(shard.name, file=file)
+        return scan(shard)
+
+    monkeypatch.setattr(tar_index, "scan", noting)
     shutil.copyfile(packed / "train/000000.tar", packed / "train/000001.tar")
     all_batches(*tiny, *SHARDS)
-    assert scanned == ["000001.tar"]
+    assert scanned.read_text().split() == ["000001.tar"]
 
 
 @pytest.mark.parametrize(

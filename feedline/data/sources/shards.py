@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from feedline import world
+from feedline import machine, world
 from feedline.data.sources import layout, tar_index
 from feedline.data.sources.index import Names, read_file, walk
 from feedline.errors import UserError
@@ -84,16 +84,19 @@ def find_shards(root: Path, training: bool) -> dict[str, list[Path]]:
 
 def load(shards: list[Path], cache: Path | None) -> Shards:
     if cache:  # the ranks of a machine share the work
-        for shard in shards[world.local_rank() :: world.local_size()]:
-            tar_index.index_of(shard, cache)
+        mine = shards[world.local_rank() :: world.local_size()]
+        tar_index.index_all(mine, cache, min(machine.cores_per_rank(), 16))
         world.gather(None)
     indexes = [tar_index.index_of(shard, cache) for shard in shards]
     shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
-    records = np.concatenate(indexes)
-    if not (records["start"] >= 0).any() or records["label"].max() < 0:
+    keys = np.concatenate([index["key"] for index in indexes])
+    indexes = [repack_fields(index[["label", "start", "length"]]) for index in indexes]
+    places = np.concatenate(indexes)
+    del indexes
+    if not (places["start"] >= 0).any() or places["label"].max() < 0:
         raise UserError(f"{shards[0]} has no samples made of an image and a .cls member.")
     # In the order of their keys, so that how they were dealt into shards changes no batch.
-    order = np.argsort(records["key"], kind="stable")
-    keys = Names(map(os.fsdecode, records["key"][order]))
-    places = repack_fields(records[["label", "start", "length"]])[order]
-    return Shards(list(map(str, shards)), keys, shard_of[order], places, [])
+    order = np.argsort(keys, kind="stable")
+    places, shard_of = places[order], shard_of[order]
+    names = Names(os.fsdecode(keys[number]) for number in order)
+    return Shards(list(map(str, shards)), names, shard_of, places, [])

@@ -4,6 +4,7 @@ import hashlib
 import os
 import tarfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -12,6 +13,8 @@ import numpy as np
 from feedline.data.decode import EXTENSIONS
 from feedline.data.sources.index import is_clutter
 from feedline.errors import UserError
+from feedline.notes import log
+from feedline.processes import exit_with_parent
 
 VERSION = 1
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start
@@ -21,18 +24,36 @@ def index_of(shard: Path, cache: Path | None) -> np.ndarray:
     """A record per sample: its `key`, `label`, and the `start` and `length` of its image."""
     if cache is None:
         return scan(shard)
+    if not (path := path_of(shard, cache)).exists():
+        write_index(shard, path)
+    return np.load(path)
+
+
+def index_all(shards: list[Path], cache: Path, processes: int) -> None:
+    """Fill the cache. Parsing headers is slow Python, so several processes share it."""
+    missing = {shard: path for shard in shards if not (path := path_of(shard, cache)).exists()}
+    if missing:
+        log.info(f"Indexing the shards in {shards[0].parent}. This happens only once.")
+        with ProcessPoolExecutor(
+            min(processes, len(missing)), initializer=exit_with_parent
+        ) as pool:
+            list(pool.map(write_index, missing.keys(), missing.values()))
+
+
+def path_of(shard: Path, cache: Path) -> Path:
     status = shard.stat()  # a shard that has changed gets a new index
     identity = repr((VERSION, str(shard.resolve()), status.st_size, status.st_mtime_ns))
-    path = cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"
-    if not path.exists():
-        records = scan(shard)
-        cache.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=cache, delete=False) as partial:  # other runs may be here too
-            np.save(partial, records)
-            partial.flush()
-            os.fsync(partial.fileno())
-        os.replace(partial.name, path)
-    return np.load(path)
+    return cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"
+
+
+def write_index(shard: Path, path: Path) -> None:
+    records = scan(shard)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent, delete=False) as partial:  # other runs may be here too
+        np.save(partial, records)
+        partial.flush()
+        os.fsync(partial.fileno())
+    os.replace(partial.name, path)
 
 
 def scan(shard: Path) -> np.ndarray:
