@@ -1,7 +1,6 @@
 """The benchmark's results as a table, bench.json and a chart."""
 
 import json
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +68,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(rows)), list(rows), parse_math=False)
     axes.set_xlim(0, 1.22 * max([ceiling, *(max(row["repeats"]) for row in rows.values())]))
     axes.set_xlabel(f"images/s in training. Dashed: the ceiling, {ceiling:,.0f}, with no loading")
-    axes.set_title(textwrap.fill(results["title"], 60), fontsize=10, parse_math=False)
+    axes.set_title(results["title"].replace(". ", "\n"), fontsize=10, parse_math=False)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
