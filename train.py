@@ -77,7 +77,7 @@ def train(cfg: DictConfig, device: torch.device) -> None:
 
         val_jobs = plan.val_jobs()
         jobs = chain(val_jobs if run.owes_validation else [], plan.jobs(run.start, run.stop))
-        with setup.start_loader(cfg.loader, dataset, jobs, device) as batches, run.recording():
+        with setup.start_loader(cfg.loader, dataset, jobs, learner) as batches, run.recording():
             if run.owes_validation:
                 run.log_validation(validate(learner, islice(batches, len(val_jobs))))
                 run.save()

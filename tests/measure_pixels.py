@@ -14,8 +14,8 @@ from feedline.runtime import config, process, setup
 
 if __name__ == "__main__":
     cfg = configure(*sys.argv[1:])
-    device = process.prepare(cfg)
-    dataset = setup.make_dataset(cfg)
+    cfg.batch_size = 1
+    dataset, _, learner = setup.assemble(cfg, process.prepare(cfg))
     val = dataset.sources["train"] = dataset.sources["val"]  # the same photos for both crops
     indices = np.arange(min(len(val), 500))
     jobs = [Job("train", 0, indices), Job("val", 0, indices)]
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     for name in "pinned", "gpu_preprocess", "gpu_decode":  # one for each way to make pixels
         loader = config.loader_named(name, cfg)
         loader.workers = 2
-        with setup.start_loader(loader, dataset, iter(jobs), device) as batches:
+        with setup.start_loader(loader, dataset, iter(jobs), learner) as batches:
             for job, batch, reference in zip(jobs, batches, references):
                 apart = list(map(levels_apart, batch.images, reference))
                 print(

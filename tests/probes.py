@@ -91,3 +91,23 @@ def dawdles(dataset, jobs, device, workers, **_):
     for job in jobs:
         time.sleep(0.2)
         yield dataset.make_on_cpu(job)
+
+
+class AddsItsDraw(torch.nn.Module):
+    """For augment=model. Its batch norm would change the images in training mode."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.norm = torch.nn.BatchNorm2d(channels, eps=1e-12)
+
+    def forward(self, images, draws):
+        return self.norm(images) + draws[:, 0, None, None, None]
+
+
+def to_features(channels):
+    """For augment=model."""
+    return torch.nn.Conv2d(channels, 5, 2, stride=2)
+
+
+def flattens(channels):
+    return torch.nn.Flatten()

@@ -9,11 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-import hydra
 import psutil
 import pytest
 import torch
-from hydra.core.hydra_config import HydraConfig
 
 import train
 from feedline.runtime import auto, config, process, setup
@@ -29,10 +27,7 @@ def last_wins(arguments):
 
 
 def configure(*arguments):
-    with hydra.initialize_config_dir(str(REPO / "conf"), version_base="1.3"):
-        cfg = hydra.compose("config", last_wins(arguments), return_hydra_config=True)
-    HydraConfig.instance().set_config(cfg)
-    return config.resolve(config.OmegaConf.masked_copy(cfg, [k for k in cfg if k != "hydra"]))
+    return config.compose(*last_wins(arguments))
 
 
 @contextmanager
@@ -43,7 +38,7 @@ def loading(*arguments):
     dataset, plan, learner = setup.assemble(cfg, device)
     cfg.loader = auto.choose(cfg.loader, dataset, plan, learner, train.train_step)
     jobs = list(plan.jobs(0, cfg.epochs * plan.steps_per_epoch))
-    with setup.start_loader(cfg.loader, dataset, iter(jobs), device) as batches:
+    with setup.start_loader(cfg.loader, dataset, iter(jobs), learner) as batches:
         yield dataset, jobs, batches
 
 

@@ -45,7 +45,11 @@ def snapshot(folder):
 
 @pytest.mark.parametrize(
     "recipe",
-    ["model.dropout=0.3", "model=resnet18 optim=adamw", "precision=fp16 accumulate=2 clip_grad=1"],
+    [
+        "model.dropout=0.3 augment=model",
+        "model=resnet18 optim=adamw",
+        "precision=fp16 accumulate=2 clip_grad=1",
+    ],
 )
 def test_a_run_continues_bit_for_bit(recipe, device, tiny):
     arguments = *tiny, *recipe.split(), f"device={device}", "deterministic=true"
@@ -101,6 +105,7 @@ def test_no_curve_doubles_back(tiny):
         ("seed=1", "seed was 0, and is now 1"),
         ("batch_size=6", "batch_size was 12, and is now 6"),
         ("data.classes=classes.txt", "classes differ: they are in another order"),
+        ("augment=model", "augment.model was None, and is now set"),
         ("optim=adamw", "optim._target_ was"),
         ("mode=eval weights=run/last.pt", "holds a training run"),
     ],

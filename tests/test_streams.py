@@ -80,7 +80,11 @@ def forbid_waiting(monkeypatch):
 @pytest.mark.parametrize(
     "arguments",
     [f"loader={name}" for name in LOADERS if name not in ("naive", "auto")]
-    + ["precision=fp16 clip_grad=1 accumulate=2", "precision=fp16 optim=adamw model=resnet18"],
+    + [
+        "augment=model",
+        "precision=fp16 clip_grad=1 accumulate=2",
+        "precision=fp16 optim=adamw model=resnet18",
+    ],
 )
 def test_a_step_never_waits_for_the_gpu(arguments, on_gpu, forbid_waiting):
     assert summary(run(*on_gpu, *forbid_waiting, *arguments.split()))["steps"] == 11

@@ -9,3 +9,4 @@ val:
   fraction: 0.875  # the crop's share of the shorter side: 224 of 256
 mean: null  # per channel, on a scale of 0 to 1; by default ImageNet's, or none for float images
 std: null  # likewise: a pixel becomes (pixel - mean) / std
+model: null  # a frozen network that follows the crop: see model.yaml

@@ -25,11 +25,12 @@ def save(checkpoint: Checkpoint, *paths: Path) -> None:
         write_atomically(path, content.getvalue())
 
 
-def load(path: Path) -> Checkpoint:
+def read(path: Path) -> Any:
+    """Whatever torch.save wrote there, if it is only tensors and plain values."""
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Name a checkpoint, such as RUN/best.pt.")
+        raise UserError(f"{path} is not a file. Name saved weights, such as RUN/best.pt.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is damaged, or holds objects other than tensors and plain values. "
@@ -37,6 +38,10 @@ def load(path: Path) -> Checkpoint:
         ) from error
     except Exception as error:  # torch.load raises many kinds for a damaged file
         raise UserError(f"{path} is damaged, or is not a checkpoint: {error}") from error
+
+
+def load(path: Path) -> Checkpoint:
+    checkpoint = read(path)
     if not isinstance(checkpoint, dict) or not {"format", "model", "config"} <= checkpoint.keys():
         raise UserError(f"{path} is not a Feedline checkpoint. Name a run's best.pt or last.pt.")
     if checkpoint["format"] != FORMAT:

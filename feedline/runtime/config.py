@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import math
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -57,7 +58,15 @@ LOADER_NUMBERS: dict[str, tuple[type, float, float]] = {  # for the loaders that
     "max_side": (int, 1, math.inf),
     "seconds": (float, 0, math.inf),
 }
-PATHS = ("run_dir", "weights", "data.root", "data.classes", "data.val_labels", "out")
+PATHS = (
+    "run_dir",
+    "weights",
+    "data.root",
+    "data.classes",
+    "data.val_labels",
+    "augment.model.weights",
+    "out",
+)
 
 
 def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
@@ -66,6 +75,14 @@ def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     sys.argv[1:] = map(quote_path, sys.argv[1:])
     hydra.main(str(CONF), name, version_base="1.3")(main)()
+
+
+def compose(*arguments: str) -> DictConfig:
+    """The configuration that train.py would have with these arguments, for scripts and tests."""
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        cfg = hydra.compose("config", list(map(quote_path, arguments)), return_hydra_config=True)
+    HydraConfig.instance().set_config(cfg)
+    return resolve(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
 
 
 def quote_path(argument: str) -> str:
@@ -151,7 +168,10 @@ def build(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **kwargs:
     Unlike hydra.utils.instantiate, this lets the target's own errors through unwrapped.
     """
     options = {key: value for key, value in plain(node).items() if key not in without} | kwargs
-    target = hydra.utils.get_object(options.pop("_target_"))
+    try:
+        target = pkgutil.resolve_name(options.pop("_target_"))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot import _target_={node._target_}: {error}") from error
     try:
         inspect.signature(target).bind(*args, **options)
     except TypeError as error:

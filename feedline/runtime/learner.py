@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from feedline import world
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.data.plan import random_bits
+from feedline.data.plan import Job, random_bits
 from feedline.errors import UserError
+from feedline.runtime.augmentation import make_augment
 from feedline.runtime.config import build
 from feedline.runtime.optimizer import make_optimizer, set_learning_rate
 from feedline.runtime.schedule import Schedule
@@ -37,9 +38,11 @@ class Learner:
         self.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
         self.task = task_for(dataset, cfg.label_smoothing)
         self.graphed = wants_graph(cfg, device)
+        self.augment = make_augment(cfg, dataset, device, self.autocast)
 
+        channels = self.random_batch(2).images.shape[1]  # augment.model may change their number
         torch.manual_seed(cfg.seed)
-        sizes = {"channels": dataset.shape[0], "outputs": self.task.outputs}
+        sizes = {"channels": channels, "outputs": self.task.outputs}
         module = build(cfg.model, without=("static",), **sizes)
         self.model = self.module = module.to(device, memory_format=self.layout)
         self.optimizer = make_optimizer(cfg.optim, self.module, self.graphed)
@@ -95,13 +98,16 @@ class Learner:
     def rehearsal(self) -> Iterator[Batch]:
         """Steps taken in this block are undone at its end. It gives a random batch for them."""
         before = self.state()
-        count = self.cfg.batch_size // world.size()
-        images = torch.randn(count, *self.shape, device=self.device)
-        targets = self.task.random_targets(count).to(self.device)
         try:
-            yield Batch(images.contiguous(memory_format=self.layout), targets, {})
+            yield self.random_batch(self.cfg.batch_size // world.size())
         finally:
             self.restore(before)
+
+    def random_batch(self, count: int) -> Batch:
+        images = torch.randn(count, *self.shape, device=self.device)
+        targets = self.task.random_targets(count).to(self.device)
+        batch = self.augment(Batch(images, targets, {}), Job("train", 0, np.arange(count)))
+        return batch._replace(images=batch.images.contiguous(memory_format=self.layout))
 
 
 Step = Callable[[Learner, Batch, int], Tensor]  # train_step, in train.py

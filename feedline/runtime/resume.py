@@ -43,8 +43,10 @@ def find(folder: Path, cfg: DictConfig, dataset: Dataset) -> checkpoint.Checkpoi
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        nested = isinstance(value, dict)
-        flat |= flatten(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+        if isinstance(value, dict):  # the group itself too, which may be null in the other run
+            flat |= {prefix + key: "set"} | flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import tee
 from pathlib import Path
 
 import torch
@@ -110,17 +111,20 @@ def workers_of(loader: DictConfig) -> int:
 
 
 def start_loader(
-    loader: DictConfig, dataset: Dataset, jobs: Iterator[Job], device: torch.device
+    loader: DictConfig, dataset: Dataset, jobs: Iterator[Job], learner: Learner
 ) -> closing[Generator[Batch, None, None]]:
-    """The loader's batches, for a `with` block whose end stops its threads and workers."""
+    """The loader's batches, augmented, for a `with` block whose end stops threads and workers."""
 
     # A DataLoader stops its workers once nothing refers to it. So only this frame holds the
     # loader's generator, and the frames that an error passed through are emptied.
     def batches() -> Generator[Batch, None, None]:
         workers, others = workers_of(loader), multiprocessing.active_children()
         gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
+        ahead, behind = tee(jobs)  # the loader takes a job some time before its batch arrives
         try:
-            yield from build(loader, dataset, jobs, device, workers=workers, without=("name",))
+            arguments = dataset, ahead, learner.device
+            with closing(build(loader, *arguments, workers=workers, without=("name",))) as loaded:
+                yield from map(learner.augment, loaded, behind)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             raise

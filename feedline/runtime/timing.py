@@ -69,5 +69,5 @@ def stopwatch(
         if loader is None or jobs is None:
             yield Stopwatch(learner, train_step, spare, repeat(spare))
         else:
-            with setup.start_loader(loader, dataset, jobs, learner.device) as batches:
+            with setup.start_loader(loader, dataset, jobs, learner) as batches:
                 yield Stopwatch(learner, train_step, spare, batches)
