@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: train bench test test-gpu test-kills lint
+.PHONY: train bench cookbook test test-gpu test-kills lint
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python bench.py $(ARGS)
+
+cookbook: $(READY)
+	for script in cookbook/[0-9]*.py; do $(BIN)/python $$script $(ARGS) || exit; done
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)

@@ -1,0 +1,80 @@
+"""Feedline's own training step and loaders, set up for an experiment to time."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from cookbook import lab
+from feedline import machine
+from feedline.data.batch import Batch
+from feedline.data.workers import PREFETCH
+from feedline.notes import log
+from feedline.runtime import config, process, setup
+from feedline.runtime.timing import Stopwatch, stopwatch
+from train import train_step
+
+SECONDS = lab.size(0.6, 0)  # that a repeat lasts, at least
+
+
+def photo_keys() -> list[str]:
+    """The photos that the command line names; or else Imagenette, which is downloaded."""
+    keys = lab.arguments.keys or [lab.size("data=imagenette", "data=demo")]
+    return [f"image_size={lab.size(224, 32)}", *keys]
+
+
+def write_examples(
+    root: Path, count: int, shape: tuple[int, ...], device: torch.device | str = "cpu"
+) -> list[str]:
+    """One .pt file per example, of random pixels and a float target. Returns train.py's keys."""
+    for split, files in ("train", count), ("val", 1):
+        (root / split).mkdir(parents=True)
+        for number in range(files):
+            example = torch.rand(shape, device=device), torch.rand(1, device=device)
+            torch.save(example, root / split / f"{number:05}.pt")
+    return ["data=tensors", f"data.root={root}"]
+
+
+class Rig:
+    def __init__(self, *keys: str) -> None:
+        """`keys` are those of train.py."""
+        log.disabled = True
+        self.cfg = config.compose(*keys)
+        self.dataset, self.plan, self.learner = setup.assemble(self.cfg, process.prepare(self.cfg))
+        self.step = setup.prepare_step(self.learner, train_step)
+
+    @contextmanager
+    def loader(self, name: str, **keys: Any) -> Iterator[Stopwatch]:
+        """One of Feedline's loaders, running, with any cache filled and its queue emptied."""
+        loader = config.loader_named(OmegaConf.create({"name": name, **keys}), self.cfg)
+        loader.workers = lab.size(setup.workers_of(loader), 1)
+        jobs = self.plan.train_jobs(0, sys.maxsize)
+        with stopwatch(self.learner, self.step, self.dataset, loader, jobs) as watch:
+            filling = self.plan.steps_per_epoch if config.has_cache(loader) else 0
+            watch.run(filling + PREFETCH * loader.workers + 2, train=False)
+            yield watch
+        machine.release_memory()
+
+    @contextmanager
+    def fed_by(self, batches: Iterable[Batch]) -> Iterator[Stopwatch]:
+        """Any other endless supply of batches."""
+        with self.learner.rehearsal() as spare:
+            yield Stopwatch(self.learner, self.step, spare, iter(batches))
+
+    def ceiling(self) -> lab.Speed:
+        """The speed with no loading at all."""
+        with stopwatch(self.learner, self.step, self.dataset) as watch:
+            return speed(watch, 8)
+
+
+def speed(watch: Stopwatch, queue: int = 32, train: bool = True) -> lab.Speed:
+    """Images a second, after a warm-up. Each repeat is a multiple of `queue` batches."""
+    queue = lab.size(queue, 2)
+    seconds = queue * watch.learner.cfg.batch_size / watch.run(queue, train)[0]
+    steps = queue * max(1, math.ceil(SECONDS / seconds))
+    return lab.Speed([watch.run(steps, train)[0] for _ in range(lab.REPEATS)])

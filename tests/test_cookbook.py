@@ -1,0 +1,75 @@
+"""Each experiment runs; and what the cookbook says about DDP is still so."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from running import REPO, command
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+SCRIPTS = sorted(path.name for path in (REPO / "cookbook").glob("[0-9]*.py"))
+EXPECTED = {
+    "01": r"(\| \d \| \S+ \| \de(\+00|-0[6-9]|-1\d) \|\n){2}",
+    "02": r"`examples\[0\]` \| 12,2\d\d,\d\d\d .*\n.*clone\(\)` \| 1\d,\d\d\d ",
+    "03": r"(\| .* \| [\d.]+ \| [\d,]+ ± [\d,]+ \|\n){5}",
+    "04": r"(\| `own_\w+` \| \de(\+00|-0[5-9]|-1\d) \|.*\n){3}",
+    "05": "uncopied: True",
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_an_experiment_runs(script, device, photos):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    keys = "data=folder", f"data.root={photos}", "batch_size=8"
+    output = command("--quick", *keys, script=f"cookbook/{script}", env=hidden)
+    assert ("Needs a GPU" in output) == (device == "cpu")
+    assert re.search(EXPECTED.get(script[:2], "±|on the CPU too"), output), output
+    assert device == "cuda" or "images/s" not in output
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class Passes(torch.nn.Linear):
+    def forward(self, images):
+        self.received = images
+        return self.weight.sum()
+
+
+def test_ddp_moves_an_input_without_non_blocking(one_rank):
+    """With no GPU at hand, DDP is told that its device is `meta`."""
+    calls, images = [], torch.ones(2)
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to and args[0] is images:
+                calls.append((args[1:], kwargs or {}))
+            return function(*args, **kwargs or {})
+
+    ddp = DistributedDataParallel(Passes(1, 1))
+    ddp.device_type, ddp.device_ids = "meta", [0]
+    with Spy():
+        ddp(images)
+    assert calls == [((torch.device("meta", 0),), {})]
+
+
+@pytest.mark.gpu
+def test_ddp_blocks_on_a_pinned_input_and_leaves_a_moved_one_alone(one_rank):
+    ddp = DistributedDataParallel(Passes(1, 1).cuda(), device_ids=[0])
+    pinned = torch.ones(1000).pin_memory()
+
+    def waits(move):
+        torch.cuda._sleep(2_000_000_000)  # about a second
+        earlier_work = torch.cuda.current_stream().record_event()
+        with torch.no_grad():
+            ddp(images := move(pinned))
+        return earlier_work.query(), ddp.module.received is images
+
+    assert waits(lambda images: images) == (True, False)
+    assert waits(lambda images: images.cuda(non_blocking=True)) == (False, True)
