@@ -166,3 +166,10 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(tiny, capsys):
     os.close(screen)
     os.close(terminal)
     assert any(all(word in bar for word in ("|", "left", "loss")) for bar in shown.split("\r"))
+
+
+def test_a_target_that_cannot_be_imported_names_the_cause(tiny, tmp_path, monkeypatch):
+    (tmp_path / "my_nets").mkdir()
+    (tmp_path / "my_nets" / "net.py").write_text("import absent_library")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "absent_library" in refusal(*tiny, "model._target_=my_nets.net.Net")

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import math
-import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -168,9 +167,10 @@ def build(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **kwargs:
     Unlike hydra.utils.instantiate, this lets the target's own errors through unwrapped.
     """
     options = {key: value for key, value in plain(node).items() if key not in without} | kwargs
+    hydra.utils.log.disabled = True  # it would print the error below a second time
     try:
-        target = pkgutil.resolve_name(options.pop("_target_"))
-    except (ImportError, AttributeError, ValueError) as error:
+        target = hydra.utils.get_object(options.pop("_target_"))
+    except (ImportError, ValueError) as error:
         raise UserError(f"Cannot import _target_={node._target_}: {error}") from error
     try:
         inspect.signature(target).bind(*args, **options)
