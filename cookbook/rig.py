@@ -43,9 +43,10 @@ def write_examples(
 class Rig:
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
-        log.disabled = True
         self.cfg = config.compose(*keys)
-        self.dataset, self.plan, self.learner = setup.assemble(self.cfg, process.prepare(self.cfg))
+        device = process.prepare(self.cfg)
+        log.disabled = True  # its notes would fall between a table's rows
+        self.dataset, self.plan, self.learner = setup.assemble(self.cfg, device)
         self.step = setup.prepare_step(self.learner, train_step)
 
     @contextmanager
