@@ -277,6 +277,7 @@ def test_a_wrong_classes_file_is_explained(text, expected, root, tiny):
         'Labels\n"file";"class"\n"000.jpg";"n00000001"\n001.jpg; n00000002\n002.jpg;n00000003;',
         "000.jpg\tn00000001\t0\t0\n001.jpg\tn00000002\t0\t0\n002.jpg\tn00000003\t0\t0",
         "class,file\nn00000001,000.jpg\nn00000002,001.jpg\nn00000003,002.jpg",
+        "class,file,note\nn00000001,000.jpg,dark\nn00000002,001.jpg,\nn00000003,002.jpg,blurred",
         ',file,,class,note\n0,000.jpg,,n00000001,"a; b"\n1,001,,n00000002\n2,002.jpg,,n00000003',
     ],
 )
@@ -286,3 +287,11 @@ def test_a_flat_val_is_labelled_by_a_list(text, tiny):
     assert sources("data.val_labels=labels.csv")["val"].labels.tolist() == [0, 1, 2]
     save(photo(0), Path("data/val/extra.jpg"))
     assert "extra.jpg" in refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
+
+
+@pytest.mark.parametrize("blank", ["1,001.jpg,", "1,001.jpg", "1,001.jpg,,2"])
+def test_a_blank_class_is_not_taken_from_another_column(blank, tiny):
+    flatten_val(make_folder(Path("data"), 12, 3, ["0", "1", "2"]))
+    Path("labels.csv").write_text(f"0,000.jpg,2\n{blank}\n2,002.jpg,0")
+    message = refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
+    assert "0 classes" in message and "001.jpg" in message

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from pathlib import Path, PurePosixPath
 from unicodedata import normalize
 
@@ -13,6 +14,7 @@ from feedline.data.sources.layout import few, read_lines
 from feedline.errors import UserError
 
 BOXES = re.compile(r"^(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv follows the class with boxes
+Row = dict[int, str]  # cells by column
 
 
 def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files:
@@ -22,9 +24,11 @@ def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files
     in_full = {spelling for path in paths for spelling in (str(path), path.name)}
     stems = {path.stem for path in paths}
     given: dict[str, set[str]] = {}
-    for line in read_lines(labels_file):
-        if pair := name_and_class(line, in_full) or name_and_class(line, stems):
-            given.setdefault(pair[0], set()).add(BOXES.sub(r"\1", pair[1]))
+    rows, column = file_rows(read_lines(labels_file), in_full, stems)
+    of_class = class_column(rows, column, classes or [])
+    for row in rows:
+        if label := row.get(of_class):
+            given.setdefault(row[column], set()).add(BOXES.sub(r"\1", label))
 
     for name, path in zip(names, paths):
         found = given.get(str(path)) or given.get(path.name) or given.get(path.stem) or set()
@@ -46,12 +50,27 @@ def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files
     return Files(str(folder), Names(names), np.array([numbers[name] for name in labels]), classes)
 
 
-def name_and_class(line: str, files: set[str]) -> tuple[str, str] | None:
-    """The cell that names a file, and the one beside it. Titles and headers have no such cell."""
-    for delimiter in filter(line.__contains__, "\t;, "):
-        row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        cells = [cell.strip() for cell in row if cell.strip()]
-        for column, cell in enumerate(cells):
-            if cell in files and len(cells) > 1:
-                return cell, cells[column + 1 if column + 1 < len(cells) else column - 1]
-    return None
+def file_rows(lines: list[str], names: set[str], stems: set[str]) -> tuple[list[Row], int]:
+    """The rows that name a file, which titles and headers do not; and the column that does."""
+    tables, hits = {}, Counter[tuple[str, int]]()
+    for delimiter in "\t;, ":
+        rows = (csv.reader([line], delimiter=delimiter, skipinitialspace=True) for line in lines)
+        tables[delimiter] = [dict(enumerate(map(str.strip, next(row)))) for row in rows]
+        for row in tables[delimiter]:
+            for column, cell in row.items():  # a row's number may look like a stem
+                hits[delimiter, column] += 2 * (cell in names) or cell in stems
+    (delimiter, column), _ = hits.most_common(1)[0]
+    known = names | stems
+    return [row for row in tables[delimiter] if row.get(column) in known], column
+
+
+def class_column(rows: list[Row], beside: int, classes: list[str]) -> int:
+    """One for the whole file, so that a blank class is missed, not taken from another column.
+
+    It is the nearest that holds any known class, and to the right of the names if possible.
+    """
+    cells = {(column, cell) for row in rows for column, cell in row.items() if column != beside}
+    known = set(classes)
+    filled = {column for column, cell in cells if cell}
+    likely = {column for column, cell in cells if BOXES.sub(r"\1", cell) in known}
+    return min(likely or filled, key=lambda c: (c < beside, abs(c - beside)), default=-1)
