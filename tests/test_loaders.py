@@ -126,6 +126,16 @@ def test_ending_early_leaves_no_thread_or_worker(loader, device, tiny):
     assert not helpers()
 
 
+@pytest.mark.parametrize("loader", ["naive", "pinned", "prefetch", "gpu_preprocess"])
+def test_a_dataloader_ends_its_own_workers(loader, device, tiny):
+    """Were they killed under it, its pinning thread would print a traceback."""
+    arguments = f"loader={loader}", f"device={device}", "loader.workers=2"
+    with loading(*tiny, *arguments) as (*_, batches):
+        next(batches)
+        workers = multiprocessing.active_children()
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
 def test_a_stuck_worker_is_ended_too(tiny, monkeypatch):
     make = Dataset.make_on_cpu
 

@@ -5,6 +5,7 @@ import multiprocessing
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import tee
 from pathlib import Path
 
@@ -115,16 +116,16 @@ def start_loader(
 ) -> closing[Generator[Batch, None, None]]:
     """The loader's batches, augmented, for a `with` block whose end stops threads and workers."""
 
-    # A DataLoader stops its workers once nothing refers to it. So only this frame holds the
-    # loader's generator, and the frames that an error passed through are emptied.
+    # A DataLoader stops its workers once nothing refers to it. So no variable holds the loader's
+    # generator (on Python 3.12.3, closing one frees nothing), and the frames that an error passed
+    # through are emptied.
     def batches() -> Generator[Batch, None, None]:
         workers, others = workers_of(loader), multiprocessing.active_children()
         gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
         ahead, behind = tee(jobs)  # the loader takes a job some time before its batch arrives
         try:
-            arguments = dataset, ahead, learner.device
-            with closing(build(loader, *arguments, workers=workers, without=("name",))) as loaded:
-                yield from map(learner.augment, loaded, behind)
+            load = partial(build, loader, workers=workers, without=("name",))
+            yield from map(learner.augment, load(dataset, ahead, learner.device), behind)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             raise
