@@ -3,9 +3,10 @@
 `gpu_decode` is timed alone and beside ResNet-18, with one of its settings changed at a time.
 """
 
-import multiprocessing
 import os
 from typing import Any
+
+import torch.multiprocessing as mp
 
 from cookbook import lab, rig
 from train import train_step
@@ -17,7 +18,7 @@ VARIANTS = {  # see untuned.py
 }
 
 
-def race(queues: int) -> None:
+def race(_process: int, queues: int) -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(queues)
     bench = rig.Rig("model=resnet18", f"batch_size={lab.size(256, 16)}", *rig.photo_keys())
     ceiling = bench.ceiling()
@@ -43,11 +44,7 @@ if __name__ == "__main__":
     lab.introduce(__doc__)
     if lab.has_gpu_for("nvJPEG, and so every figure"):
         for count in 8, 32:  # CUDA reads the setting as it starts, so each needs a new process
-            child = multiprocessing.get_context("spawn").Process(target=race, args=(count,))
-            child.start()
-            child.join()
-            if child.exitcode:
-                raise SystemExit(child.exitcode)
+            mp.spawn(race, (count,))
     else:
         with rig.Rig(*rig.photo_keys()).loader("gpu_decode") as watch:
             watch.run(2)
