@@ -1,6 +1,8 @@
 """Each experiment runs; and what the cookbook says about DDP is still so."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.distributed as dist
 from running import REPO, command
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
+
+from cookbook import timeline
 
 SCRIPTS = sorted(path.name for path in (REPO / "cookbook").glob("[0-9]*.py"))
 EXPECTED = {
@@ -27,6 +31,28 @@ def test_an_experiment_runs(script, device, photos):
     assert ("Needs a GPU" in output) == (device == "cpu")
     assert re.search(EXPECTED.get(script[:2], "±|on the CPU too"), output), output
     assert device == "cuda" or "images/s" not in output
+
+
+def test_a_timeline_sorts_events_into_lanes():
+    def event(kind, name, start, length, stream=7, launch=0):
+        where = {"stream": stream, "correlation": launch}
+        return {"ph": "X", "cat": kind, "name": name, "ts": start, "dur": length, "args": where}
+
+    events = [
+        event("user_annotation", "next batch", 0, 1000),
+        event("gpu_memcpy", "Memcpy HtoD (Pinned -> Device)", 1000, 1000),
+        event("gpu_memcpy", "Memcpy DtoD (Device -> Device)", 2000, 500),
+        event("kernel", "crop", 2500, 500, launch=1),
+        event("kernel", "forward", 3000, 1990, launch=2),
+        event("kernel", "backward", 5000, 3000, stream=8, launch=2),
+        event("kernel", "decode", 4000, 1000, stream=20, launch=3),
+    ]
+    Path("trace.json").write_text(json.dumps({"traceEvents": events}))
+    assert list(timeline.read(Path("trace.json")).values()) == [
+        [(0, 8)], [(0, 1)], [(1, 2)], [(3, 8)], [(2.5, 3)], [(4, 5)],
+    ]  # fmt: skip
+    timeline.draw({"one": Path("trace.json"), "two": Path("trace.json")}, 8, Path("lanes.png"))
+    assert Path("lanes.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.fixture
