@@ -50,7 +50,10 @@ def rank_main(rank: int, folder: str) -> None:
     collate = partial(collate_on, device)
     loader = DataLoader(data, BATCH // RANKS, sampler=sampler, collate_fn=collate)
     difference = (train(loader, device) - expected).abs().max()
-    lab.row(rank, next(iter(loader))[0].device, f"{difference:.0e}")
+    for turn in range(RANKS):  # or their lines would run into each other
+        if turn == rank:
+            lab.row(rank, next(iter(loader))[0].device, f"{difference:.0e}")
+        dist.all_reduce(torch.zeros(1))
     dist.destroy_process_group()
 
 
