@@ -42,9 +42,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         if world.rank() == 0:
             report.save(results, run_dir)
 
-    with folder.claim(cfg) as run_dir:
-        world.from_rank_zero(lambda: folder.refuse_training_folder(run_dir))
-        world.from_rank_zero(lambda: folder.write_config(cfg))
+    with folder.claim_for_results(cfg) as run_dir:
         race = Race(cfg, dataset, plan, learner, setup.prepare_step(learner, train_step))
         ceilings = race.ceiling()
         for name, loader in loaders.items():

@@ -20,13 +20,13 @@ from feedline.data.sources.index import Files
 from feedline.data.sources.once import create_once, is_filled
 from feedline.errors import UserError
 from feedline.notes import log
-from feedline.runtime import config, folder, setup
+from feedline.runtime import config, folder, inputs
 from feedline.runtime.launch import launch
 
 
 def pack(cfg: DictConfig, _device: torch.device) -> None:
     config.check_number("shard_mb", cfg.shard_mb, float, 0.001)
-    out, sources = Path(cfg.out), setup.make_sources(cfg)
+    out, sources = Path(cfg.out), inputs.make_sources(cfg)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
 

@@ -14,7 +14,10 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline.data.batch import Batch
-from feedline.runtime import auto, check, folder, setup, signals
+from feedline.modes.check import check_data
+from feedline.modes.export import export
+from feedline.modes.label import label
+from feedline.runtime import auto, folder, setup, signals
 from feedline.runtime.launch import launch
 from feedline.runtime.learner import Learner
 from feedline.runtime.run import Run
@@ -42,37 +45,31 @@ def train_step(learner: Learner, batch: Batch, step: int) -> Tensor:
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
+    if learner.average:
+        learner.average.update()
     return torch.stack(losses).sum()
 
 
-@torch.no_grad()
 def validate(learner: Learner, batches: Iterator[Batch]) -> Scores:
-    """Score this rank's share. The bare module runs, so ranks may have unequal shares."""
-    learner.share_buffers()
-    learner.module.eval()
+    """Score this rank's share of the validation set."""
     scores = Scores()
-    for batch in batches:
-        if signals.received:
-            break
-        chunks = batch.images.contiguous(memory_format=learner.layout).chunk(learner.cfg.accumulate)
-        with learner.autocast():
-            outputs = torch.cat([learner.module(images) for images in chunks])
-        scores.add(learner.task.scores(outputs.float(), batch.targets), batch)
-    learner.module.train()
+    with learner.evaluating():
+        for batch in batches:
+            if signals.received:
+                break
+            scores.add(learner.task.scores(learner.predict(batch.images), batch.targets), batch)
     signals.stop_if_asked()
     return scores
 
 
 def train(cfg: DictConfig, device: torch.device) -> None:
     """What each rank runs."""
-    if cfg.mode == "check":
-        return check.check_data(cfg)
     dataset, plan, learner = setup.assemble(cfg, device)
     with folder.claim(cfg):
         run = Run(cfg, dataset, plan, learner)  # continues from run_dir/last.pt, if there is one
         if run.finished:
             return run.report_finished()
-        take_step = setup.prepare_step(learner, train_step) if cfg.mode == "train" else train_step
+        take_step = setup.prepare_step(learner, train_step)
         cfg.loader = auto.choose(cfg.loader, dataset, plan, learner, take_step)  # if loader=auto
 
         val_jobs = plan.val_jobs()
@@ -100,8 +97,15 @@ def train(cfg: DictConfig, device: torch.device) -> None:
                     signals.stop_if_asked()
 
 
+MODES = {"train": train, "eval": label, "predict": label, "export": export, "check": check_data}
+
+
+def run_mode(cfg: DictConfig, device: torch.device) -> None:
+    MODES[cfg.mode](cfg, device)
+
+
 def main() -> None:
-    launch(train, "config")
+    launch(run_mode, "config")
 
 
 if __name__ == "__main__":

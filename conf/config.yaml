@@ -6,22 +6,40 @@ defaults:
   - loader: pinned  # how they reach the device; it changes the speed and nothing else
   - model: small  # what learns from them
   - optim: sgd  # and how
+  - task: auto  # the loss and the scores
+  - experiment: null  # a recipe: it sets several of these at once
   - hydra/settings@_global_.hydra  # Hydra makes no folders of its own
   - override hydra/job_logging: none  # and no log files
   - override hydra/hydra_logging: none
 
-mode: train  # train; eval to score `weights` on val/; check to read every file and report
-weights: null  # a checkpoint to start from, or to score
+mode: train  # train; check the data's files; or, with trained weights: eval, predict or export
+weights: null  # a checkpoint to start from, or for those three to use
 run_dir: null  # a new folder under runs/ by default; if it holds a checkpoint, the run continues
 
 epochs: 10  # passes over the training set
 max_steps: null  # stop at this step, validate and save; the schedule stays the same
 batch_size: 64  # global: the ranks share it
 accumulate: 1  # passes that each rank splits its share into, to save memory
-image_size: ${data.image_size}  # the side of a crop, in pixels
+image_size: null  # the side of a crop; by default, the pretrained weights' or data.image_size
+val_image_size: null  # the same for validation; by default, image_size
 seed: 0  # decides the order, the crops, the first weights and dropout
 label_smoothing: 0.0  # from 0 to 1
 clip_grad: null  # the largest norm that the gradient may have
+decay_norms_and_biases: true  # false spares them optim.weight_decay
+ema_decay: null  # score a moving average of the weights, which keeps this share at each step
+freeze_backbone: false  # train only the head
+sync_batchnorm: false  # batch norm over the batches of all ranks
+
+augment:  # beside the crops in conf/augment/. See docs/augmentation.md
+  mean: null  # per channel, from 0 to 1; by default the pretrained weights', or ImageNet's
+  std: null  # likewise: a pixel becomes (pixel - mean) / std
+  interpolation: null  # bilinear or bicubic; by default the pretrained weights', or bilinear
+  pad: 0  # pad-and-crop: shift each image by up to this many pixels
+  trivial: false  # TrivialAugment: one random operation for each image
+  erase: 0.0  # the chance that a random box is erased
+  mixup: 0.0  # blend pairs of images. This is the alpha of the shares' distribution; 0 is off
+  cutmix: 0.0  # swap boxes between them, likewise. With both on, a sample gets one or the other
+  model: null  # a frozen network that follows: see conf/augment/model.yaml
 
 schedule:
   warmup_epochs: 0.5  # the learning rate rises linearly for this long

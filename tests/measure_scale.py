@@ -17,7 +17,7 @@ from running import configure, curve, family, run, started, wait_until
 
 import pack
 from feedline.data.plan import Plan
-from feedline.runtime import setup
+from feedline.runtime import inputs
 
 CLASSES = 1000
 
@@ -35,7 +35,7 @@ def index_mb(arguments):
     """What the index holds, and the most that it took while it was built."""
     cfg = configure(*arguments)
     tracemalloc.start()
-    _sources = setup.make_sources(cfg)
+    _sources = inputs.make_sources(cfg)
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return f"index {held / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB"

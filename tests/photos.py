@@ -42,8 +42,9 @@ def training_crop(image, view, size):
     return F.to_tensor(F.hflip(image) if flip else image)
 
 
-def validation_crop(image, size):
-    return F.to_tensor(F.center_crop(F.resize(image, int(size / 0.875)), size))
+def validation_crop(image, size, mode="bilinear"):
+    image = F.resize(image, int(size / 0.875), F.InterpolationMode(mode))
+    return F.to_tensor(F.center_crop(image, size))
 
 
 def levels_apart(normalised, reference):

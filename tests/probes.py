@@ -111,3 +111,13 @@ def to_features(channels):
 
 def flattens(channels):
     return torch.nn.Flatten()
+
+
+class Noisy(SmallNet):
+    def forward(self, images):
+        return super().forward(images + torch.randn_like(images))
+
+
+class Branches(SmallNet):
+    def forward(self, images):
+        return super().forward(images if images.mean() > 0 else -images)

@@ -1,5 +1,6 @@
 """Ways to run Feedline: its parts, a script in this process, or a real command."""
 
+import csv
 import json
 import os
 import subprocess
@@ -19,6 +20,9 @@ from feedline.runtime import auto, config, process, setup
 REPO = Path(__file__).parent.parent
 LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
 COUNTING = "data._target_=probes.counting_splits"
+EVERY_AUGMENT = (
+    "augment.pad=2 augment.trivial=true augment.erase=0.5 augment.mixup=0.2 augment.cutmix=1"
+)
 ONE_LEVEL = 1 / 255 / 0.229  # of 255, after normalisation
 
 
@@ -133,12 +137,20 @@ def curve(folder, tag):
     return [(line["step"], line[tag]) for line in metrics(folder) if tag in line]
 
 
-def weights(folder, name="last.pt"):
-    return torch.load(Path(folder, name), weights_only=True)["model"]
+def weights(folder, name="last.pt", key="model"):
+    return torch.load(Path(folder, name), weights_only=True)[key]
 
 
 def assert_same_weights(one, other, tolerance=0.0):
-    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=tolerance)
+    for key in "model", "ema":
+        torch.testing.assert_close(
+            weights(one, key=key), weights(other, key=key), rtol=0, atol=tolerance
+        )
+
+
+def rows(folder, name="predictions.csv"):
+    with open(Path(folder, name), newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def all_batches(*arguments):

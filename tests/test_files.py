@@ -25,7 +25,7 @@ from running import (
 )
 
 from feedline.data.decode import is_ordinary_jpeg
-from feedline.runtime import setup
+from feedline.runtime import inputs
 
 
 def encoded(image, kind="JPEG", **options):
@@ -88,7 +88,7 @@ def write(path, data):
 
 
 def sources(*arguments):
-    return setup.make_sources(configure("data=folder", "data.root=data", *arguments))
+    return inputs.make_sources(configure("data=folder", "data.root=data", *arguments))
 
 
 @pytest.fixture

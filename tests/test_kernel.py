@@ -29,9 +29,9 @@ def table_of(images, device):
     return Decoded.of({k: Sample(image.to(device), 0) for k, image in enumerate(images)})
 
 
-def in_unit_range(images, views, size, device):
+def in_unit_range(images, views, size, device, mode="bilinear"):
     affine = torch.tensor([[1 / 255] * 3, [0.0] * 3], device=device)
-    return fused_crop(table_of(images, device), views, (size, size), affine).cpu()
+    return fused_crop(table_of(images, device), views, (size, size), affine, mode).cpu()
 
 
 def test_crops_match_pillow(device):
@@ -59,8 +59,20 @@ def test_fine_stripes_in_a_large_photo_are_antialiased(device):
     assert (result - validation_crop(picture, size)).abs().max() < 1.1 / 255
 
 
-@pytest.mark.parametrize("channels", [1, 3, 5])
-def test_any_channels_and_strides_match_interpolate(channels, device):
+def test_bicubic_matches_pillow_also_where_it_overshoots(device):
+    edge = Image.new("RGB", (9, 9))
+    edge.paste("white", (4, 0, 9, 9))
+    for picture in photo(0, 90, 60), photo(1, 10, 13), edge:
+        images = [pil_to_tensor(picture)]
+        views = views_of(images, crops.CentreCrop(), (21, 21))
+        (result,) = in_unit_range(images, views, 21, device, "bicubic")
+        errors = 255 * (result - validation_crop(picture, 21, "bicubic")).abs()
+        assert errors.mean() < 0.4 and errors.max() < 4  # Pillow also clips between its two passes
+        assert result.min() >= 0 and result.max() <= 1 + 1e-6
+
+
+@pytest.mark.parametrize(("channels", "mode"), [(1, "bilinear"), (3, "bicubic"), (5, "bilinear")])
+def test_any_channels_and_strides_match_interpolate(channels, mode, device):
     torch.manual_seed(0)
     images = [
         torch.randn(channels, 30, 45, device=device),
@@ -70,6 +82,6 @@ def test_any_channels_and_strides_match_interpolate(channels, device):
     affine = torch.randn(2, channels, device=device)
     for crop in crops.RandomResizedCrop(), crops.CentreCrop():
         views = views_of(images, crop, (10, 15))
-        expected = [resize.crop_one(*pair, (10, 15), affine) for pair in zip(images, views)]
-        result = fused_crop(table_of(images, device), views, (10, 15), affine)
+        expected = [resize.crop_one(*pair, (10, 15), affine, mode) for pair in zip(images, views)]
+        result = fused_crop(table_of(images, device), views, (10, 15), affine, mode)
         torch.testing.assert_close(result, torch.stack(expected), atol=1e-4, rtol=0)

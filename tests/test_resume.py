@@ -13,6 +13,7 @@ import pytest
 import torch
 from running import (
     COUNTING,
+    EVERY_AUGMENT,
     alive,
     assert_same_weights,
     command,
@@ -48,6 +49,8 @@ def snapshot(folder):
     [
         "model.dropout=0.3 augment=model",
         "model=resnet18 optim=adamw",
+        f"model=resnet9 model.width=4 ema_decay=0.5 decay_norms_and_biases=false {EVERY_AUGMENT}",
+        "experiment=imagenet_v2 model=resnet18 loader=pinned val_image_size=24 optim.lr=0.01",
         "precision=fp16 accumulate=2 clip_grad=1",
     ],
 )
@@ -106,6 +109,8 @@ def test_no_curve_doubles_back(tiny):
         ("batch_size=6", "batch_size was 12, and is now 6"),
         ("data.classes=classes.txt", "classes differ: they are in another order"),
         ("augment=model", "augment.model was None, and is now set"),
+        ("augment.mixup=1", "augment.mixup was 0.0, and is now 1"),
+        ("decay_norms_and_biases=false", "decay_norms_and_biases was True"),
         ("optim=adamw", "optim._target_ was"),
         ("mode=eval weights=run/last.pt", "holds a training run"),
     ],

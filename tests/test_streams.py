@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from running import LOADERS, loading, run, summary
+from running import EVERY_AUGMENT, LOADERS, loading, run, summary
 
 from feedline.data import resize
 from feedline.data.background import side_stream
@@ -82,6 +82,7 @@ def forbid_waiting(monkeypatch):
     [f"loader={name}" for name in LOADERS if name not in ("naive", "auto")]
     + [
         "augment=model",
+        f"{EVERY_AUGMENT} ema_decay=0.9",
         "precision=fp16 clip_grad=1 accumulate=2",
         "precision=fp16 optim=adamw model=resnet18",
     ],

@@ -6,7 +6,4 @@ train:
   flip: 0.5  # the chance that it is mirrored
 val:
   _target_: feedline.data.crops.CentreCrop
-  fraction: 0.875  # the crop's share of the shorter side: 224 of 256
-mean: null  # per channel, on a scale of 0 to 1; by default ImageNet's, or none for float images
-std: null  # likewise: a pixel becomes (pixel - mean) / std
-model: null  # a frozen network that follows the crop: see model.yaml
+  fraction: null  # the crop's share of the shorter side: the pretrained weights', or 224 of 256

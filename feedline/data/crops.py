@@ -41,9 +41,7 @@ class RandomResizedCrop:
 
     def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
         full_height, full_width = sizes[:, :1], sizes[:, 1:]
-        area = full_height * full_width * np.interp(draws[:, :ATTEMPTS], (0, 1), self.scale)
-        ratio = np.exp(np.interp(draws[:, ATTEMPTS:-3], (0, 1), np.log(self.ratio)))
-        widths, heights = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
+        widths, heights = random_sizes(full_height * full_width, self.scale, self.ratio, draws)
         fits = (widths > 0) & (widths <= full_width) & (heights > 0) & (heights <= full_height)
         first = np.arange(len(sizes)), fits.argmax(axis=1)
         found = fits[first]
@@ -65,6 +63,8 @@ class CentreCrop:
     """torchvision's Resize and CenterCrop. The output covers `fraction` of the shorter side."""
 
     fraction: float = 0.875
+    flip: float = 0.0
+    squash: bool = False  # cover `fraction` of both sides, whatever that does to the image's shape
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -75,8 +75,19 @@ class CentreCrop:
         least_height, least_width = (int(side / self.fraction) for side in out)
         new_width = np.maximum(least_width, least_height * width // height)
         new_height = np.maximum(least_height, least_width * height // width)
+        if self.squash:
+            new_width[:], new_height[:] = least_width, least_height
         x, y = np.rint((new_width - out[1]) / 2), np.rint((new_height - out[0]) / 2)
-        return table(0, 0, width, height, new_width, new_height, x, y, 0)
+        return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
+
+
+def random_sizes(
+    whole: np.ndarray | int, scale: Sequence[float], ratio: Sequence[float], draws: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two sides, [N, ATTEMPTS] each, of boxes with a random share of `whole` and ratio."""
+    areas = whole * np.interp(draws[:, :ATTEMPTS], (0, 1), scale)
+    ratios = np.exp(np.interp(draws[:, ATTEMPTS : 2 * ATTEMPTS], (0, 1), np.log(ratio)))
+    return np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
 
 
 def table(*columns: np.ndarray | int) -> np.ndarray:

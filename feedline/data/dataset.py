@@ -20,7 +20,13 @@ from feedline.data import crops, plan, resize
 from feedline.data.batch import Batch, Sample, Target
 from feedline.data.decode import decode_image, is_ordinary_jpeg, read_header
 from feedline.data.decoded import Decoded
-from feedline.data.normalise import normalisation
+from feedline.data.normalise import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Statistics,
+    normalisation,
+    usual_statistics,
+)
 from feedline.data.plan import Job
 from feedline.data.sources import Source
 from feedline.data.transfer import to_device
@@ -35,10 +41,13 @@ class Dataset:
     sources: dict[str, Source]  # by split
     crops: dict[str, crops.Crop]  # by split
     image_size: int | None  # None keeps the size of the images, which must then all be alike
+    val_image_size: int | None = None  # if it differs
+    interpolation: str = "bilinear"
     seed: int = 0
     skip_bad: bool = False
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
+    rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
 
     def __post_init__(self) -> None:
         """One sample shows what all must be like. Image files always decode to uint8 RGB."""
@@ -49,6 +58,11 @@ class Dataset:
         channels, height, width = image.shape
         self.dtype = image.dtype
         self.shape = (channels, self.image_size or height, self.image_size or width)  # in a batch
+        side = self.val_image_size
+        self.shapes = {"train": self.shape, "val": (channels, side, side) if side else self.shape}
+        mean, std = usual_statistics(channels, self.dtype, self.rgb_statistics)
+        self.mean = mean if self.mean is None else self.mean
+        self.std = std if self.std is None else self.std
         self.affine = normalisation(channels, self.dtype, self.mean, self.std)
         self.kind = self.kind_of(image, self.example_target)
 
@@ -100,13 +114,14 @@ class Dataset:
     def views(self, job: Job, sizes: np.ndarray) -> np.ndarray:
         """Each sample's crop and flip, [N, 9], from its height and width, [N, 2]. See crops.py."""
         draws = plan.uniform(job.indices, crops.DRAWS, "crop", self.seed, job.epoch)
-        return self.crops[job.split](sizes, draws, self.shape[1:])
+        return self.crops[job.split](sizes, draws, self.shapes[job.split][1:])
 
     def prepare(self, job: Job) -> Sample:
         """Decode, crop and normalise the one sample of `job`, on the CPU."""
         sample = self.decode(job.split, job.indices.item())
         (view,) = self.views(job, np.array([sample.image.shape[1:]]))
-        image = resize.crop_one(sample.image, view, self.shape[1:], self.affine)
+        out = self.shapes[job.split][1:]
+        image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)
         return sample._replace(image=image)
 
     def make_on_cpu(self, job: Job) -> Batch:
@@ -124,9 +139,8 @@ class Dataset:
             decoded, device = decoded.select(job.indices), decoded.blocks[0].device
             views = self.views(job, decoded.rows["size"])
             views[:, :2] -= decoded.rows["corner"]
-            images = resize.crop_many(
-                decoded, views, self.shape[1:], to_device(self.affine, device)
-            )
+            out, affine = self.shapes[job.split][1:], to_device(self.affine, device)
+            images = resize.crop_many(decoded, views, out, affine, self.interpolation)
             targets = to_device(torch.from_numpy(decoded.rows["target"].copy()), device)
         rows = np.flatnonzero(np.isin(job.indices, list(decoded.skipped))).tolist()
         return Batch(images, targets, {row: decoded.skipped[job.indices[row]] for row in rows})

@@ -20,7 +20,9 @@ BLOCK = 512  # output pixels per GPU program
 LAUNCH = threading.Lock()  # the first launch compiles, and several threads may get there at once
 
 
-def fused_crop(decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor) -> Tensor:
+def fused_crop(
+    decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
+) -> Tensor:
     """float32 [N, C, *out], channels_last, from N uint8 or float32 images of [C, H, W].
 
     The kernel sees only addresses, so PyTorch does not know that it reads the images: they must
@@ -40,28 +42,40 @@ def fused_crop(decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine
             CHANNELS=channels,
             LANES=triton.next_power_of_2(channels),
             PIXEL=tl.uint8 if decoded.blocks[0].dtype == torch.uint8 else tl.float32,
+            CUBIC=mode == "bicubic",
             BLOCK=BLOCK,
         )
     return batch.permute(0, 3, 1, 2)
 
 
 @triton.jit
-def footprint(position: tl.tensor, size: tl.tensor, new_size: tl.tensor) -> tuple[tl.tensor, ...]:
+def footprint(
+    position: tl.tensor, size: tl.tensor, new_size: tl.tensor, CUBIC: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """Along one axis, the input pixels that each output pixel averages.
 
-    They lie under a triangle. To antialias is to widen it by the factor of the reduction.
+    They lie under the filter. To antialias is to widen it by the factor of the reduction.
     """
     step = size.to(tl.float32) / new_size.to(tl.float32)
-    radius = tl.maximum(step, 1.0)
+    widening = tl.maximum(step, 1.0)
+    radius = widening * (2.0 if CUBIC else 1.0)
     centre = (position.to(tl.float32) + 0.5) * step - 0.5
     first = tl.maximum(tl.floor(centre - radius).to(tl.int32) + 1, 0)
-    return centre, 1.0 / radius, first, tl.ceil(2 * radius).to(tl.int32)
+    return centre, 1.0 / widening, first, tl.ceil(2 * radius).to(tl.int32)
 
 
 @triton.jit
-def weight(tap: tl.tensor, centre: tl.tensor, slope: tl.tensor, size: tl.tensor) -> tl.tensor:
-    triangle = tl.maximum(1.0 - tl.abs(tap.to(tl.float32) - centre) * slope, 0.0)
-    return tl.where(tap < size, triangle, 0.0)
+def weight(
+    tap: tl.tensor, centre: tl.tensor, slope: tl.tensor, size: tl.tensor, CUBIC: tl.constexpr
+) -> tl.tensor:
+    """The filter: a triangle, or Pillow's cubic (Catmull-Rom), which dips below zero."""
+    d = tl.abs(tap.to(tl.float32) - centre) * slope
+    if CUBIC:
+        outer = tl.where(d < 2.0, 0.5 * (1.0 - d) * (2.0 - d) * (2.0 - d), 0.0)
+        height = tl.where(d < 1.0, 1.0 + d * d * (1.5 * d - 2.5), outer)
+    else:
+        height = tl.maximum(1.0 - d, 0.0)
+    return tl.where(tap < size, height, 0.0)
 
 
 @triton.jit
@@ -79,6 +93,7 @@ def crop_kernel(
     CHANNELS: tl.constexpr,
     LANES: tl.constexpr,  # CHANNELS, rounded up to the power of two that Triton needs
     PIXEL: tl.constexpr,
+    CUBIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Each program makes BLOCK output pixels of one image."""
@@ -94,21 +109,24 @@ def crop_kernel(
     channel = tl.arange(0, LANES)[None, :]  # [1, LANES]
     wanted = (pixel < HEIGHT * WIDTH) & (channel < CHANNELS)
     column = tl.where(flip == 1, WIDTH - 1 - pixel % WIDTH, pixel % WIDTH)
-    centre_x, slope_x, first_x, taps_x = footprint(x + column, width, new_width)
-    centre_y, slope_y, first_y, taps_y = footprint(y + pixel // WIDTH, height, new_height)
+    centre_x, slope_x, first_x, taps_x = footprint(x + column, width, new_width, CUBIC)
+    centre_y, slope_y, first_y, taps_y = footprint(y + pixel // WIDTH, height, new_height, CUBIC)
 
     total = tl.zeros((BLOCK, LANES), tl.float32)
     total_weight = tl.zeros((BLOCK, 1), tl.float32)
     for j in range(taps_y):
-        weight_y = weight(first_y + j, centre_y, slope_y, height)
+        weight_y = weight(first_y + j, centre_y, slope_y, height, CUBIC)
         line = channel * stride_c + (top + first_y + j) * stride_y
         for i in range(taps_x):
-            both = weight_y * weight(first_x + i, centre_x, slope_x, width)
+            both = weight_y * weight(first_x + i, centre_x, slope_x, width, CUBIC)
             address = image + (line + (left + first_x + i) * stride_x)
-            total += both * tl.load(address, mask=wanted & (both > 0), other=0).to(tl.float32)
+            total += both * tl.load(address, mask=wanted & (both != 0), other=0).to(tl.float32)
             total_weight += both
 
+    value = total / tl.maximum(total_weight, 1e-6)
+    if CUBIC and tl.uint8 == PIXEL:  # a cubic overshoots at an edge
+        value = tl.minimum(tl.maximum(value, 0.0), 255.0)
     scale = tl.load(affine + channel, mask=channel < CHANNELS)
     shift = tl.load(affine + CHANNELS + channel, mask=channel < CHANNELS)
-    result = total / tl.maximum(total_weight, 1e-6) * scale + shift
+    result = value * scale + shift
     tl.store(batch + (sample * HEIGHT * WIDTH + pixel) * CHANNELS + channel, result, mask=wanted)

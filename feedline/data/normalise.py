@@ -1,33 +1,35 @@
 """From pixel values to what the model sees: one multiplication and one addition per channel."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from feedline.errors import UserError
 
+Statistics = tuple[Sequence[float], Sequence[float]]  # each channel's mean and standard deviation
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def normalisation(
-    channels: int, dtype: torch.dtype, mean: Sequence[float] | None, std: Sequence[float] | None
-) -> Tensor:
-    """[2, channels]: each channel's scale and shift. Float images are taken as already scaled."""
-    usual: tuple[Sequence[float], Sequence[float]]
+def usual_statistics(channels: int, dtype: torch.dtype, rgb: Statistics) -> Statistics:
+    """`rgb`, made to fit these images. Float ones are taken as already scaled."""
     if dtype.is_floating_point:
-        top, usual = 1, ([0.0], [1.0])
-    elif channels == 3:
-        top, usual = 255, (IMAGENET_MEAN, IMAGENET_STD)
-    else:
-        top, usual = 255, ([sum(IMAGENET_MEAN) / 3], [sum(IMAGENET_STD) / 3])
+        return [0.0], [1.0]
+    return rgb if channels == len(rgb[0]) else ([fmean(rgb[0])], [fmean(rgb[1])])
+
+
+def normalisation(
+    channels: int, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]
+) -> Tensor:
+    """[2, channels]: each channel's scale and shift."""
     try:
-        shift = torch.tensor(usual[0] if mean is None else mean).float().expand(channels)
-        spread = torch.tensor(usual[1] if std is None else std).float().expand(channels)
+        shift, spread = (torch.tensor(each).float().expand(channels) for each in (mean, std))
     except (TypeError, ValueError, RuntimeError):
         raise UserError(
             f"augment.mean and augment.std need one number, or one for each of {channels} channels."
         ) from None
     if not (spread > 0).all():
         raise UserError(f"augment.std must be above 0, not {std}.")
+    top = 1 if dtype.is_floating_point else 255
     return torch.stack([1 / (top * spread), -shift / spread])

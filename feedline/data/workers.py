@@ -41,7 +41,8 @@ class ByJob(torch.utils.data.Dataset[Any]):
 
 def worker_options(dataset: Dataset, jobs: Iterator[Job], workers: int) -> dict[str, Any]:
     """DataLoader arguments under which each worker turns a job into a whole float batch."""
-    return job_options(dataset.make_on_cpu, jobs, workers, 4 * math.prod(dataset.shape))
+    sample_bytes = 4 * max(map(math.prod, dataset.shapes.values()))
+    return job_options(dataset.make_on_cpu, jobs, workers, sample_bytes)
 
 
 def job_options(

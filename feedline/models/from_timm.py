@@ -6,7 +6,7 @@ from typing import Any
 import timm
 from torch import nn
 
-from feedline.errors import UserError
+from feedline.errors import UserError, message_of
 
 
 def create(name: str, channels: int, outputs: int, pretrained: bool, **options: Any) -> nn.Module:
@@ -14,6 +14,11 @@ def create(name: str, channels: int, outputs: int, pretrained: bool, **options: 
     if ":" not in name and not timm.is_model(name):  # "hf-hub:..." is not in timm's own list
         close = ", ".join(get_close_matches(name, timm.list_models())) or "timm.list_models()"
         raise UserError(f"timm has no model named {name}. Try: {close}")
-    return timm.create_model(
-        name, pretrained=pretrained, in_chans=channels, num_classes=outputs, **options
-    )
+    try:  # timm keeps the pretrained head only if it has this many outputs
+        return timm.create_model(
+            name, pretrained=pretrained, in_chans=channels, num_classes=outputs, **options
+        )
+    except Exception as error:  # an unknown tag or option, or a download: each has its own kind
+        origin = options.get("pretrained_cfg_overlay", {}).get("file", "huggingface.co")
+        hint = f"\nIts pretrained weights come from {origin}. Is that in reach?" * pretrained
+        raise UserError(f"timm cannot make {name}: {message_of(error)}{hint}") from error

@@ -31,6 +31,10 @@ class SmallNet(nn.Module):
         )
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(4 * width, outputs))
 
+    def get_classifier(self) -> nn.Module:
+        """The head, as timm names it: what freeze_backbone trains, and new classes replace."""
+        return self.head
+
     def forward(self, images: Tensor) -> Tensor:
         """[N, channels, H, W] -> [N, outputs]"""
         return self.head(self.features(images).mean(dim=(2, 3)))

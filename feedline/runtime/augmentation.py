@@ -7,8 +7,12 @@ from pathlib import Path
 import torch
 from omegaconf import DictConfig
 
+from feedline.augment.erase import Erase
 from feedline.augment.frozen import Frozen
+from feedline.augment.mix import Mix
+from feedline.augment.pad import PadAndCrop
 from feedline.augment.stages import Augment, Stage
+from feedline.augment.trivial import TrivialAugment
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 from feedline.runtime import checkpoint
@@ -20,9 +24,22 @@ Autocast = Callable[[], torch.autocast]
 def make_augment(
     cfg: DictConfig, dataset: Dataset, device: torch.device, autocast: Autocast
 ) -> Augment:
+    keys, affine = cfg.augment, dataset.affine.to(device)[:, :, None, None]
     stages: dict[str, Stage] = {}
-    if cfg.augment.get("model"):
-        stages["model"] = frozen(cfg.augment.model, dataset.shape[0], device, autocast)
+    if keys.pad:
+        stages["pad"] = PadAndCrop(keys.pad, black=affine[1])
+    if keys.trivial:
+        if dataset.dtype != torch.uint8 or dataset.shape[0] not in (1, 3):
+            raise UserError(
+                f"augment.trivial needs uint8 gray or RGB. The data has {dataset.kind}."
+            )
+        stages["trivial"] = TrivialAugment(scale=affine[0], shift=affine[1])
+    if keys.erase:
+        stages["erase"] = Erase(keys.erase)
+    if keys.mixup or keys.cutmix:
+        stages["mix"] = Mix(keys.mixup, keys.cutmix, len(dataset.classes))
+    if keys.model:
+        stages["model"] = frozen(keys.model, dataset.shape[0], device, autocast)
     return Augment(stages, cfg.seed)
 
 

@@ -28,7 +28,7 @@ FAR_SLOWER = 8  # a loader this many times slower than expected is timed on fewe
 
 
 def choose(
-    loader: DictConfig, dataset: Dataset, plan: Plan, learner: Learner, train_step: Step
+    loader: DictConfig, dataset: Dataset, plan: Plan, learner: Learner, train_step: Step | None
 ) -> DictConfig:
     """`loader` itself, unless it lists candidates. Every rank gets the same answer."""
     if "candidates" not in loader:
@@ -38,7 +38,7 @@ def choose(
     if not candidates:
         raise UserError("loader.candidates is empty. Name some: 'loader.candidates=[pinned]'.")
     workers = min(world.gather(setup.workers_of(loader)))
-    if learner.cfg.mode != "train":
+    if train_step is None:
         log.info(f"There is no training to time: using loader={candidates[-1].name}.")
         return DictConfig(config.plain(candidates[-1]) | {"workers": workers})
     with stopwatch(learner, train_step, dataset) as watch:

@@ -6,12 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
-from torch import nn
 
-from feedline import world
 from feedline.errors import UserError
-from feedline.notes import log
 from feedline.runtime.folder import write_atomically
 
 FORMAT = 1
@@ -49,30 +45,3 @@ def load(path: Path) -> Checkpoint:
             f"{path} has format {checkpoint['format']}; this Feedline reads {FORMAT}. Update it."
         )
     return checkpoint
-
-
-def starting_point(cfg: DictConfig) -> Checkpoint | None:
-    """The checkpoint that `weights` names. To score it, `cfg` takes on its model and crops."""
-    if cfg.weights is None:
-        if cfg.mode == "eval" and not cfg.model.get("pretrained"):
-            raise UserError("mode=eval needs weights=RUN/best.pt, or model.pretrained=true.")
-        return None
-    saved = world.from_rank_zero(lambda: load(Path(cfg.weights)))
-    if cfg.mode == "eval":
-        for key in "model", "image_size", "augment":
-            cfg[key] = saved["config"][key]
-        if cfg.model.get("pretrained"):
-            cfg.model.pretrained = False  # the download would only be overwritten
-        log.info(f"Using the model, classes and preprocessing that {cfg.weights} records.")
-    return saved
-
-
-def load_weights(module: nn.Module, saved: Checkpoint, path: str) -> None:
-    try:
-        module.load_state_dict(saved["model"])
-    except RuntimeError as error:
-        model = saved["config"]["model"]
-        raise UserError(
-            f"The weights in {path} do not fit this model. They are of "
-            f"{model.get('name', model['_target_'])}, with {len(saved['classes'])} classes."
-        ) from error

@@ -15,11 +15,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from feedline import HOME
 from feedline.errors import UserError
 
-CONF = Path(__file__).resolve().parents[2] / "conf"
+CONF = HOME / "conf"
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "mode": ("train", "eval", "check"),
+    "mode": ("train", "eval", "predict", "export", "check"),
     "device": ("auto", "cuda", "cpu"),
     "backend": ("auto", "gloo"),
     "precision": ("auto", "bf16", "fp16", "fp32"),
@@ -28,6 +29,11 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "channels_last": (False, True),
     "profile": (False, True),
     "deterministic": (False, True),
+    "decay_norms_and_biases": (False, True),
+    "freeze_backbone": (False, True),
+    "sync_batchnorm": (False, True),
+    "augment.trivial": (False, True),
+    "augment.interpolation": (None, "bilinear", "bicubic"),
     "start_method": (None, "fork", "forkserver", "spawn"),
     "schedule.decay": ("cosine", "step"),
     "data.on_error": ("raise", "skip"),
@@ -38,18 +44,33 @@ NUMBERS: dict[str, tuple[type, float, float]] = {  # the kind, the least and the
     "batch_size": (int, 1, math.inf),
     "accumulate": (int, 1, math.inf),
     "image_size": (int, 1, 8192),
+    "val_image_size": (int, 1, 8192),
+    "data.image_size": (int, 1, 8192),
     "seed": (int, 0, 2**63),
     "nproc": (int, 1, 256),
     "log_every": (int, 1, math.inf),
     "checkpoint_every": (int, 1, math.inf),
     "label_smoothing": (float, 0, 1),
     "clip_grad": (float, 1e-12, math.inf),
+    "ema_decay": (float, 0, 0.9999999),
+    "augment.pad": (int, 0, 256),
+    "augment.erase": (float, 0, 1),
+    "augment.mixup": (float, 0, 1000),
+    "augment.cutmix": (float, 0, 1000),
     "optim.lr": (float, 0, math.inf),
     "schedule.warmup_epochs": (float, 0, math.inf),
     "schedule.step_epochs": (float, 1e-6, math.inf),
     "schedule.step_factor": (float, 0, 1),
 }
-OPTIONAL = ("max_steps", "nproc", "clip_grad", "image_size")
+OPTIONAL = (
+    "max_steps",
+    "nproc",
+    "clip_grad",
+    "ema_decay",
+    "image_size",
+    "val_image_size",
+    "data.image_size",
+)
 LOADER_NUMBERS: dict[str, tuple[type, float, float]] = {  # for the loaders that have them
     "workers": (int, 0, 1024),
     "streams": (int, 1, 32),
@@ -64,6 +85,7 @@ PATHS = (
     "data.classes",
     "data.val_labels",
     "augment.model.weights",
+    "model.pretrained_cfg_overlay.file",
     "out",
 )
 
@@ -88,7 +110,7 @@ def quote_path(argument: str) -> str:
     """Let a path be typed as it is. Hydra's grammar has no ~, brackets or accented letters."""
     key, _, value = argument.partition("=")
     sweeping = "," in value and {"-m", "--multirun"} & set(sys.argv)
-    if key not in PATHS or sweeping or re.match(r"""['"]|null$|$""", value):
+    if key.lstrip("+") not in PATHS or sweeping or re.match(r"""['"]|null$|$""", value):
         return argument
     return "{}='{}'".format(key, value.replace("'", r"\'"))
 

@@ -42,9 +42,18 @@ def write_config(cfg: DictConfig) -> None:
     write_atomically(Path(cfg.run_dir, "config.yaml"), OmegaConf.to_yaml(cfg).encode())
 
 
-def refuse_training_folder(folder: Path) -> None:
-    if (folder / "last.pt").exists():
-        raise UserError(f"{folder} holds a training run. Choose another run_dir, or leave it out.")
+@contextmanager
+def claim_for_results(cfg: DictConfig) -> Iterator[Path]:
+    """`claim`, for a job that trains nothing, and so must not write over a run that did."""
+
+    def begin() -> None:
+        if (folder / "last.pt").exists():
+            raise UserError(f"{folder} holds a training run. Choose another run_dir, or none.")
+        write_config(cfg)
+
+    with claim(cfg) as folder:
+        world.from_rank_zero(begin)
+        yield folder
 
 
 @contextmanager

@@ -18,45 +18,56 @@ from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, random_bits
 from feedline.errors import UserError
 from feedline.runtime.augmentation import make_augment
+from feedline.runtime.average import Average
 from feedline.runtime.config import build
+from feedline.runtime.network import make_network, set_training
 from feedline.runtime.optimizer import make_optimizer, set_learning_rate
+from feedline.runtime.origin import Origin
 from feedline.runtime.schedule import Schedule
-from feedline.runtime.task import task_for
+from feedline.runtime.task import Task
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 class Learner:
-    module: nn.Module  # the bare network: what is validated and saved
+    module: nn.Module  # the bare network: what is saved
     model: Any  # the same network inside DDP and torch.compile: what is trained
+    scored: nn.Module  # `module`, or its moving average: what is validated
 
     def __init__(
-        self, cfg: DictConfig, dataset: Dataset, schedule: Schedule, device: torch.device
+        self,
+        cfg: DictConfig,
+        dataset: Dataset,
+        origin: Origin,
+        schedule: Schedule,
+        device: torch.device,
     ) -> None:
         self.cfg, self.schedule, self.device, self.shape = cfg, schedule, device, dataset.shape
         self.precision = default_precision(device) if cfg.precision == "auto" else cfg.precision
         self.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
-        self.task = task_for(dataset, cfg.label_smoothing)
+        self.task: Task = build(cfg.task, dataset)
         self.graphed = wants_graph(cfg, device)
         self.augment = make_augment(cfg, dataset, device, self.autocast)
 
-        channels = self.random_batch(2).images.shape[1]  # augment.model may change their number
-        torch.manual_seed(cfg.seed)
-        sizes = {"channels": channels, "outputs": self.task.outputs}
-        module = build(cfg.model, without=("static",), **sizes)
-        self.model = self.module = module.to(device, memory_format=self.layout)
-        self.optimizer = make_optimizer(cfg.optim, self.module, self.graphed)
+        inputs = self.random_batch(2).images  # augment.model may have changed their shape
+        module = make_network(cfg, origin, inputs, self.task.outputs)
+        self.model = self.module = module.to(device, memory_format=self.layout)  # type: ignore[call-overload]
+        self.average = Average(self.module, cfg.ema_decay) if cfg.ema_decay else None
+        self.scored = self.average.module if self.average else self.module
+        self.optimizer = make_optimizer(cfg, self.module, self.graphed)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
-        if dist.is_initialized():
+        if dist.is_initialized() and cfg.mode == "train":
             self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=True)
-        if cfg.compile:
+        if cfg.compile and cfg.mode == "train":
             self.model = torch.compile(self.model)
 
     def begin_step(self, step: int) -> None:
-        """Set the learning rate, and seed dropout and its like. Both follow from the step."""
+        """Set the learning rate, and seed dropout and its like. All follow from the step."""
         if self.graphed and torch.cuda.is_current_stream_capturing():
             return  # it is called before each replay instead
         set_learning_rate(self.optimizer, self.schedule(step))
+        if self.average:
+            self.average.begin_step(step)
         seed = random_bits(np.array([step]), "model", self.cfg.seed, world.rank()).item()
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
@@ -70,16 +81,28 @@ class Learner:
         """Whether DDP averages the gradients of the backward pass inside this block."""
         return nullcontext() if wanted or not dist.is_initialized() else self.model.no_sync()
 
-    def share_buffers(self) -> None:
-        """Give every rank the batch norm statistics of rank 0, which are the ones saved."""
-        for buffer in self.module.buffers() if dist.is_initialized() else ():
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """For `predict`. Every rank gets rank 0's batch norm statistics, which are those saved."""
+        for buffer in self.scored.buffers() if dist.is_initialized() else ():
             dist.broadcast(buffer, src=0)
+        self.scored.eval()
+        with torch.no_grad():
+            yield
+        set_training(self.module, self.cfg.freeze_backbone)
+
+    def predict(self, images: Tensor) -> Tensor:
+        """float32 outputs. DDP takes no part, so ranks may have unequal shares."""
+        chunks = images.contiguous(memory_format=self.layout).chunk(self.cfg.accumulate)
+        with self.autocast():
+            return torch.cat([self.scored(chunk) for chunk in chunks]).float()
 
     def state(self) -> dict[str, Any]:
         """A copy, on the CPU, of everything that training changes."""
         optimizer = self.optimizer.state_dict()["state"]
         return {
             "model": to_cpu(self.module.state_dict()),
+            "ema": to_cpu(self.scored.state_dict()) if self.average else None,
             "optimizer": {number: to_cpu(state) for number, state in optimizer.items()},
             "scaler": self.scaler.state_dict(),
         }
@@ -87,6 +110,8 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         """In place, since a CUDA graph holds the addresses. Hyperparameters stay as configured."""
         self.module.load_state_dict(state["model"])
+        if self.average:
+            self.scored.load_state_dict(state["ema"] or state["model"])
         for number, values in self.optimizer.state_dict()["state"].items():
             for name, value in values.items():
                 if isinstance(value, Tensor) and name in state["optimizer"].get(number, ()):

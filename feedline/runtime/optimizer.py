@@ -1,5 +1,7 @@
 """The optimiser, with all its state in place before the first step."""
 
+from typing import Any
+
 import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
@@ -11,8 +13,14 @@ from feedline.runtime.config import build
 
 def make_optimizer(cfg: DictConfig, module: nn.Module, graphed: bool) -> Optimizer:
     weights = [weight for weight in module.parameters() if weight.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if not cfg.decay_norms_and_biases:  # they are the parameters that have one dimension
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim > 1]},
+            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
     try:
-        optimizer: Optimizer = build(cfg, weights)
+        optimizer: Optimizer = build(cfg.optim, groups)
     except (TypeError, ValueError) as error:
         raise UserError(f"Check the keys of optim: {error}") from error
     for group in optimizer.param_groups if graphed else ():

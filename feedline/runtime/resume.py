@@ -13,9 +13,15 @@ from feedline.runtime import checkpoint
 from feedline.runtime.config import plain
 
 # With any of these changed, the saved step or weights would mean something else.
-FIXED = ("model", "seed", "batch_size", "image_size", "augment", "optim._target_")
+FIXED = (
+    *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
+    *("augment", "optim._target_", "decay_norms_and_biases", "freeze_backbone"),
+)
 # These may change, but the result is no longer that of an unbroken run.
-NOTED = ("epochs", "optim", "schedule", "label_smoothing", "clip_grad", "accumulate", "precision")
+NOTED = (
+    *("epochs", "optim", "schedule", "label_smoothing", "clip_grad", "accumulate", "precision"),
+    *("ema_decay", "sync_batchnorm"),
+)
 
 
 def find(folder: Path, cfg: DictConfig, dataset: Dataset) -> checkpoint.Checkpoint | None:

@@ -1,10 +1,9 @@
 """A run's bookkeeping: how far it has got, what it logs and what it saves."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -21,25 +20,14 @@ from feedline.runtime import checkpoint, resume, setup, signals
 from feedline.runtime.advice import advice
 from feedline.runtime.clock import Clock
 from feedline.runtime.config import plain
-from feedline.runtime.folder import refuse_training_folder, write_atomically, write_config
+from feedline.runtime.folder import write_config
 from feedline.runtime.journal import Journal
 from feedline.runtime.learner import Learner
+from feedline.runtime.origin import describe_samples
 from feedline.runtime.progress import Progress
-from feedline.runtime.scores import Scores
+from feedline.runtime.record import Record, write_summary
+from feedline.runtime.scores import Scores, in_words
 from feedline.runtime.trace import Trace
-
-
-@dataclass
-class Record:
-    """What a run has seen so far. Checkpoints carry it."""
-
-    val: dict[str, float] = field(default_factory=dict)  # the latest validation,
-    val_step: int | None = None  # and the step that it followed
-    best: float | None = None
-    skipped: list[str] = field(default_factory=list)
-    images: int = 0  # trained on in
-    seconds: float = 0.0  # this much time, of which the worst rank
-    waited: float = 0.0  # waited this much for data
 
 
 class Run:
@@ -49,9 +37,7 @@ class Run:
         self.cfg, self.dataset, self.plan, self.learner = cfg, dataset, plan, learner
         self.folder = Path(cfg.run_dir)
         self.step, self.record = 0, Record()
-        if cfg.mode != "train":
-            refuse_training_folder(self.folder)
-        elif saved := world.from_rank_zero(lambda: resume.find(self.folder, cfg, dataset)):
+        if saved := world.from_rank_zero(lambda: resume.find(self.folder, cfg, dataset)):
             learner.restore(saved)
             self.step, self.record = saved["step"], Record(**saved["record"])
         self.start, self.stop = self.step, max(self.step, setup.last_step(cfg, plan))
@@ -65,10 +51,8 @@ class Run:
 
     @property
     def owes_validation(self) -> bool:
-        """Whether one is due before any training: in mode=eval, or after a stop cut one short."""
-        due = self.step == self.stop or (
-            self.step > 0 and self.step % self.plan.steps_per_epoch == 0
-        )
+        """Whether one is due before any training: a stop may have cut it short."""
+        due = self.step > 0 and self.plan.validates_after(self.step, self.stop)
         return due and self.record.val_step != self.step
 
     @property
@@ -143,9 +127,7 @@ class Run:
         if self.is_best:
             self.record.best = merit
         self.write("val", val)
-        figures = ", ".join(f"{name} {value:.4g}" for name, value in val.items() if name != "count")
-        when = f" after step {self.step} (epoch {self.epoch + 1})" if self.step else ""
-        log.info(f"Validation{when}: {figures}, on {val['count']:,} samples")
+        log.info(f"Validation after step {self.step} (epoch {self.epoch + 1}): {in_words(val)}")
 
     def write(self, group: str, values: dict[str, float]) -> None:
         if self.journal:
@@ -173,6 +155,7 @@ class Run:
             "step": self.step,
             "config": plain(self.cfg),
             "classes": self.dataset.classes,
+            "sample": describe_samples(self.dataset),
             "train_size": self.plan.train_size,
             "record": asdict(self.record),
         }
@@ -187,21 +170,7 @@ class Run:
 
     def summarise(self) -> None:
         record = self.record
-        summary = {
-            "steps": self.step,
-            "loader": self.cfg.loader.name,
-            "world_size": world.size(),
-            "classes": self.dataset.classes,
-            "images_per_s": record.images / record.seconds if record.seconds else None,
-            "data_wait": record.waited / record.seconds if record.seconds else None,
-            "skipped": record.skipped,
-            "val": record.val,
-        }
-        if world.rank() == 0:
-            write_atomically(self.folder / "summary.json", json.dumps(summary, indent=2).encode())
-        if record.skipped:
-            log.info(f"{len(record.skipped)} unreadable file(s) were skipped: see summary.json.")
-        log.info(f"Results are in {self.folder}")
+        write_summary(self.cfg, self.dataset.classes, self.step, record)
         wait, on_gpu = record.waited / (record.seconds or 1), self.learner.device.type == "cuda"
         if line := advice(wait, self.cfg.loader.name, on_gpu):
             log.info(line)

@@ -32,5 +32,10 @@ class Scores:
         for sums in world.gather(mine):
             totals.update(sums)
         if not (count := totals.pop("count")):
-            raise UserError("No validation file could be read. Try data.on_error=raise to see why.")
+            raise UserError("No file could be read. Try data.on_error=raise to see why.")
         return {name: total / count for name, total in totals.items()} | {"count": count}
+
+
+def in_words(means: dict[str, float]) -> str:
+    figures = ", ".join(f"{name} {value:.4g}" for name, value in means.items() if name != "count")
+    return f"{figures}, on {means['count']:,} samples"

@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import tee
-from pathlib import Path
 
 import torch
 from omegaconf import DictConfig
@@ -16,56 +15,33 @@ from feedline import machine, world
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, Plan
-from feedline.data.sources import Source
-from feedline.data.sources.layout import read_classes
 from feedline.data.workers import end_workers
 from feedline.errors import UserError
 from feedline.notes import log
-from feedline.runtime import checkpoint, graph
-from feedline.runtime.config import build, plain
+from feedline.runtime import graph
+from feedline.runtime.config import build
+from feedline.runtime.inputs import make_dataset
 from feedline.runtime.learner import Learner, Step
+from feedline.runtime.origin import find_origin
 from feedline.runtime.schedule import Schedule
 
 MOST_WORKERS = 16  # by default. More would rarely help, and each holds batches in memory
 
 
 def assemble(cfg: DictConfig, device: torch.device) -> tuple[Dataset, Plan, Learner]:
-    saved = checkpoint.starting_point(cfg)
-    dataset = make_dataset(cfg, saved["classes"] if saved and cfg.mode == "eval" else None)
+    origin = find_origin(cfg)
+    dataset = make_dataset(cfg, origin)
     plan = make_plan(cfg, dataset)
     schedule = Schedule(cfg.optim.lr, plan.steps_per_epoch, cfg.epochs, **cfg.schedule)
-    learner = Learner(cfg, dataset, schedule, device)
-    if saved:
-        checkpoint.load_weights(learner.module, saved, cfg.weights)
-    sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
-    task = f"{len(dataset.classes)} classes" if dataset.classes else "regression"
-    log.info(f"{sizes} samples; {task}.")
-    log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {learner.precision}.")
-    if cfg.compile:
+    learner = Learner(cfg, dataset, origin, schedule, device)
+    if cfg.mode != "export":
+        sizes = " and ".join(f"{len(each):,} {split}" for split, each in dataset.sources.items())
+        task = f"{len(dataset.classes)} classes" if dataset.classes else "float targets"
+        log.info(f"{sizes if plan.train_size else sizes.removesuffix(' val')} samples; {task}.")
+        log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {learner.precision}.")
+    if cfg.compile and cfg.mode == "train":
         log.info("The model will be compiled, which can take a minute or two.")
     return dataset, plan, learner
-
-
-def make_sources(cfg: DictConfig, classes: list[str] | None = None) -> dict[str, Source]:
-    if classes is None and cfg.data.classes:
-        classes = read_classes(Path(cfg.data.classes))
-    options = {"root": Path(cfg.data.root), "classes": classes, "training": cfg.mode != "eval"}
-    try:
-        return build(cfg.data, without=("on_error", "image_size"), **options)
-    except OSError as error:
-        raise UserError(f"Cannot open the data: {error}") from error
-
-
-def make_dataset(cfg: DictConfig, classes: list[str] | None = None) -> Dataset:
-    return Dataset(
-        make_sources(cfg, classes),
-        crops={"train": build(cfg.augment.train), "val": build(cfg.augment.val)},
-        image_size=cfg.image_size,
-        seed=cfg.seed,
-        skip_bad=cfg.data.on_error == "skip",
-        mean=plain(cfg.augment)["mean"],
-        std=plain(cfg.augment)["std"],
-    )
 
 
 def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
@@ -75,7 +51,7 @@ def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
             f"batch_size={cfg.batch_size} cannot be shared equally by {world.size()} rank(s) with "
             f"accumulate={cfg.accumulate}. Use a multiple of {parts}."
         )
-    if cfg.mode != "eval" and sizes["train"] < cfg.batch_size:
+    if "train" in sizes and sizes["train"] < cfg.batch_size:
         raise UserError(
             f"There are {sizes['train']} training samples, fewer than one batch of "
             f"{cfg.batch_size}. Lower batch_size."
@@ -103,7 +79,7 @@ def warm_up(learner: Learner, train_step: Step) -> None:
 
 
 def last_step(cfg: DictConfig, plan: Plan) -> int:
-    steps = cfg.epochs * plan.steps_per_epoch if cfg.mode == "train" else 0
+    steps = cfg.epochs * plan.steps_per_epoch
     return min(steps, cfg.max_steps or steps)
 
 

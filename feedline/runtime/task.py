@@ -19,6 +19,9 @@ class Task(Protocol):
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Figures per sample, [N] each, whose means validation reports. One must be "loss"."""
 
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        """Columns for predictions.csv, [N] or [N, K] each. One must be "predicted"."""
+
     def merit(self, scores: dict[str, float]) -> float:
         """best.pt is the checkpoint for which this is highest."""
 
@@ -42,6 +45,10 @@ class Classification:
             "loss": F.cross_entropy(outputs, targets, reduction="none"),
         }
 
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        confidence, predicted = outputs.softmax(dim=1).max(dim=1)
+        return {"predicted": predicted, "confidence": confidence}
+
     def merit(self, scores: dict[str, float]) -> float:
         return scores["top1"]
 
@@ -60,6 +67,9 @@ class Regression:
         errors = outputs - targets
         return {"mae": errors.abs().mean(dim=1), "loss": errors.square().mean(dim=1)}
 
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"predicted": outputs}
+
     def merit(self, scores: dict[str, float]) -> float:
         return -scores["loss"]
 
@@ -67,7 +77,7 @@ class Regression:
         return torch.randn(count, self.outputs)
 
 
-def task_for(dataset: Dataset, label_smoothing: float) -> Task:
+def from_targets(dataset: Dataset, label_smoothing: float) -> Task:
     if isinstance(dataset.example_target, Tensor):
         return Regression(len(dataset.example_target))
     return Classification(len(dataset.classes), label_smoothing)

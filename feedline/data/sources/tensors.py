@@ -31,8 +31,8 @@ EXTENSIONS = (".pt", ".pth")
 class Tensors:
     folder: str
     names: Names
-    image_keys: tuple[str, ...]
-    target_keys: tuple[str, ...]
+    image_key: str | None
+    target_key: str | None
     classes: list[str]
     labels: np.ndarray | None = None  # from the class folders, if the files are bare tensors
 
@@ -55,23 +55,8 @@ class Tensors:
 
     def open(self, index: int) -> tuple[Any, Any]:
         """The image and the target (None for a bare tensor), as they were saved."""
-        try:
-            # A CUDA tensor would otherwise load onto the GPU that saved it.
-            content = torch.load(self.name(index), map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, EOFError):
-            raise ValueError(
-                "it is damaged, or holds objects other than tensors and plain values (NumPy "
-                "arrays, for example). Loading those could run code, so it is refused"
-            ) from None
-        if isinstance(content, Tensor):
-            return content, None
-        if isinstance(content, dict):
-            return pick(content, self.image_keys, "image"), pick(
-                content, self.target_keys, "target"
-            )
-        if isinstance(content, tuple | list) and len(content) == 2:
-            return content[0], content[1]
-        raise ValueError(f"it holds a {type(content).__name__}, not a tensor, a pair or a dict")
+        content = load(self.name(index))
+        return pick(content, "image", self.image_key), pick(content, "target", self.target_key)
 
     def targets(self, indices: range) -> Iterator[Target | None]:
         """Of the files that can be read. The others are reported when their batch comes."""
@@ -88,11 +73,9 @@ def splits(
     image_key: str | None = None,
     target_key: str | None = None,
 ) -> dict[str, Tensors]:
-    image_keys = (image_key,) if image_key else ("image", "images")
-    target_keys = (target_key,) if target_key else ("target", "targets")
     sources: dict[str, Tensors] = {}
     for split, folder in find_splits(root, training).items():
-        source = Tensors(str(folder), Names(walk(folder, EXTENSIONS)), image_keys, target_keys, [])
+        source = Tensors(str(folder), Names(walk(folder, EXTENSIONS)), image_key, target_key, [])
         target = first_target(source)
         if target is None:
             files = by_class(folder, classes, EXTENSIONS, split == "train")
@@ -121,11 +104,34 @@ def first_target(source: Tensors) -> Target | None:
         raise UserError(f"Cannot read {source.name(0)}, or those after it: {error}") from error
 
 
-def pick(content: dict[Any, Any], keys: tuple[str, ...], role: str) -> Any:
-    for key in keys:
-        if key in content:
-            return content[key]
+def load(path: str) -> Any:
+    try:
+        # A CUDA tensor would otherwise load onto the GPU that saved it.
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError):
+        raise ValueError(
+            "it is damaged, or holds objects other than tensors and plain values (NumPy "
+            "arrays, for example). Loading those could run code, so it is refused"
+        ) from None
+
+
+def pick(content: Any, role: str, key: str | None) -> Any:
+    """A file's "image" or "target". A bare tensor's target is None."""
+    if isinstance(content, Tensor):
+        return content if role == "image" else None
+    if isinstance(content, tuple | list) and len(content) == 2:
+        return content[0 if role == "image" else 1]
+    if not isinstance(content, dict):
+        raise ValueError(f"it holds a {type(content).__name__}, not a tensor, a pair or a dict")
+    for name in [key] if key else [role, f"{role}s"]:
+        if name in content:
+            return content[name]
     raise ValueError(f"its keys are {list(content)}. Name one with data.{role}_key")
+
+
+def read_image(path: str, key: str | None) -> Tensor:
+    """The image alone, from a file that need not have a target."""
+    return as_image(pick(load(path), "image", key))
 
 
 def as_image(image: Any) -> Tensor:

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
+import torch
 from omegaconf import DictConfig
 
 from feedline import world
@@ -13,12 +14,13 @@ from feedline.data.plan import Job
 from feedline.errors import UserError
 from feedline.notes import log
 from feedline.runtime import setup
+from feedline.runtime.inputs import make_dataset
 
 
-def check_data(cfg: DictConfig) -> None:
+def check_data(cfg: DictConfig, device: torch.device) -> None:
     if "index_dir" in cfg.data:
         cfg.data.index_dir = None
-    dataset = setup.make_dataset(cfg)
+    dataset = make_dataset(cfg)
     counts: dict[str, Counter[str]] = {}
     faults = []
     with thread_pool(setup.workers_of(cfg.loader)) as pool:

@@ -1,0 +1,20 @@
+# @package _global_
+# Pretrained weights, tuned on some hundreds or thousands of your own photos.
+defaults:
+  - override /data: folder
+  - override /model: resnet50
+  - override /optim: adamw
+
+epochs: 15  # the weights start out good
+batch_size: 32  # so that a small data set still gives many steps
+label_smoothing: 0.1  # against overconfidence
+decay_norms_and_biases: false  # only the other weights decay
+model:
+  pretrained: true  # with the weights' own preprocessing
+optim:
+  lr: 5.0e-4  # try a tenth of it for a transformer, and ten times it with freeze_backbone=true
+schedule:
+  warmup_epochs: 1  # while the new head settles
+augment:
+  train:
+    scale: [0.35, 1.0]  # milder than ImageNet's crops, which often miss the subject

@@ -1,0 +1,3 @@
+# Classification, or regression if the targets are floats.
+_target_: feedline.runtime.task.from_targets
+label_smoothing: ${label_smoothing}  # see config.yaml

@@ -1,0 +1,1 @@
+"""What train.py does when `mode` is not train."""

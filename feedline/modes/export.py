@@ -1,0 +1,92 @@
+"""mode=export: a torch.export program, which runs with PyTorch alone."""
+
+import io
+import json
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import nn
+
+from feedline import world
+from feedline.augment.frozen import Frozen
+from feedline.data.crops import CentreCrop
+from feedline.data.dataset import Dataset
+from feedline.errors import UserError, message_of
+from feedline.notes import log
+from feedline.runtime import folder, setup
+from feedline.runtime.learner import Learner
+
+TOLERANCE = 1e-4  # of the largest output
+
+
+def export(cfg: DictConfig, device: torch.device) -> None:
+    """In float32 and on the CPU, so that the file loads anywhere."""
+    cfg.precision, cfg.channels_last = "fp32", False
+    dataset, _, learner = setup.assemble(cfg, torch.device("cpu"))
+    module, shape = whole_network(learner).eval(), dataset.shapes["val"]
+    about = json.dumps(describe(dataset), indent=2)
+    with folder.claim_for_results(cfg) as run_dir:
+        if world.rank() == 0:
+            program = trace(module, shape, about)
+            difference = compare(program, module, shape)
+            folder.write_atomically(run_dir / "model.pt2", program)
+            folder.write_atomically(run_dir / "model.json", about.encode())
+            log.info(f"The program's outputs are within {difference:.0e} of the model's.")
+            log.info(f"Results are in {run_dir}")
+
+
+def whole_network(learner: Learner) -> nn.Module:
+    """The model, after augment.model if that is a part of its preprocessing."""
+    frozen = learner.augment.stages.get("model")
+    if not isinstance(frozen, Frozen) or not frozen.validate:
+        return learner.scored
+    if frozen.draws:
+        raise UserError("This model's preprocessing takes random draws, so it cannot be exported.")
+    return nn.Sequential(frozen.network, learner.scored)
+
+
+def describe(dataset: Dataset) -> dict[str, Any]:
+    """The classes, and how to make the program's input from an image."""
+    crop, (channels, *size) = dataset.crops["val"], dataset.shapes["val"]
+    if not isinstance(crop, CentreCrop):
+        raise UserError("Only a CentreCrop in augment.val can be described in model.json.")
+    resize = [int(side / crop.fraction) for side in size]
+    return {
+        "classes": dataset.classes,
+        "channels": channels,
+        "resize": resize if crop.squash or size[0] != size[1] else resize[0],
+        "interpolation": dataset.interpolation,
+        "crop": size,
+        "divide_by": 255 if dataset.dtype == torch.uint8 else 1,
+        "mean": torch.tensor(dataset.mean, dtype=torch.float64).expand(channels).tolist(),
+        "std": torch.tensor(dataset.std, dtype=torch.float64).expand(channels).tolist(),
+    }
+
+
+def trace(module: nn.Module, shape: tuple[int, ...], about: str) -> bytes:
+    """The file's content. It takes batches of any length."""
+    example, any_length = torch.randn(2, *shape), {0: torch.export.Dim.DYNAMIC}
+    try:
+        program = torch.export.export(module, (example,), dynamic_shapes=(any_length,))
+    except Exception as error:  # there are many kinds, and each means code that cannot be traced
+        reason = message_of(error).splitlines()[0]
+        raise UserError(f"torch.export cannot trace this model's forward(): {reason}") from error
+    torch.export.save(program, file := io.BytesIO(), extra_files={"model.json": about})
+    return file.getvalue()
+
+
+@torch.no_grad()
+def compare(program: bytes, module: nn.Module, shape: tuple[int, ...]) -> float:
+    """Load it as a user would, and try it at other lengths than the one that was traced."""
+    loaded, worst = torch.export.load(io.BytesIO(program)).module(), 0.0
+    for length in 1, 5:
+        expected = module(images := torch.randn(length, *shape))
+        difference = (loaded(images) - expected).abs().max().item()
+        if not difference <= TOLERANCE * expected.abs().max():
+            raise UserError(
+                f"The exported program differs from the model by {difference:.2g}, and was not "
+                "saved. Does forward() use random numbers, or keep state, in eval mode?"
+            )
+        worst = max(worst, difference)
+    return worst

@@ -1,0 +1,116 @@
+"""timm loads "pretrained" weights from a file here, so nothing is downloaded."""
+
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from photos import make_folder, pillow
+from running import LOADERS, all_batches, refusal, rows, run, summary, weights
+
+ABOUT = {
+    "file": "weights.pth",
+    "num_classes": 4,
+    "input_size": [3, 40, 40],
+    "mean": [0.2, 0.5, 0.7],
+    "std": [0.5, 0.3, 0.1],
+    "interpolation": "bicubic",
+    "crop_pct": 0.8,
+}
+VIT = "model.name=vit_tiny_patch16_224 model.pretrained=false"
+CLASSES = ["dog", "cat", "bee", "ant"]
+
+
+def pretrained(photos, **changes):
+    """timm's own model and transform, and the arguments that give Feedline the same weights."""
+    about = ABOUT | changes
+    torch.manual_seed(1)
+    state = timm.create_model("test_resnet", num_classes=about["num_classes"]).state_dict()
+    torch.save(state | {"fc.weight": 10 * state["fc.weight"]}, "weights.pth")
+    Path("classes.txt").write_text("\n".join(CLASSES))
+    model = timm.create_model("test_resnet", pretrained=True, pretrained_cfg_overlay=about).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    overlay = "+model.pretrained_cfg_overlay=" + str(about).replace("'", "")
+    keys = "model=timm", "model.name=test_resnet", "model.pretrained=true", overlay
+    data = "data=folder", f"data.root={photos}", "batch_size=12", "loader.workers=0", "device=cpu"
+    return model, transform, (*keys, *data)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_eval_agrees_with_timms_own_pipeline(loader, device, photos):
+    model, transform, keys = pretrained(photos)
+    keys += "mode=eval", "data.classes=classes.txt", "precision=fp32"
+    found = rows(run(*keys, f"loader={loader}", f"device={device}"))
+    assert len(found) == 5
+    for row in found:
+        chances = model(transform(pillow(photos / row["file"]))[None])[0].softmax(0)
+        assert row["predicted"] == CLASSES[chances.argmax()]
+        loss = -chances[CLASSES.index(row["target"])].log().item()
+        assert float(row["loss"]) == pytest.approx(loss, abs=0.01)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash"])
+def test_validation_images_are_timms(mode, photos):
+    _, transform, keys = pretrained(photos, crop_mode=mode)
+    expected = torch.stack([transform(pillow(path)) for path in sorted(photos.glob("val/*/*"))])
+    assert (all_batches(*keys, "epochs=1")[-1].images - expected).abs().mean() < 5e-3
+
+
+def test_keys_that_are_given_win(photos, tiny):
+    own = "augment.interpolation=bilinear", "augment.val.fraction=0.875", "augment.mean=[0]"
+    arguments = *tiny, *own, "augment.std=[1]"
+    for one, other in zip(all_batches(*pretrained(photos)[2], *arguments), all_batches(*arguments)):
+        assert torch.equal(one.images, other.images)
+
+
+def test_a_frozen_backbone_stays_and_the_checkpoint_stands_alone(device, photos):
+    model, _, keys = pretrained(photos)
+    keys += "freeze_backbone=true", "epochs=2", f"device={device}", "+model.static=true"
+    early = weights(run(*keys, "max_steps=1"))
+    trained = weights(run(*keys))
+    assert trained["fc.weight"].shape[0] == 3
+    assert not torch.equal(trained["fc.weight"], early["fc.weight"])
+    for name, value in model.state_dict().items():
+        assert name.startswith("fc.") or torch.equal(trained[name], value), name
+    Path("weights.pth").unlink()
+    data = "data=folder", f"data.root={photos}", f"device={device}"
+    scored = run("mode=eval", "weights=run/last.pt", *data, run_dir="scored")
+    assert summary(scored)["val"] == pytest.approx(summary("run")["val"], rel=1e-3)
+
+
+def test_the_head_stays_if_the_count_is_the_same(photos):
+    model, _, keys = pretrained(photos, num_classes=3)
+    kept = weights(run(*keys, "optim.lr=0", "max_steps=1"))
+    assert torch.equal(kept["fc.weight"], model.fc.weight)
+
+
+def test_a_checkpoint_gets_a_new_head_for_other_classes(tiny):
+    before = weights(run(*tiny))
+    other = f"data.root={make_folder(Path('two'), 12, 2, ['yes', 'no'])}"
+    after = weights(run(*tiny, other, "weights=run/last.pt", "freeze_backbone=true", run_dir="new"))
+    assert after["head.1.weight"].shape[0] == 2
+    assert all(torch.equal(after[name], before[name]) for name in before if "head" not in name)
+
+
+def test_imagenets_classes_need_no_list(photos):
+    tench_and_paper = make_folder(Path("imagenet"), 0, 2, ["n01440764", "n15075141"])
+    keys = pretrained(tench_and_paper, num_classes=1000)[2]
+    result = summary(run(*keys, "mode=eval"))
+    assert result["classes"][::999] == ["n01440764", "n15075141"] and result["val"]["count"] == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("mode=eval", "head has 4 classes, and 0 are named"),
+        ("mode=eval data.classes=three.txt", "head has 4 classes, and 3 are named"),
+        ("++model.pretrained_cfg_overlay.file=absent(1).pth", "absent(1).pth"),
+        ("model.name=test_resnet.no_such_tag", "no_such_tag"),
+        ("model.pretrained=false freeze_backbone=true", "freeze_backbone=true needs"),
+        (f"{VIT} image_size=32", "+model.img_size=32"),
+        (f"{VIT} val_image_size=32", "one size"),
+    ],
+)
+def test_mistakes_are_explained(change, expected, photos):
+    Path("three.txt").write_text("ant\nbee\ncat")
+    assert expected in refusal(*pretrained(photos)[2], *change.split())

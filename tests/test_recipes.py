@@ -1,0 +1,95 @@
+"""The moving average, weight decay, synchronised batch norm, two sizes, and the experiments."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from photos import levels_apart, pillow, validation_crop
+from running import (
+    LOADERS,
+    REPO,
+    all_batches,
+    assert_same_weights,
+    command,
+    configure,
+    run,
+    summary,
+    weights,
+)
+from torch.optim.swa_utils import AveragedModel
+
+from feedline.models.resnet9 import ResNet9
+
+NET = "model=resnet9", "model.width=4"
+
+
+def test_the_average_and_the_decay_equal_a_textbook_loop(device, tiny):
+    steady = "schedule.warmup_epochs=0", "schedule.decay=step", "optim.lr=0.01"
+    recipe = "ema_decay=0.3", "decay_norms_and_biases=false", "optim.weight_decay=0.5"
+    arguments = *tiny, *NET, *steady, *recipe
+    folder = run(*arguments, f"device={device}", "precision=fp32")
+
+    torch.manual_seed(0)
+    model = ResNet9(3, 3, width=4)
+    norms = [w for m in model.modules() if type(m) is torch.nn.BatchNorm2d for w in m.parameters()]
+    others = [weight for weight in model.parameters() if not any(weight is w for w in norms)]
+    groups = [{"params": others, "weight_decay": 0.5}, {"params": norms}]
+    optimizer = torch.optim.SGD(groups, 0.01, momentum=0.9)
+
+    def blend(old, new, step):
+        return old.double().lerp(new.double(), 1 - min(0.3, step.item() / (9 + step.item())))
+
+    average = AveragedModel(model, avg_fn=blend, use_buffers=True)
+    average.update_parameters(model)
+    batches = all_batches(*arguments)
+    for images, targets, _ in batches[:4] + batches[5:9]:
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), targets).backward()
+        optimizer.step()
+        average.update_parameters(model)
+    for key, reference in ("model", model), ("ema", average.module):
+        for name, value in reference.state_dict().items():
+            if value.is_floating_point():
+                torch.testing.assert_close(weights(folder, key=key)[name], value, atol=2e-4, rtol=0)
+
+    images, targets, _ = batches[-1]
+    losses = [F.cross_entropy(net.eval()(images), targets).item() for net in (average, model)]
+    scored = run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="scored")
+    for result in summary(folder), summary(scored):
+        assert abs(result["val"]["loss"] - losses[0]) < abs(losses[1] - losses[0]) / 10
+
+
+@pytest.mark.gpu
+def test_synchronised_batch_norm_equals_one_rank_and_resumes_exactly(tiny):
+    arguments = *tiny, *NET, "device=cuda", "precision=fp32", "deterministic=true", "optim.lr=0.01"
+    arguments += "ema_decay=0.5", "sync_batchnorm=true"
+    two = *arguments, "nproc=2", "backend=gloo"
+    command("-m", *two, "max_steps=3,8", "run_dir=two")
+    command(*two, "run_dir=two/0")
+    assert_same_weights("two/0", "two/1")
+    assert_same_weights("two/1", run(*arguments), 1e-3)
+
+
+@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+def test_validation_has_its_own_size_under_every_loader(loader, device, tiny, photos):
+    keys = "val_image_size=28", "augment.interpolation=bicubic"
+    *training, val = all_batches(*tiny, *keys, "epochs=1", f"loader={loader}", f"device={device}")
+    assert {batch.images.shape for batch in training} == {(12, 3, 16, 16)}
+    for image, path in zip(val.images, sorted(photos.glob("val/*/*")), strict=True):
+        cubic, linear = (validation_crop(pillow(path), 28, m) for m in ("bicubic", "bilinear"))
+        assert levels_apart(image, cubic) < min(1, levels_apart(image, linear))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in REPO.glob("conf/experiment/*")))
+def test_an_experiment_trains(name, device, tiny):
+    small = (
+        "model.width=4" if name == "cifar10" else "model.name=test_resnet model.pretrained=false"
+    )
+    arguments = f"experiment={name}", *small.split(), "image_size=32", f"device={device}"
+    assert summary(run(*tiny, *arguments, "max_steps=2"))["val"]["count"] == 5
+
+
+def test_the_second_recipe_converts_torchvisions_numbers():
+    cfg = configure("experiment=imagenet_v2", "data.root=.")
+    assert int(cfg.val_image_size / cfg.augment.val.fraction) == 232
+    their_share = (1 - 0.99998) * cfg.batch_size * 32 / cfg.epochs  # once in 32 steps
+    assert 1 - cfg.ema_decay**32 == pytest.approx(their_share, rel=0.01)
