@@ -15,6 +15,7 @@ from feedline.notes import log
 
 if __name__ == "__main__":
     root, *keys = sys.argv[1:]
+    torch.set_num_threads(1)
     model = timm.create_model("resnet18", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     classes, theirs = timm.data.ImageNetInfo().label_names(), {}

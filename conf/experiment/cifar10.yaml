@@ -6,7 +6,7 @@ defaults:
   - override /loader: resident
   - override /model: resnet9
 
-epochs: 20  # more gain a little
+epochs: 30  # 20 only just reach 90 %
 batch_size: 512  # small images need a large batch to fill a GPU
 image_size: 32  # their own size
 label_smoothing: 0.1  # against overconfidence

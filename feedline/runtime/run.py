@@ -19,7 +19,7 @@ from feedline.notes import log
 from feedline.runtime import checkpoint, resume, setup, signals
 from feedline.runtime.advice import advice
 from feedline.runtime.clock import Clock
-from feedline.runtime.config import plain
+from feedline.runtime.config import has_cache, plain
 from feedline.runtime.folder import write_config
 from feedline.runtime.journal import Journal
 from feedline.runtime.learner import Learner
@@ -45,7 +45,7 @@ class Run:
         self.clock = Clock(learner.device)
         self.losses: list[Tensor] = []  # on the device, since the last log
         self.skipped: set[str] = set()  # by this rank
-        self.is_best = False
+        self.is_best, self.latest_wait = False, 1.0
         self.journal: Journal | None = None
         self.trace: Trace | None = None
 
@@ -112,6 +112,7 @@ class Run:
         self.record.images += images
         self.record.seconds += seconds
         self.record.waited += wait * seconds
+        self.latest_wait = wait
         lr, speed = self.learner.schedule(self.step), images / seconds
         self.write("train", {"loss": loss, "lr": lr, "images_per_s": speed, "data_wait": wait})
         figures = f"loss {loss:.3f}, {speed:,.0f} images/s, data wait {wait:.0%}"
@@ -172,5 +173,7 @@ class Run:
         record = self.record
         write_summary(self.cfg, self.dataset.classes, self.step, record)
         wait, on_gpu = record.waited / (record.seconds or 1), self.learner.device.type == "cuda"
+        if has_cache(self.cfg.loader):  # filling it is slow, and no advice changes that
+            wait = min(wait, self.latest_wait)
         if line := advice(wait, self.cfg.loader.name, on_gpu):
             log.info(line)
