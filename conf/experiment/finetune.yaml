@@ -12,7 +12,7 @@ decay_norms_and_biases: false  # only the other weights decay
 model:
   pretrained: true  # with the weights' own preprocessing
 optim:
-  lr: 5.0e-4  # try a tenth of it for a transformer, and ten times it with freeze_backbone=true
+  lr: 5.0e-4  # for these weights. Try ten times as much with freeze_backbone=true
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
