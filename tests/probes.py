@@ -93,6 +93,13 @@ def dawdles(dataset, jobs, device, workers, **_):
         yield dataset.make_on_cpu(job)
 
 
+def dawdles_at_first(dataset, jobs, device, workers, **_):
+    """A loader that, like a cache, is slow only early on."""
+    for number, batch in enumerate(list(map(dataset.make_on_cpu, jobs))):
+        time.sleep(number == 1)
+        yield batch
+
+
 class AddsItsDraw(torch.nn.Module):
     """For augment=model. Its batch norm would change the images in training mode."""
 

@@ -123,6 +123,12 @@ def test_the_wait_is_on_the_gpus_timeline():
     assert waited / seconds == pytest.approx(0.75, abs=0.1)
 
 
+def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
+    probes = "loader._target_=probes.dawdles_at_first", "model._target_=probes.Slow"
+    assert summary(run(*tiny, "loader=cached", *probes))["data_wait"] > 0.1
+    assert "waited for data" not in capsys.readouterr().out
+
+
 def test_a_starved_run_ends_with_advice(tiny, capsys):
     wait = summary(run(*tiny, "loader._target_=probes.dawdles", "max_steps=3"))["data_wait"]
     assert capsys.readouterr().out.splitlines()[-1] == advice(wait, "pinned", on_gpu=False)
