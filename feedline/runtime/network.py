@@ -2,7 +2,6 @@
 
 import torch
 from omegaconf import DictConfig
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 
 from feedline import world
@@ -28,6 +27,8 @@ def make_network(cfg: DictConfig, origin: Origin, inputs: Tensor, outputs: int) 
         module.requires_grad_(False)
         head_of(module).requires_grad_(True)
     if cfg.sync_batchnorm and world.size() > 1:
+        from timm.layers import convert_sync_batchnorm  # here: timm is slow to import
+
         unsynced = without_gpu(inputs.device, "sync_batchnorm has no effect")
         module = module if unsynced else convert_sync_batchnorm(module)
     set_training(module, cfg.freeze_backbone)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
-from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor
 
 from feedline import world
@@ -86,6 +85,8 @@ def of_pretrained(cfg: DictConfig, saved: checkpoint.Checkpoint | None) -> Origi
 
 def pretrained_classes(cfg: DictConfig, about: dict[str, Any]) -> list[str]:
     """As many as the head has outputs. With any other number, timm would make a new, random one."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset  # here: timm is slow to import
+
     if not (outputs := about["num_classes"]):
         raise UserError("These weights have no head. Train one first: freeze_backbone=true.")
     if cfg.data.classes:
