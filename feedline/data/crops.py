@@ -70,9 +70,13 @@ class CentreCrop:
         if not 0 < self.fraction <= 1:
             raise UserError(f"A crop's fraction must be above 0 and at most 1: {self.fraction}.")
 
+    def least_size(self, out: Sequence[int]) -> list[int]:
+        """The height and width that an image is resized to cover, before `out` is cut from it."""
+        return [int(side / self.fraction) for side in out]
+
     def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
         height, width = sizes.T
-        least_height, least_width = (int(side / self.fraction) for side in out)
+        least_height, least_width = self.least_size(out)
         new_width = np.maximum(least_width, least_height * width // height)
         new_height = np.maximum(least_height, least_width * height // width)
         if self.squash:

@@ -51,7 +51,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     crop, (channels, *size) = dataset.crops["val"], dataset.shapes["val"]
     if not isinstance(crop, CentreCrop):
         raise UserError("Only a CentreCrop in augment.val can be described in model.json.")
-    resize = [int(side / crop.fraction) for side in size]
+    resize = crop.least_size(size)
     return {
         "classes": dataset.classes,
         "channels": channels,

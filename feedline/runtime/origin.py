@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline import world
+from feedline.data.crops import CentreCrop
 from feedline.data.dataset import Dataset
 from feedline.data.normalise import IMAGENET_MEAN, IMAGENET_STD, Statistics
 from feedline.data.sources.layout import read_classes
@@ -31,7 +32,7 @@ class Origin:
     float_targets: int = 0
     statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD
     interpolation: str = "bilinear"
-    fraction: float = 0.875
+    fraction: float = CentreCrop.fraction
     squash: bool = False
 
 
