@@ -58,7 +58,7 @@ class Run:
     @property
     def epoch(self) -> int:
         """The epoch of the last step taken, counted from 0."""
-        return (self.step - 1) // self.plan.steps_per_epoch if self.step else 0
+        return (self.step - 1) // self.plan.steps_per_epoch
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -144,8 +144,7 @@ class Run:
 
     def save(self) -> None:
         self.record.skipped = sorted(set(self.record.skipped).union(*world.gather(self.skipped)))
-        if self.step:
-            world.from_rank_zero(self.write_checkpoints)
+        world.from_rank_zero(self.write_checkpoints)
         self.is_best = False
 
     def write_checkpoints(self) -> None:
