@@ -29,6 +29,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         raise UserError(f"bench.py times training. For mode={cfg.mode}, use train.py.")
     loaders = entrants(cfg)
     dataset, plan, learner = setup.assemble(cfg, device)
+    take_step = setup.prepare_step(learner, train_step)
     title = (
         f"{cfg.model.get('name', 'small')}{', compiled' * cfg.compile}"
         f"{', CUDA graph' * learner.graphed}, batch "
@@ -43,7 +44,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
             report.save(results, run_dir)
 
     with folder.claim_for_results(cfg) as run_dir:
-        race = Race(cfg, dataset, plan, learner, setup.prepare_step(learner, train_step))
+        race = Race(cfg, dataset, plan, learner, take_step)
         ceilings = race.ceiling()
         for name, loader in loaders.items():
             log.info(f"Timing {name}.")

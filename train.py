@@ -69,7 +69,8 @@ def train(cfg: DictConfig, device: torch.device) -> None:
         run = Run(cfg, dataset, plan, learner)  # continues from run_dir/last.pt, if there is one
         if run.finished:
             return run.report_finished()
-        take_step = setup.prepare_step(learner, train_step)
+        take_step = setup.prepare_step(learner, train_step)  # a CUDA graph, where it can be
+        run.time_ceiling(take_step)
         cfg.loader = auto.choose(cfg.loader, dataset, plan, learner, take_step)  # if loader=auto
 
         val_jobs = plan.val_jobs()

@@ -30,6 +30,9 @@ ema_decay: null  # score a moving average of the weights, which keeps this share
 freeze_backbone: false  # train only the head
 sync_batchnorm: false  # batch norm over the batches of all ranks
 
+data:  # beside the keys in conf/data/
+  max_side: null  # shrink larger images to this longer side as they are decoded; auto: 2.5 crops
+
 augment:  # beside the crops in conf/augment/. See docs/augmentation.md
   mean: null  # per channel, from 0 to 1; by default the pretrained weights', or ImageNet's
   std: null  # likewise: a pixel becomes (pixel - mean) / std
@@ -53,7 +56,7 @@ backend: auto  # auto (NCCL on GPUs, gloo on CPUs), or gloo, with which ranks ma
 precision: auto  # auto (bf16 on a recent GPU, fp16 on an older one, fp32 on a CPU), or one of those
 channels_last: true  # the memory layout that tensor cores prefer
 compile: false  # torch.compile the model
-cuda_graph: auto  # replay the step in one launch; auto: for a lone GPU rank, if model.static
+cuda_graph: auto  # replay the step in one launch; auto: for timm's models, or if model.static
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
 

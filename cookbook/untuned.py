@@ -14,22 +14,20 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from feedline.data import background, nvjpeg, readers
-from feedline.data.batch import Batch, Target
+from feedline.data import background, readers
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
+from feedline.data.decoded import Decoded
 from feedline.data.loaders import gpu_decode
+from feedline.data.nvjpeg import Jpeg
 from feedline.data.plan import Job
 from feedline.data.readers import Found, read_jpegs
-from feedline.data.sources import Source
 from feedline.data.workers import block_to_send, job_options
 
-NO_BLOCK = memoryview(b"")  # with no room in it, every file comes back as bytes
+NO_BLOCK = torch.empty(0, dtype=torch.uint8)  # with no room in it, every file comes back as bytes
 
 
-def no_warm_up(*args: Any, **options: Any) -> Iterator[Batch]:
-    """Decoders last as long as the process, so this shows only as the first loader in it."""
-    with patch.object(nvjpeg, "warm_up", lambda *_: None):
-        yield from gpu_decode.load(*args, **options)
+no_warm_up = gpu_decode.load  # an earlier release had a warm-up, and this name to race it by
 
 
 @cache
@@ -47,13 +45,16 @@ class ThreadReader:
 
     turn = threading.Lock()
 
-    def __init__(self, sources: dict[str, Source]) -> None:
-        self.sources = sources
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
 
-    def read(self, job: Job) -> tuple[list[Tensor], dict[int, Target]]:
+    def read(self, job: Job, for_gpu: bool) -> list[Jpeg]:
         with self.turn:
-            found = read_jpegs(self.sources[job.split], job.indices.tolist(), NO_BLOCK)
-        return found.files(torch.empty(0)), found.targets
+            found = read_jpegs(self.dataset, job, NO_BLOCK)
+        return found.files(NO_BLOCK)
+
+    def decode(self, job: Job, for_gpu: bool) -> Decoded:
+        return self.dataset.decode_all(job)
 
     def close(self) -> None:
         """There is no process to end."""
@@ -72,18 +73,18 @@ def dataloader(
 
     def arriving(jobs: Iterator[Job]) -> Iterator[Job]:
         jobs, ahead = tee(jobs)
-        parts = (part for job in ahead for part in dataset.parts(job))
+        parts = (part for job in ahead for part in dataset.parts(job, shrunk=False))
         options = job_options(partial(read, dataset), parts, workers, dataset.decoded_bytes // 4)
         contents = iter(DataLoader(**options))
         for job in jobs:
-            for part in dataset.parts(job):
+            for part in dataset.parts(job, shrunk=False):
                 arrived[part.split, part.epoch, part.indices[0]] = next(contents)
             yield job
 
     class Collector(ThreadReader):
-        def read(self, job: Job) -> tuple[list[Tensor], dict[int, Target]]:
+        def read(self, job: Job, for_gpu: bool) -> list[Jpeg]:
             block, found = arrived.pop((job.split, job.epoch, job.indices[0]))
-            return found.files(block), found.targets
+            return found.files(block)
 
     with patch.object(readers, "Reader", Collector):
         yield from gpu_decode.load(dataset, arriving(jobs), device, workers, streams)
@@ -91,7 +92,7 @@ def dataloader(
 
 def read(dataset: Dataset, job: Job) -> tuple[Tensor, Found]:
     """What a worker of that DataLoader does."""
-    targets, _, files = read_jpegs(dataset.sources[job.split], job.indices.tolist(), NO_BLOCK)
+    about, _, files = read_jpegs(dataset, job, NO_BLOCK)
     block = block_to_send(sum(map(len, files)), torch.uint8)
     block.numpy().data[:] = b"".join(files)
-    return block, Found(targets, list(map(len, files)), [])
+    return block, Found(about, list(map(len, files)), [])

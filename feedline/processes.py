@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import sys
 import threading
+from typing import NoReturn
 
 
 def exit_with_parent() -> None:
@@ -15,3 +17,10 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="watch-parent", daemon=True).start()
+
+
+def leave(status: int) -> NoReturn:
+    """Exit at once. An orderly exit could wait for ever on a collective that a peer has left."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

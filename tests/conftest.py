@@ -6,9 +6,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
 
-from photos import make_folder
+from photos import make_folder, make_mixed
 
-from feedline.runtime import auto
+from feedline.runtime import timing
 
 
 def pytest_runtest_setup(item):
@@ -23,7 +23,7 @@ def scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def brief_trials(monkeypatch):
-    monkeypatch.setattr(auto, "STRETCH", 0.02)
+    monkeypatch.setattr(timing, "STRETCH", 0.02)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -35,6 +35,11 @@ def device(request):
 def photos(tmp_path_factory):
     """Three classes; 48 training photos and 5 for validation."""
     return make_folder(tmp_path_factory.mktemp("photos"), train=48, val=5)
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    return make_mixed(tmp_path_factory.mktemp("mixed"), train=48, val=6)
 
 
 @pytest.fixture

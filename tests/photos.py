@@ -32,6 +32,18 @@ def make_folder(root, train, val, classes=("ant", "bee", "cat")):
     return root
 
 
+def make_mixed(root, train, val, size=(None, None)):
+    """Baseline JPEGs, progressive ones and PNGs, in turn. A file's name tells which it is."""
+    kinds = [("baseline.jpg", {}), ("progressive.jpg", {"progressive": True}), ("other.png", {})]
+    for split, count in ("train", train), ("val", val):
+        for number in range(count):
+            name, options = kinds[number % 3]
+            save(
+                photo(number, *size), root / split / "ab"[number % 2] / f"{number}{name}", **options
+            )
+    return root
+
+
 def pillow(path):
     return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
 

@@ -1,6 +1,7 @@
 """Models, sources and loaders that report on, or upset, the run that they are in."""
 
 import os
+import random
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from feedline import world
+from feedline.data.batch import Batch
 from feedline.data.sources.folder import splits
 from feedline.data.sources.index import Files
 from feedline.models.small import SmallNet
@@ -44,7 +46,7 @@ class NanFromCall(SmallNet):
         self.left = call
 
     def forward(self, images):
-        self.left -= self.training
+        self.left -= self.training and Path("run/metrics.jsonl").exists()  # not in a rehearsal
         return super().forward(images) * (float("nan") if self.left <= 0 else 1)
 
 
@@ -91,6 +93,61 @@ def dawdles(dataset, jobs, device, workers, **_):
     for job in jobs:
         time.sleep(0.2)
         yield dataset.make_on_cpu(job)
+
+
+def dawdles_on_last_rank(dataset, jobs, device, workers, **_):
+    """A loader."""
+    for job in jobs:
+        time.sleep(0.2 * (world.rank() == world.size() - 1))
+        yield dataset.make_on_cpu(job)
+
+
+def hangs_on_rank_zero(dataset, jobs, device, workers, **_):
+    """A loader. It hangs after the first epoch's steps."""
+    for job in jobs:
+        if job.split == "val" and world.rank() == 0:
+            time.sleep(600)
+        images, targets, skipped = dataset.make_on_cpu(job)
+        yield Batch(images.to(device), targets.to(device), skipped)
+
+
+class SlowBesideTheLoader(SmallNet):
+    def forward(self, images):
+        time.sleep(0.2 if Path("run/metrics.jsonl").exists() else 0.05)
+        return super().forward(images)
+
+
+class ReadsOnRankOne(SmallNet):
+    def forward(self, images):
+        return super().forward(images) + (0 * images.sum().item() if world.rank() else 0)
+
+
+class DrawsInPython(SmallNet):
+    def forward(self, images):
+        return super().forward(images * random.random())
+
+
+class DrawsOnTheCpu(SmallNet):
+    def forward(self, images):
+        return super().forward(images * torch.rand(()).item())
+
+
+class CountsSteps(SmallNet):
+    steps = 0
+
+    def forward(self, images):
+        self.steps += 1
+        return super().forward(images) * min(self.steps / 1000, 1)
+
+
+class RebindsABuffer(SmallNet):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, images):
+        self.level = 0.9 * self.level + 0.1 * images.mean()
+        return super().forward(images - self.level)
 
 
 def dawdles_at_first(dataset, jobs, device, workers, **_):

@@ -1,4 +1,4 @@
-"""bench.py, loader=auto, data_wait and profile=true."""
+"""bench.py, loader=auto and profile=true."""
 
 import json
 import re
@@ -6,17 +6,14 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 from PIL import Image
 from running import LOADERS, assert_same_weights, command, loading, refusal, run, summary
 
 import bench
 from feedline.benchmark import usage
-from feedline.runtime import auto, clock
-from feedline.runtime.advice import advice
+from feedline.runtime import clock, timing
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
 BROKEN = "{name:naive,_target_:probes.fails_on_last_rank}"
@@ -92,47 +89,12 @@ def test_a_slow_candidate_is_timed_on_few_batches(name, tiny, monkeypatch):
             yield dataset.make_on_cpu(job)
 
     def read(self):  # the ceiling takes a 160th of a stretch a step, and the loader a whole one
-        return len(self.waits) * auto.STRETCH / (1 if made else 160), 0
+        return clock.Times([0], [len(self.waits) * timing.STRETCH / (1 if made else 160)])
 
     monkeypatch.setattr(clock.Clock, "read", read)
     monkeypatch.setattr(f"feedline.data.loaders.{name}.load", crawls)
     with loading(*tiny, "loader=auto", f"loader.candidates=[{name}]"):
         assert 0 < len(made) < 30
-
-
-def test_the_wait_is_the_time_in_next_less_the_start_up(monkeypatch):
-    ticks = iter([0, 50, 53, 54, 57, 58, 60])
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    watch = clock.Clock(torch.device("cpu"))
-    for _ in range(3):
-        with watch.waiting():
-            pass
-    assert watch.read() == (10, 2)
-
-
-@pytest.mark.gpu
-def test_the_wait_is_on_the_gpus_timeline():
-    """The host spends no time in the block; the GPU does three quarters of its work there."""
-    watch = clock.Clock(torch.device("cuda"), started=True)
-    torch.cuda._sleep(200_000_000)  # lets the host get ahead
-    for _ in range(5):
-        with watch.waiting():
-            torch.cuda._sleep(150_000_000)
-        torch.cuda._sleep(50_000_000)
-    seconds, waited = watch.read()
-    assert waited / seconds == pytest.approx(0.75, abs=0.1)
-
-
-def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
-    probes = "loader._target_=probes.dawdles_at_first", "model._target_=probes.Slow"
-    assert summary(run(*tiny, "loader=cached", *probes))["data_wait"] > 0.1
-    assert "waited for data" not in capsys.readouterr().out
-
-
-def test_a_starved_run_ends_with_advice(tiny, capsys):
-    wait = summary(run(*tiny, "loader._target_=probes.dawdles", "max_steps=3"))["data_wait"]
-    assert capsys.readouterr().out.splitlines()[-1] == advice(wait, "pinned", on_gpu=False)
-    assert advice(0.02, "pinned", on_gpu=True) is None
 
 
 def test_a_profile_names_the_loaders_stages(device, tiny):

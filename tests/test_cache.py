@@ -1,9 +1,11 @@
 import os
 from collections import Counter
+from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
-from photos import pillow
+from photos import make_mixed, pillow
 from running import (
     COUNTING,
     all_batches,
@@ -37,6 +39,31 @@ def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photo
     kept = sum(sizes[name] for name, count in counts.items() if count < 6)
     assert min(room, sum(sizes.values())) - max(sizes.values()) < kept <= room
     assert_same_batches(batches, all_batches(*arguments, "loader=gpu_decode"), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("share", "kinds"), [(0.4, ["other.png"]), (0.75, ["other.png", "progressive.jpg"])]
+)
+def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny):
+    files = list(make_mixed(Path("mixed").absolute(), 360, 6, size=(40, 40)).rglob("*.*"))
+    room = share * len(files)
+    arguments = "data.root=mixed", "loader=cached", f"loader.budget_gb={room * 4800 / 1e9:.9f}"
+    with loading(*tiny, *arguments, f"device={device}", COUNTING) as (*_, batches):
+        list(islice(batches, 31))  # the first epoch
+        reads()
+        list(batches)
+    again = set(reads())
+    assert not [name for name in again if name.endswith(tuple(kinds))]
+    kept = len(files) - len(again)  # and some that were read ahead
+    assert int(room) <= kept <= room + 5 * 12
+
+
+def test_a_sample_is_kept_once_though_epochs_overlap(tiny):
+    with loading(*tiny) as (dataset, (job, *_), _):
+        store, decoded = cache.Cache(dataset, torch.device("cpu"), 10**7), dataset.decode_all(job)
+    store.keep("train", decoded)
+    store.keep("train", decoded)
+    assert store.used == decoded.lengths().sum()
 
 
 def test_max_side_changes_the_batches_and_says_so_but_the_budget_does_not(device, tiny, capsys):

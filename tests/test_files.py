@@ -24,7 +24,8 @@ from running import (
     summary,
 )
 
-from feedline.data.decode import is_ordinary_jpeg
+from feedline.data.decode import jpeg_frame
+from feedline.data.jpeg import Frame
 from feedline.runtime import inputs
 
 
@@ -60,6 +61,9 @@ def odd_files():
         "scan.TIFF": encoded(picture, "TIFF"),
         "turned.png": encoded(picture, "PNG", exif=turned(6)),
         "turned progressive.jpg": encoded(picture, exif=turned(8), progressive=True),
+        "turned.webp": encoded(picture, "WEBP", exif=turned(3)),
+        "turned.tif": encoded(picture, "TIFF", exif=turned(6)),
+        "turned by xmp.jpg": encoded(picture, xmp=b'<x tiff:Orientation="6"/>'),
         **{f"turned {k}.jpg": encoded(picture, exif=turned(k)) for k in range(2, 9)},
     }
     found = {name: (data, pillow(io.BytesIO(data))) for name, data in files.items()}
@@ -74,6 +78,8 @@ def bad_files():
     return {
         "cut.jpg": whole[: len(whole) // 2],
         "cut with thumbnail.jpg": encoded(photo(2, 200, 200), exif=thumbnail)[:-3000],
+        "cut progressive.jpg": encoded(photo(2, 200, 200), progressive=True)[:-2000],
+        "cut.webp": encoded(photo(2, 200, 200), "WEBP")[:-300],
         "cut.png": encoded(photo(2), "PNG")[:-900],
         "empty.jpg": b"",
         "page.jpg": b"<html>404</html>",
@@ -113,12 +119,14 @@ def test_odd_files_are_read_correctly(loader, device, tiny):
     assert_same_batches(batches, all_batches(*arguments, "loader=naive"), ONE_LEVEL)
 
 
-def test_only_whole_baseline_jpegs_go_to_nvjpeg():
+def test_only_whole_ordinary_jpegs_go_to_nvjpeg():
     files = {name: data for name, (data, _) in odd_files().items()} | bad_files()
     expected = {"gray.jpg", "trailer.jpg", *(f"turned {k}.jpg" for k in range(2, 9))}
-    assert {name for name, data in files.items() if is_ordinary_jpeg(data)} == expected
-    whole = files["turned 6.jpg"]
-    assert not any(is_ordinary_jpeg(whole[:length]) for length in range(len(whole)))
+    progressive = {"progressive.JPG", "turned progressive.jpg"}
+    frames = {name: frame for name, data in files.items() if (frame := jpeg_frame(data))}
+    assert frames == {name: (64, 96, name in progressive) for name in expected | progressive}
+    for whole in files["turned 6.jpg"], files["progressive.JPG"]:
+        assert not any(jpeg_frame(whole[:length]) for length in range(len(whole)))
 
 
 @pytest.mark.parametrize("loader", LOADERS)
@@ -136,7 +144,7 @@ def spoilt(root, tiny):
             write(root / split / "bee" / name, data)
     (root / "train/cat/gone.jpg").symlink_to("nowhere")
     bad = [root / split / "bee" / name for split in ("train", "val") for name in bad_files()]
-    arguments = [*tiny, "data.root=data", "data.on_error=skip", "batch_size=10"]
+    arguments = [*tiny, "data.root=data", "data.on_error=skip", "batch_size=22"]
     return arguments, sorted(map(str, [*bad, root / "train/cat/gone.jpg"]))
 
 
@@ -152,8 +160,8 @@ def test_bad_files_are_skipped_alike(loader, device, spoilt):
 def test_a_file_that_fails_a_whole_decode_call_is_singled_out(device, spoilt, monkeypatch):
     arguments, _ = spoilt
     monkeypatch.setattr(
-        "feedline.data.readers.is_ordinary_jpeg",
-        lambda data: is_ordinary_jpeg(data) or data == bad_files()["page.jpg"],
+        "feedline.data.readers.jpeg_frame",
+        lambda data: Frame(1, 1, False) if data == bad_files()["page.jpg"] else jpeg_frame(data),
     )
     batches = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
     assert_same_batches(batches, all_batches(*arguments), ONE_LEVEL)

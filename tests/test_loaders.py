@@ -66,9 +66,11 @@ def test_variants_of_gpu_decode_give_the_reference_batches(name, device, tiny, p
         assert_matches_reference(photos, jobs, batches)
 
 
-@pytest.mark.parametrize("room", [1, 8_000])
-def test_files_that_overflow_a_readers_block_give_the_same_batches(room, device, tiny, monkeypatch):
-    arguments = *tiny, "loader=gpu_decode", f"device={device}"
+@pytest.mark.parametrize("room", [4, 8_000, 60_000])
+def test_what_overflows_a_readers_block_gives_the_same_batches(
+    room, device, tiny, mixed, monkeypatch
+):
+    arguments = *tiny, f"data.root={mixed}", "loader=gpu_decode", f"device={device}"
     expected = all_batches(*arguments)
     monkeypatch.setattr(readers, "BLOCK_BYTES", room)
     assert_same_batches(all_batches(*arguments), expected)
@@ -77,27 +79,29 @@ def test_files_that_overflow_a_readers_block_give_the_same_batches(room, device,
 def test_a_reader_that_dies_is_reported(tiny):
     with loading(*tiny, "loader=gpu_decode", "loader.workers=2", "epochs=20") as (*_, batches):
         next(batches)
-        multiprocessing.active_children()[0].kill()
+        for reader in multiprocessing.active_children():
+            reader.kill()
         with pytest.raises(UserError, match="reads the files has died"):
             list(batches)
     assert not helpers()
 
 
 def test_no_more_calls_are_in_nvjpeg_than_torchcodec_keeps_decoders(monkeypatch):
-    inside, counts, four_at_once = [], [], threading.Barrier(4, timeout=30)
+    inside, counts, all_at_once = [], [], threading.Barrier(32, timeout=30)
 
     def decode_jpeg(files, device):
         inside.append(None)
-        four_at_once.wait()
-        time.sleep(0.05)  # for a fifth to come in, if it can
+        all_at_once.wait()
+        time.sleep(0.05)  # for one more to come in, if it can
         counts.append(len(inside))
         inside.pop()
-        return files
+        return [None]
 
     monkeypatch.setattr(nvjpeg, "decode_jpeg", decode_jpeg)
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(nvjpeg.decode_jpegs, [["file"]] * 8, [torch.device("cuda")] * 8))
-    assert max(counts) == 4
+    files = [nvjpeg.Jpeg(0, "file", 0, False)]
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(nvjpeg.decode, [files] * 64, [torch.device("cuda")] * 64))
+    assert max(counts) == 32
 
 
 @pytest.mark.parametrize("loader", LOADERS)
@@ -180,8 +184,8 @@ def test_a_loader_says_what_has_no_effect_without_a_gpu(loader, tiny, capsys):
 def test_workers_start_once_under_every_start_method(loader, method, tiny, photos):
     arguments = f"loader={loader}", f"start_method={method}", "loader.workers=1"
     with loading(*tiny, *arguments) as (_, jobs, batches):
-        seen = [(next(batches), *multiprocessing.active_children()) for _ in jobs]
-    assert len({worker.pid for _, worker in seen}) == 1
+        seen = [(next(batches), frozenset(multiprocessing.active_children())) for _ in jobs]
+    assert [len(workers) for workers in {workers for _, workers in seen}] in ([1], [2])
     assert_matches_reference(photos, jobs, [batch for batch, _ in seen])
 
 

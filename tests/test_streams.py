@@ -13,8 +13,8 @@ STALL = 20_000_000  # GPU cycles: about 10 ms
 
 
 @pytest.fixture
-def on_gpu(tiny):
-    return [*tiny, "device=cuda", "loader.workers=2", "epochs=6"]
+def on_gpu(tiny, mixed):
+    return [*tiny, f"data.root={mixed}", "device=cuda", "loader.workers=2", "epochs=6"]
 
 
 def checksums(arguments, monkeypatch, stall=None):

@@ -2,6 +2,7 @@
 # Pretrained weights, tuned on some hundreds or thousands of your own photos.
 defaults:
   - override /data: folder
+  - override /loader: cached
   - override /model: resnet50
   - override /optim: adamw
 
@@ -9,6 +10,8 @@ epochs: 15  # the weights start out good
 batch_size: 32  # so that a small data set still gives many steps
 label_smoothing: 0.1  # against overconfidence
 decay_norms_and_biases: false  # only the other weights decay
+data:
+  max_side: auto  # a phone's photo has fifty times the pixels that the crops need
 model:
   pretrained: true  # with the weights' own preprocessing
 optim:

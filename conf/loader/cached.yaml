@@ -1,7 +1,7 @@
 # Decodes once, into host memory; what does not fit is decoded each time.
 _target_: feedline.data.loaders.cached.load
-workers: null  # CPU threads per rank; by default, one for each of its cores, up to 16
+workers: null  # cores per rank for the files that need them; by default all, up to 16
 streams: 6  # batches made at once, a thread each; never more than workers
 on_gpu: false  # the one difference between cached and resident
 budget_gb: null  # per machine; by default, a safe share of what is free
-max_side: null  # reduce larger images to this many pixels: more fit, but the batches change
+max_side: null  # like data.max_side, but for this loader alone, and not kept by checkpoints

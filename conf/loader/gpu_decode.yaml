@@ -1,4 +1,4 @@
 # The CPU only reads bytes; nvJPEG decodes, and the fused kernel follows.
 _target_: feedline.data.loaders.gpu_decode.load
-workers: null  # CPU threads per rank; by default, one for each of its cores, up to 16
+workers: null  # cores per rank for the files that need them; by default all, up to 16
 streams: 6  # batches made at once, a thread each; never more than workers

@@ -85,16 +85,31 @@ def timm_prefetcher(
 
 
 def dali(
-    dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
+    dataset: Dataset,
+    jobs: Iterator[Job],
+    device: torch.device,
+    workers: int,
+    hw_decoder_load: float = 0.65,
+    share_of_workers: float = 0.75,
 ) -> Iterator[Batch]:
-    """NVIDIA DALI's ResNet-50 pipeline. Only its CPU form has been tested."""
+    """NVIDIA DALI's ResNet-50 pipeline, with the settings that made it fastest on an H100.
+
+    The JPEG engines get `hw_decoder_load` of a batch, and its threads the rest. It does best with
+    fewer threads than cores. 0.9 and 0.5 are about as good, and use less of the CPU.
+    """
     from nvidia.dali import fn, pipeline_def, types
     from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
     (files, crop), batch_size = files_and_crop(dataset), len(next(jobs).indices)
     on_gpu = device.type == "cuda"
 
-    @pipeline_def(batch_size=batch_size, num_threads=max(workers, 1), device_id=device.index)
+    @pipeline_def(
+        batch_size=batch_size,
+        num_threads=max(round(share_of_workers * workers), 1),
+        device_id=device.index,
+        prefetch_queue_depth=3,
+        exec_dynamic=True,
+    )
     def pipeline() -> Any:
         data, labels = fn.readers.file(
             files=[files.name(index) for index in range(len(files))],
@@ -102,12 +117,16 @@ def dali(
             shard_id=world.rank(),
             num_shards=world.size(),
             shuffle_after_epoch=True,
+            prefetch_queue_depth=4,
         )
         images = fn.decoders.image_random_crop(  # decodes only the part that the crop needs
             data,
             device="mixed" if on_gpu else "cpu",
             random_area=list(crop.scale),
             random_aspect_ratio=list(crop.ratio),
+            hw_decoder_load=hw_decoder_load,
+            preallocate_width_hint=2500,  # or its buffers grow, and stall the GPU, as it goes
+            preallocate_height_hint=2500,
         )
         images = fn.resize(images, size=dataset.shape[1:], antialias=True)
         images = fn.crop_mirror_normalize(

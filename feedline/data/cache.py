@@ -1,7 +1,7 @@
 """Decoded images, packed end to end in one block of host or GPU memory.
 
-Nothing is ever evicted. An epoch visits each sample once, in a new order, so no sample is more
-worth keeping than another, and a full cache stays as useful as it can be.
+Nothing is ever evicted: an epoch visits each sample once, so none is needed more often than
+another. If not all fit, admission.py chooses.
 
 The ranks of a machine share a host cache without locks: all read the whole block, each writes to
 its own part of it, and a sample's entry appears only once its pixels are there.
@@ -21,12 +21,14 @@ import torch
 from torch import Tensor
 
 from feedline import machine, world
+from feedline.data.admission import Admission
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded, row_type
 from feedline.data.plan import Job
 from feedline.errors import UserError
 
 GB = 10**9
+UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 
 
@@ -42,7 +44,8 @@ class Cache:
 
         lengths = {split: len(source) for split, source in dataset.sources.items()}
         self.rows = {s: table(n, row_type(dataset.example_target)) for s, n in lengths.items()}
-        self.present = {s: table(n, np.dtype(bool)) for s, n in lengths.items()}
+        self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
+        self.admission, self.sharers = Admission(), world.local_size() if shared else 1
         values = max(size // dataset.dtype.itemsize, 1)
         if shared:
             block = shared_by_machine(values * dataset.dtype.itemsize)
@@ -56,24 +59,35 @@ class Cache:
 
     def find(self, job: Job) -> tuple[Decoded, Job]:
         """Those of the job's samples that are here, and a job for the rest."""
-        here = self.present[job.split][job.indices]
+        here = self.states[job.split][job.indices] == PRESENT
         found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
         return found, replace(job, indices=job.indices[~here])
 
     def keep(self, split: str, decoded: Decoded) -> None:
-        """Copy in as many as there is room for. Not a stand-in: it must be reported each time."""
-        good = ~np.isin(decoded.rows["index"], list(decoded.skipped))
+        """Copy in those that are worth their room."""
+        if not decoded:
+            return
+        indices, states = decoded.rows["index"], self.states[split]
+        sizes, costs = decoded.lengths(), decoded.rows["cost"]
         with self.lock:
-            start = self.used
-            fits = (decoded.lengths() * good).cumsum() <= self.end - start
-            decoded = replace(decoded, rows=decoded.rows[good & fits])
+            unseen = states[indices] == UNSEEN
+            self.admission.observe(sizes[unseen], costs[unseen])
+            states[indices[unseen]] = SEEN
+            to_come = sum(len(each) - np.count_nonzero(each) for each in self.states.values())
+            # Not a stand-in, which must be reported each time; and not a sample that another
+            # thread has brought, since the loader reads ahead into the next epoch.
+            wanted = (states[indices] == SEEN) & ~np.isin(indices, list(decoded.skipped))
+            start, room = self.used, self.end - self.used
+            fits = self.admission.choose(sizes * wanted, costs, room, to_come / self.sharers)
+            decoded = replace(decoded, rows=decoded.rows[wanted & fits])
+            states[decoded.rows["index"]] = ARRIVING
             self.used += int(decoded.lengths().sum())
             place = self.memory[start : self.used]
         if decoded:
             rows = write(decoded, place)
             rows["offset"] += start
             self.rows[split][rows["index"]] = rows
-            self.present[split][rows["index"]] = True
+            states[rows["index"]] = PRESENT
 
 
 def write(decoded: Decoded, place: Tensor) -> np.ndarray:
@@ -116,9 +130,7 @@ def shared_by_machine(size: int) -> mmap.mmap:
 
 def bytes_needed(dataset: Dataset, max_side: int | None) -> int:
     """An estimate for the whole data set."""
-    each = dataset.decoded_bytes
-    if max_side:
-        each = min(each, max_side**2 * dataset.shape[0] * dataset.dtype.itemsize)
+    each = min(dataset.decoded_bytes, dataset.mean_bytes(max_side))
     return each * sum(len(source) for source in dataset.sources.values())
 
 

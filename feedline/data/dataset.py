@@ -18,7 +18,7 @@ from torch.utils.data import default_collate
 
 from feedline.data import crops, plan, resize
 from feedline.data.batch import Batch, Sample, Target
-from feedline.data.decode import decode_image, is_ordinary_jpeg, read_header
+from feedline.data.decode import decode_image, jpeg_frame, read_header
 from feedline.data.decoded import Decoded
 from feedline.data.normalise import (
     IMAGENET_MEAN,
@@ -48,6 +48,7 @@ class Dataset:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
+    max_side: int | None = None  # larger images are shrunk to this as they are decoded
 
     def __post_init__(self) -> None:
         """One sample shows what all must be like. Image files always decode to uint8 RGB."""
@@ -55,6 +56,7 @@ class Dataset:
         if self.image_size is None and isinstance(data, bytes):
             raise UserError("These images need a size to be cropped to. Set image_size.")
         image = data if isinstance(data, Tensor) else torch.empty(3, 0, 0, dtype=torch.uint8)
+        image = resize.shrink(image, self.max_side)
         channels, height, width = image.shape
         self.dtype = image.dtype
         self.shape = (channels, self.image_size or height, self.image_size or width)  # in a batch
@@ -78,9 +80,12 @@ class Dataset:
         return f"a {channels}-channel {image.dtype} image{size} and {goal}"
 
     def read(self, split: str, index: int) -> Sample:
-        """One sample at full size, on the CPU. Raises whatever its source or decoder does."""
+        """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
         data, target = self.sources[split].read(index)
-        image = decode_image(data) if isinstance(data, bytes) else data
+        if isinstance(data, bytes):
+            image = decode_image(data, self.max_side)
+        else:
+            image = resize.shrink(data, self.max_side)
         if (kind := self.kind_of(image, target)) != self.kind:
             raise UserError(
                 f"{self.sources[split].name(index)} has {kind}, but {self.example_name} has "
@@ -110,6 +115,9 @@ class Dataset:
             f"Cannot read {source.name(index)}, or any of {STAND_INS - 1} others tried in its "
             "place. Is data.root right, and its disk mounted?"
         )
+
+    def decode_all(self, job: Job) -> Decoded:
+        return Decoded.of({i: self.decode(job.split, i) for i in job.indices.tolist()})
 
     def views(self, job: Job, sizes: np.ndarray) -> np.ndarray:
         """Each sample's crop and flip, [N, 9], from its height and width, [N, 2]. See crops.py."""
@@ -150,9 +158,9 @@ class Dataset:
         held = replace(job, indices=decoded.rows["index"])
         return decoded.cut(self.views(held, decoded.rows["size"])[:, :4])
 
-    def parts(self, job: Job) -> list[Job]:
-        """The job itself, or for large photos, parts of it that can be held at full size."""
-        return job.parts(max(1, PART_BYTES // self.decoded_bytes))
+    def parts(self, job: Job, shrunk: bool = True) -> list[Job]:
+        """The job itself, or for large photos, parts of it that can be held uncropped."""
+        return job.parts(max(1, PART_BYTES // (self.decoded_bytes if shrunk else self.full_bytes)))
 
     def survey(self) -> Iterator[tuple[str, bytes | Tensor, Target]]:
         """A few samples from all over the data, undecoded, with their names."""
@@ -168,18 +176,25 @@ class Dataset:
 
     @cached_property
     def has_jpegs(self) -> bool:
-        return any(
-            isinstance(data, bytes) and is_ordinary_jpeg(data) for _, data, _ in self.survey()
-        )
+        return any(isinstance(data, bytes) and jpeg_frame(data) for _, data, _ in self.survey())
+
+    @cached_property
+    def surveyed_sizes(self) -> list[Sequence[int]]:
+        sizes: list[Sequence[int]] = []
+        for _, data, _ in self.survey():
+            with suppress(Exception):
+                sizes.append(read_header(data).size if isinstance(data, bytes) else data.shape[1:])
+        return sizes or [(1, 1)]
+
+    def mean_bytes(self, max_side: int | None) -> int:
+        """An estimate of the mean size of a decoded image, if it is shrunk to `max_side`."""
+        pixels = [math.prod(resize.shrunk_size(a, b, max_side)) for a, b in self.surveyed_sizes]
+        return int(np.mean(pixels) * self.shape[0] * self.dtype.itemsize)
 
     @cached_property
     def decoded_bytes(self) -> int:
-        """An estimate of the mean size of a full-size image."""
-        sizes = []
-        for _, data, _ in self.survey():
-            with suppress(Exception):
-                if isinstance(data, bytes):
-                    sizes.append(3 * math.prod(read_header(data).size))
-                else:
-                    sizes.append(data.nbytes)
-        return int(np.mean(sizes or [1]))
+        return self.mean_bytes(self.max_side)
+
+    @cached_property
+    def full_bytes(self) -> int:
+        return self.mean_bytes(None)

@@ -1,26 +1,74 @@
-"""From a file's bytes to an upright RGB image, on the CPU."""
+"""From a file's bytes to an upright RGB image, on the CPU.
+
+Pillow decides what the pixels are. torchcodec gives the same ones in less time, for the files that
+it is trusted with here.
+"""
 
 import io
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
-from torchcodec.decoders import decode_jpeg
+from torchcodec.decoders import decode_jpeg, decode_png, decode_webp
 
-from feedline.data import jpeg
+from feedline.data import jpeg, png
+from feedline.data.resize import shrink, shrunk_size
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
 MAX_PIXELS = 80_000_000
+# libjpeg can decode at 1/2, 1/4 or 1/8 of the size, but that hardly filters. So it stops at this
+# many times the size wanted, and leaves the rest to the filter that a GPU uses too.
+DRAFT_MARGIN = 1.5
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 warnings.filterwarnings("ignore", "The given buffer is not writable")  # decoders only read it
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we refuse those
 
 
-def is_ordinary_jpeg(data: bytes) -> bool:
-    return 0 < jpeg.ordinary_pixels(data) <= MAX_PIXELS
+def decode_image(data: bytes, max_side: int | None = None) -> Tensor:
+    """uint8 [3, H, W], upright, without alpha, and with its longer side at most `max_side`."""
+    frame = jpeg_frame(data)
+    with suppress(RuntimeError):  # Pillow then forgives the fault, or names it
+        if frame and not worth_drafting(frame, max_side):
+            return shrink(decode_jpeg(as_tensor(data)), max_side)  # type: ignore[arg-type]
+    image = read_header(data)
+    with suppress(RuntimeError):
+        if image.format == "PNG" and (bare := png.bare(data)):
+            return shrink(decode_png(as_tensor(bare)), max_side)
+        if image.format == "WEBP" and is_plain_webp(image):
+            return shrink(decode_webp(as_tensor(data)), max_side)
+    return shrink(with_pillow(image, max_side), max_side)
+
+
+def jpeg_frame(data: bytes) -> jpeg.Frame | None:
+    """The frame of a JPEG that nvJPEG and torchcodec can be trusted with."""
+    frame = jpeg.ordinary_frame(data)
+    return frame if frame and 0 < frame.height * frame.width <= MAX_PIXELS else None
+
+
+def worth_drafting(frame: jpeg.Frame, max_side: int | None) -> bool:
+    """Whether the CPU can decode this JPEG at a reduced size."""
+    return max_side is not None and max(frame.height, frame.width) >= 2 * DRAFT_MARGIN * max_side
+
+
+def is_plain_webp(image: Image.Image) -> bool:
+    return not getattr(image, "is_animated", False) and not image.info.keys() & {"exif", "xmp"}
+
+
+def as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 def read_header(data: bytes) -> Image.Image:
@@ -36,15 +84,22 @@ def read_header(data: bytes) -> Image.Image:
     return image
 
 
-def decode_image(data: bytes) -> Tensor:
-    """uint8 [3, H, W], with the EXIF orientation applied and any alpha channel dropped."""
-    if is_ordinary_jpeg(data):  # the same pixels as Pillow's, in less time, without the GIL
-        return decode_jpeg(torch.frombuffer(data, dtype=torch.uint8))  # type: ignore[return-value]
-    image = read_header(data)
-    ImageOps.exif_transpose(image, in_place=True)
+def with_pillow(image: Image.Image, max_side: int | None) -> Tensor:
+    width, height = size = shrunk_size(*image.size, max_side)
+    draft = image.draft(None, (int(DRAFT_MARGIN * width), int(DRAFT_MARGIN * height)))
+    image.load()
+    turn = None
+    with suppress(Exception):  # faulty metadata must not cost the picture
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+
     if image.mode.startswith("I;16"):  # convert() would clip it to white
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
     image.info.pop("transparency", None)
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+    image = image.convert("RGB")
+    if draft and image.size != size:  # only a JPEG has a draft. The box leaves out its padding
+        image = image.resize(size, Image.Resampling.BILINEAR, box=draft[1])
+    if turn is not None:
+        image = image.transpose(turn)
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)

@@ -5,7 +5,7 @@ and back. At 12,000 images a second, that alone keeps the loop from queueing its
 With a table, a batch is found, moved and cropped in a few calls, whatever its size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ def row_type(target: Target) -> np.dtype:
         ("block", np.int64),
         ("offset", np.int64),  # in the block; like the strides, it counts values, not bytes
         ("strides", np.int64, 3),
+        ("cost", np.float64),  # of decoding it, per byte: a cache keeps the dearest first
         ("target", kind.dtype, kind.shape),
     ]
     return np.dtype(fields, align=True)
@@ -39,18 +40,22 @@ class Decoded:
     skipped: dict[int, str] = field(default_factory=dict)  # by sample index
 
     @staticmethod
-    def of(samples: dict[int, Sample]) -> "Decoded":
+    def of(samples: dict[int, Sample], cost: float = 1) -> "Decoded":
         """From samples by index. Each image is a block of its own."""
         if not samples:
             return Decoded(np.zeros(0, row_type(0)), [])
         images, targets, skipped = zip(*samples.values())
         rows = np.zeros(len(samples), row_type(targets[0]))
-        rows["index"], rows["block"] = list(samples), range(len(samples))
+        rows["index"], rows["block"], rows["cost"] = list(samples), range(len(samples)), cost
         rows["shape"] = [image.shape for image in images]
         rows["size"] = rows["shape"][:, 1:]
         rows["strides"] = [image.stride() for image in images]
         rows["target"] = [np.asarray(target) for target in targets]
         return Decoded(rows, list(images), {i: name for i, name in zip(samples, skipped) if name})
+
+    @staticmethod
+    def joined(pieces: Iterable["Decoded"]) -> "Decoded":
+        return sum(pieces, Decoded.of({}))
 
     def __len__(self) -> int:
         return len(self.rows)

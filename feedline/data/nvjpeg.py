@@ -1,60 +1,47 @@
-"""What nvJPEG needs from us, through torchcodec."""
+"""Decodes JPEG files on the GPU with nvJPEG, through torchcodec."""
 
-import io
-import math
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from functools import cache
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
+from torch.profiler import record_function
 from torchcodec.decoders import decode_jpeg
 
-from feedline.data.background import side_stream
+from feedline.data.batch import Sample, Target
 
-DECODERS = 4  # torchcodec keeps this many. A fifth would be built and destroyed again and again
+DECODERS = 32  # torchcodec keeps this many. One more would be built and destroyed again and again
 FREE_DECODERS = threading.Semaphore(DECODERS)
 
 
-def decode_jpegs(files: list[Tensor], device: torch.device) -> list[Tensor | None]:
-    """An image per file, or None where the decoder refuses it despite its ordinary header."""
+class Jpeg(NamedTuple):
+    sample: int  # its index
+    data: Tensor
+    target: Target
+    progressive: bool
+
+
+def has_engines(device: torch.device) -> bool:
+    """Whether this GPU is sure to have JPEG hardware: A100, A30, H100, H200, B200 and their like.
+
+    A GPU that has it and is not known here still uses it, only on shorter lists of files.
+    """
+    if device.type != "cuda":
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return (major, minor) == (8, 0) or major in (9, 10)
+
+
+def decode(files: list[Jpeg], device: torch.device) -> dict[int, Sample]:
+    """Samples by index. A file that the decoder refuses despite its ordinary header is left out."""
     if not files:
-        return []
+        return {}
     try:
-        with FREE_DECODERS if device.type == "cuda" else nullcontext():
-            return list(decode_jpeg(files, device=device))
+        with FREE_DECODERS, record_function("decode"):
+            images = decode_jpeg([file.data for file in files], device=device)
+        return {file.sample: Sample(image, file.target) for file, image in zip(files, images)}
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:  # one such file fails the whole call: halve the list to find it
-        if len(files) == 1:
-            return [None]
         half = len(files) // 2
-        return decode_jpegs(files[:half], device) + decode_jpegs(files[half:], device)
-
-
-@cache
-def warm_up(device: torch.device, threads: int, typical_bytes: int) -> None:
-    """Show each decoder some unusually large photos before training starts.
-
-    A decoder enlarges its buffers whenever it meets a larger photo than before, and freeing the
-    old ones makes CUDA wait for the whole GPU. This gets some of that done early. The first batches
-    are slower all the same: docs/performance.md has the figures.
-    """
-    side = min(max(math.isqrt(8 * typical_bytes // 3), 64), 2048)
-    noise, file = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8), io.BytesIO()
-    Image.fromarray(noise).save(file, "JPEG", subsampling=0)
-    files = [torch.frombuffer(file.getvalue(), dtype=torch.uint8)] * 32
-    decoders = min(threads, DECODERS)
-    together = threading.Barrier(decoders)  # only calls that overlap get a decoder each
-
-    def decode(number: int) -> None:
-        together.wait()
-        torch.cuda.set_device(device)
-        with torch.cuda.stream(side_stream(device, number)):
-            decode_jpeg(files, device=device)
-
-    with ThreadPoolExecutor(decoders) as pool:
-        list(pool.map(decode, range(decoders)))
+        return decode(files[:half], device) | decode(files[half:], device) if half else {}

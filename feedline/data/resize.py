@@ -19,13 +19,27 @@ def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Te
     return F.interpolate(image[None], (height, width), mode=mode, antialias=True)[0]
 
 
-def shrink(image: Tensor, max_side: int) -> Tensor:
+def shrunk_size(one: int, other: int, max_side: int | None) -> tuple[int, int]:
+    """An image's two sides, once the longer is at most `max_side`."""
+    factor = min(max_side / max(one, other), 1) if max_side else 1
+    return max(1, round(one * factor)), max(1, round(other * factor))
+
+
+def shrink(image: Tensor, max_side: int | None) -> Tensor:
     """The image with its longer side at most `max_side`, in its own dtype."""
-    if (factor := max_side / max(image.shape[1:])) >= 1:
+    if not max_side or max(image.shape[1:]) <= max_side:
         return image
-    height, width = (max(1, round(side * factor)) for side in image.shape[1:])
-    small = resize(image, height, width)
+    small = resize(image, *shrunk_size(image.shape[1], image.shape[2], max_side))
     return small if small.dtype == image.dtype else small.round().to(image.dtype)
+
+
+def shrink_all(decoded: Decoded, max_side: int | None) -> Decoded:
+    """`shrink` for each image. What decoding it cost is then spread over fewer bytes."""
+    if not max_side or not decoded or decoded.rows["size"].max() <= max_side:
+        return decoded
+    small = decoded.map(lambda image: shrink(image, max_side))
+    small.rows["cost"] = decoded.rows["cost"] * decoded.lengths() / small.lengths()
+    return small
 
 
 def crop_one(

@@ -55,6 +55,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     return {
         "classes": dataset.classes,
         "channels": channels,
+        "max_side": dataset.max_side,
         "resize": resize if crop.squash or size[0] != size[1] else resize[0],
         "interpolation": dataset.interpolation,
         "crop": size,

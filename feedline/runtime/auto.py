@@ -17,12 +17,10 @@ from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, Plan
 from feedline.errors import UserError
 from feedline.notes import log, silenced
-from feedline.runtime import config, setup
+from feedline.runtime import config, setup, timing
 from feedline.runtime.learner import Learner, Step
-from feedline.runtime.timing import stopwatch
 
 GOOD_ENOUGH = 0.95  # of the ceiling: the trial is too short to tell anything finer
-STRETCH = 0.6  # seconds of training to time at once
 GLANCE = 1 / 16  # of a stretch: timed first, to see whether a whole one would take too long
 FAR_SLOWER = 8  # a loader this many times slower than expected is timed on fewer batches
 
@@ -41,9 +39,7 @@ def choose(
     if train_step is None:
         log.info(f"There is no training to time: using loader={candidates[-1].name}.")
         return DictConfig(config.plain(candidates[-1]) | {"workers": workers})
-    with stopwatch(learner, train_step, dataset) as watch:
-        steps = math.ceil(STRETCH * watch.run(1)[0] / plan.batch_size)
-        ceiling = watch.run(steps)[0]
+    ceiling = timing.ceiling(learner, train_step, dataset)
     log.info(f"Trying loaders. With no loading at all: {ceiling:,.0f} images/s.")
     trial = Trial(dataset, plan, learner, train_step, ceiling)
     results: list[tuple[float, DictConfig]] = []
@@ -89,14 +85,14 @@ class Trial:
     def whole_run_speed(self, loader: DictConfig) -> float:
         """Images a second, as expected over all the epochs of this run."""
         # Workers deliver in rounds, so time whole rounds, unless the model is too slow for that.
-        wanted = STRETCH * self.pace / self.plan.batch_size
+        wanted = timing.STRETCH * self.pace / self.plan.batch_size
         one_round = max(1, min(loader.workers, int(4 * wanted)))
         steps = one_round * math.ceil(wanted / one_round)
         epochs = setup.last_step(self.learner.cfg, self.plan) / self.plan.steps_per_epoch
         hits = self.hit_rate(loader, epochs)
         glance = one_round * math.ceil(GLANCE * wanted / one_round)
         jobs = self.jobs(one_round + glance + steps, hits)
-        with stopwatch(self.learner, self.train_step, self.dataset, loader, jobs) as watch:
+        with timing.stopwatch(self.learner, self.train_step, self.dataset, loader, jobs) as watch:
             watch.run(one_round)
             pace = watch.run(glance)[0]
             if pace * FAR_SLOWER > self.pace:

@@ -44,4 +44,6 @@ def load(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {checkpoint['format']}; this Feedline reads {FORMAT}. Update it."
         )
+    # Before this key was added, images were always used whole.
+    checkpoint["config"]["data"].setdefault("max_side", None)
     return checkpoint

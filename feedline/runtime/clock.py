@@ -9,10 +9,25 @@ the second when the next batch is ready, so what lies between them is the GPU's 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import record_function
+
+
+class Times(NamedTuple):
+    """One rank's seconds, for each step."""
+
+    waits: list[float]  # until its batch was ready
+    steps: list[float]  # from then until the step had run
+
+    @property
+    def total(self) -> float:
+        return sum(self.waits) + sum(self.steps)
+
+    @property
+    def wait_share(self) -> float:
+        return sum(self.waits) / self.total
 
 
 class Clock:
@@ -39,13 +54,11 @@ class Clock:
         self.waits.append((before if self.started else after, after))
         self.started = True
 
-    def read(self) -> tuple[float, float]:
-        """Seconds in all, and seconds waited, in the steps since the last reading.
-
-        The host waits here for the GPU to catch up.
-        """
+    def read(self) -> Times:
+        """The steps since the last reading. The host waits here for the GPU to catch up."""
         end = self.now()
         if self.on_gpu:
             end.synchronize()
-        waits, self.waits = self.waits, []
-        return self.seconds(waits[0][0], end), sum(self.seconds(*wait) for wait in waits)
+        (asked, ready), self.waits = zip(*self.waits), []
+        ended = *asked[1:], end
+        return Times(list(map(self.seconds, asked, ready)), list(map(self.seconds, ready, ended)))

@@ -142,6 +142,8 @@ def check(cfg: DictConfig) -> None:
     for key, rule in NUMBERS.items():
         if (value := OmegaConf.select(cfg, key)) is not None or key not in OPTIONAL:
             check_number(key, value, *rule)
+    if cfg.data.max_side not in (None, "auto"):
+        check_number("data.max_side", cfg.data.max_side, int, 1)
     check_loader(cfg.loader)
 
 

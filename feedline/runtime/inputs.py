@@ -13,6 +13,7 @@ from feedline.runtime.config import build, plain
 from feedline.runtime.origin import USING, Origin
 
 RANDOM_WEIGHTS = Origin()
+AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
 
 
 def make_dataset(cfg: DictConfig, origin: Origin = RANDOM_WEIGHTS) -> Dataset:
@@ -21,6 +22,9 @@ def make_dataset(cfg: DictConfig, origin: Origin = RANDOM_WEIGHTS) -> Dataset:
     if cfg.image_size is None and cfg.data.image_size and cfg.mode != "export":
         cfg.image_size = origin.shape[1] if origin.shape else cfg.data.image_size
     cfg.val_image_size = cfg.val_image_size or cfg.image_size
+    if cfg.data.max_side == "auto":
+        side = max(cfg.image_size, cfg.val_image_size) if cfg.image_size else None
+        cfg.data.max_side = side and round(AUTO_MAX_SIDE * side)
     keys.interpolation = keys.interpolation or origin.interpolation
     if "fraction" in keys.val and keys.val.fraction is None:
         keys.val = {"squash": origin.squash} | plain(keys.val) | {"fraction": origin.fraction}
@@ -35,6 +39,7 @@ def make_dataset(cfg: DictConfig, origin: Origin = RANDOM_WEIGHTS) -> Dataset:
         mean=plain(keys)["mean"],
         std=plain(keys)["std"],
         rgb_statistics=origin.statistics,
+        max_side=cfg.data.max_side,
     )
     keys.mean, keys.std = dataset.mean, dataset.std
     return dataset
@@ -53,6 +58,6 @@ def make_sources(cfg: DictConfig, origin: Origin = RANDOM_WEIGHTS) -> dict[str, 
             tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
             return {"val": unlabelled.in_folder(root, no_target, classes or [], tensors, key)}
         options = {"root": root, "classes": classes, "training": cfg.mode not in USING}
-        return build(cfg.data, without=("on_error", "image_size"), **options)
+        return build(cfg.data, without=("on_error", "image_size", "max_side"), **options)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error

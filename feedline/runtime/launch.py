@@ -7,7 +7,6 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -15,8 +14,8 @@ import torch.multiprocessing as mp
 from omegaconf import DictConfig
 
 from feedline.errors import UserError, message_of
-from feedline.processes import exit_with_parent
-from feedline.runtime import config, process
+from feedline.processes import exit_with_parent, leave
+from feedline.runtime import config, graph, peers, process
 from feedline.runtime.signals import STOP_SIGNALS, Stopped
 
 Entry = Callable[[DictConfig, torch.device], None]
@@ -107,7 +106,9 @@ def run_rank(
         nccl = process.usable_gpus(cfg) and cfg.backend == "auto"
         backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        entry(cfg, process.prepare(cfg))
+        with peers.watched():
+            entry(cfg, process.prepare(cfg))
+        graph.release_all()
         dist.destroy_process_group()
     except (Stopped, KeyboardInterrupt) as stop:
         leave(stop_status(stop))
@@ -134,10 +135,3 @@ def describe(error: Exception, heading: str = "") -> str:
 
 def stop_status(stop: BaseException) -> int:
     return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
-
-
-def leave(status: int) -> NoReturn:
-    """Exit at once. An orderly exit could wait for ever on a collective that a peer has left."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)

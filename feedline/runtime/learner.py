@@ -16,7 +16,6 @@ from feedline import world
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, random_bits
-from feedline.errors import UserError
 from feedline.runtime.augmentation import make_augment
 from feedline.runtime.average import Average
 from feedline.runtime.config import build
@@ -46,7 +45,7 @@ class Learner:
         self.precision = default_precision(device) if cfg.precision == "auto" else cfg.precision
         self.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
         self.task: Task = build(cfg.task, dataset)
-        self.graphed = wants_graph(cfg, device)
+        self.graphed = False  # until graph.record says otherwise
         self.augment = make_augment(cfg, dataset, device, self.autocast)
 
         inputs = self.random_batch(2).images  # augment.model may have changed their shape
@@ -54,7 +53,7 @@ class Learner:
         self.model = self.module = module.to(device, memory_format=self.layout)  # type: ignore[call-overload]
         self.average = Average(self.module, cfg.ema_decay) if cfg.ema_decay else None
         self.scored = self.average.module if self.average else self.module
-        self.optimizer = make_optimizer(cfg, self.module, self.graphed)
+        self.optimizer = make_optimizer(cfg, self.module)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
         if dist.is_initialized() and cfg.mode == "train":
             self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=True)
@@ -136,14 +135,6 @@ class Learner:
 
 
 Step = Callable[[Learner, Batch, int], Tensor]  # train_step, in train.py
-
-
-def wants_graph(cfg: DictConfig, device: torch.device) -> bool:
-    possible = not dist.is_initialized() and bool(cfg.optim.get("fused"))
-    if cfg.cuda_graph is True and not possible:
-        raise UserError("cuda_graph=true needs nproc=1, no torchrun, and optim.fused=true.")
-    wanted = cfg.model.get("static") if cfg.cuda_graph == "auto" else cfg.cuda_graph
-    return bool(wanted) and possible and device.type == "cuda"
 
 
 def default_precision(device: torch.device) -> str:

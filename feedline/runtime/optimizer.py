@@ -11,7 +11,7 @@ from feedline.errors import UserError
 from feedline.runtime.config import build
 
 
-def make_optimizer(cfg: DictConfig, module: nn.Module, graphed: bool) -> Optimizer:
+def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     groups: list[dict[str, Any]] = [{"params": weights}]
     if not cfg.decay_norms_and_biases:  # they are the parameters that have one dimension
@@ -23,9 +23,10 @@ def make_optimizer(cfg: DictConfig, module: nn.Module, graphed: bool) -> Optimiz
         optimizer: Optimizer = build(cfg.optim, groups)
     except (TypeError, ValueError) as error:
         raise UserError(f"Check the keys of optim: {error}") from error
-    for group in optimizer.param_groups if graphed else ():
-        group["lr"] = torch.zeros((), device=weights[0].device)  # a float would be recorded
-        group["capturable"] = True
+    if weights[0].is_cuda and cfg.optim.get("fused"):
+        # A CUDA graph would record a float. An eager step gets a tensor too, so as to round alike.
+        for group in optimizer.param_groups:
+            group["lr"], group["capturable"] = torch.zeros((), device=weights[0].device), True
     create_state(optimizer, weights)
     return optimizer
 

@@ -44,6 +44,7 @@ def find_origin(cfg: DictConfig) -> Origin:
     if saved and cfg.mode in USING:
         for key in RECORDED:
             cfg[key] = saved["config"][key]
+        cfg.data.max_side = saved["config"]["data"]["max_side"]
         log.info(f"Using the model, classes and preprocessing that {cfg.weights} records.")
         return Origin(saved, saved["classes"], **saved["sample"])
     if cfg.model.get("pretrained"):

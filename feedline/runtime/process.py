@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+from functools import cache
 
 import torch
 from omegaconf import DictConfig
@@ -51,4 +52,11 @@ def prepare(cfg: DictConfig) -> torch.device:
     torch.set_num_threads(1)  # the cores are the loader's
     device = torch.device("cuda", world.local_rank() % gpus)
     torch.cuda.set_device(device)
+    torch.cuda.set_stream(training_stream(device))
     return device
+
+
+@cache
+def training_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot record a CUDA graph, and DDP keeps to the one it was built on."""
+    return torch.cuda.Stream(device)

@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from feedline import world
 from feedline.notes import log
+from feedline.runtime import shortfall
 from feedline.runtime.folder import write_atomically
 
 
@@ -22,6 +23,13 @@ class Record:
     images: int = 0  # trained on in
     seconds: float = 0.0  # this much time, of which the worst rank
     waited: float = 0.0  # waited this much for data
+    spent: dict[str, float] = field(default_factory=dict)  # seconds by cause: see shortfall.py
+
+    def add(self, images: int, seconds: float, wait: float, spent: dict[str, float]) -> None:
+        self.images += images
+        self.seconds += seconds
+        self.waited += wait * seconds
+        self.spent = {cause: self.spent.get(cause, 0) + more for cause, more in spent.items()}
 
 
 def write_summary(cfg: DictConfig, classes: list[str], step: int, record: Record) -> None:
@@ -32,6 +40,7 @@ def write_summary(cfg: DictConfig, classes: list[str], step: int, record: Record
         "classes": classes,
         "images_per_s": record.images / record.seconds if record.seconds else None,
         "data_wait": record.waited / record.seconds if record.seconds else None,
+        **(shortfall.shares(record.spent) if record.spent else {}),
         "skipped": record.skipped,
         "val": record.val,
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from feedline import world
 from feedline.data.dataset import Dataset
 from feedline.data.sources.layout import few
 from feedline.errors import UserError
@@ -15,13 +16,24 @@ from feedline.runtime.config import plain
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
     *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
-    *("augment", "optim._target_", "decay_norms_and_biases", "freeze_backbone"),
+    *("augment", "data.max_side", "optim._target_", "decay_norms_and_biases", "freeze_backbone"),
 )
 # These may change, but the result is no longer that of an unbroken run.
 NOTED = (
     *("epochs", "optim", "schedule", "label_smoothing", "clip_grad", "accumulate", "precision"),
     *("ema_decay", "sync_batchnorm"),
 )
+
+
+def keep_max_side(cfg: DictConfig) -> None:
+    """To a run that has begun, data.max_side=auto means whatever it began with."""
+
+    def as_begun() -> int | str | None:
+        path = Path(cfg.run_dir, "last.pt")
+        return checkpoint.load(path)["config"]["data"]["max_side"] if path.exists() else "auto"
+
+    if cfg.data.max_side == "auto" and cfg.run_dir:
+        cfg.data.max_side = world.from_rank_zero(as_begun)
 
 
 def find(folder: Path, cfg: DictConfig, dataset: Dataset) -> checkpoint.Checkpoint | None:

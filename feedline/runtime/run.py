@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
@@ -16,13 +17,12 @@ from feedline.data.dataset import Dataset
 from feedline.data.plan import Plan
 from feedline.errors import UserError
 from feedline.notes import log
-from feedline.runtime import checkpoint, resume, setup, signals
-from feedline.runtime.advice import advice
+from feedline.runtime import checkpoint, resume, setup, shortfall, signals, timing
 from feedline.runtime.clock import Clock
 from feedline.runtime.config import has_cache, plain
 from feedline.runtime.folder import write_config
 from feedline.runtime.journal import Journal
-from feedline.runtime.learner import Learner
+from feedline.runtime.learner import Learner, Step
 from feedline.runtime.origin import describe_samples
 from feedline.runtime.progress import Progress
 from feedline.runtime.record import Record, write_summary
@@ -45,7 +45,9 @@ class Run:
         self.clock = Clock(learner.device)
         self.losses: list[Tensor] = []  # on the device, since the last log
         self.skipped: set[str] = set()  # by this rank
-        self.is_best, self.latest_wait = False, 1.0
+        self.is_best = False
+        self.latest: dict[str, float] = {}  # the seconds of the last steps logged, by cause
+        self.waited = np.zeros(world.size())  # for data, by rank
         self.journal: Journal | None = None
         self.trace: Trace | None = None
 
@@ -59,6 +61,11 @@ class Run:
     def epoch(self) -> int:
         """The epoch of the last step taken, counted from 0."""
         return (self.step - 1) // self.plan.steps_per_epoch
+
+    def time_ceiling(self, take_step: Step) -> None:
+        """Time the step with no loading, to compare the run with. It leaves no trace."""
+        self.ceiling = timing.ceiling(self.learner, take_step, self.dataset)
+        log.info(f"The ceiling, the speed with no loading, is {self.ceiling:,.0f} images/s.")
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -101,22 +108,23 @@ class Run:
         """Log the steps since the last call. The host waits here for the GPU."""
         if not (steps := len(self.losses)):
             return
-        mine = *self.clock.read(), torch.stack(self.losses).mean().item()
+        mine = self.clock.read(), torch.stack(self.losses).mean().item()
         self.losses.clear()
-        times, waits, losses = zip(*world.gather(mine), strict=True)
-        seconds, loss = max(times), sum(losses) / len(losses)
-        wait = max(waited / total for waited, total in zip(waits, times, strict=True))
+        ranks, losses = map(list, zip(*world.gather(mine)))
+        loss = sum(losses) / len(losses)
         self.require_finite(math.isfinite(loss), f"The loss became {loss}")
 
+        seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
         images = steps * self.plan.batch_size
-        self.record.images += images
-        self.record.seconds += seconds
-        self.record.waited += wait * seconds
-        self.latest_wait = wait
-        lr, speed = self.learner.schedule(self.step), images / seconds
-        self.write("train", {"loss": loss, "lr": lr, "images_per_s": speed, "data_wait": wait})
-        figures = f"loss {loss:.3f}, {speed:,.0f} images/s, data wait {wait:.0%}"
-        self.progress.show(self.step, figures, seconds / steps)
+        self.latest = shortfall.split(ranks, self.plan.batch_size / self.ceiling)
+        self.waited += [sum(rank.waits) for rank in ranks]
+        self.record.add(images, seconds, wait, self.latest)
+
+        speed, shares = images / seconds, shortfall.shares(self.latest)
+        timings = {"images_per_s": speed, "data_wait": wait, **shares}
+        self.write("train", {"loss": loss, "lr": self.learner.schedule(self.step), **timings})
+        figures = f"loss {loss:.3f}, {speed:,.0f} images/s, {shares['of_ceiling']:.0%} of ceiling"
+        self.progress.show(self.step, f"{figures}, data wait {wait:.0%}", seconds / steps)
 
     def log_validation(self, scores: Scores) -> None:
         val = scores.means()
@@ -169,10 +177,12 @@ class Run:
             self.summarise()
 
     def summarise(self) -> None:
-        record = self.record
-        write_summary(self.cfg, self.dataset.classes, self.step, record)
-        wait, on_gpu = record.waited / (record.seconds or 1), self.learner.device.type == "cuda"
-        if has_cache(self.cfg.loader):  # filling it is slow, and no advice changes that
-            wait = min(wait, self.latest_wait)
-        if line := advice(wait, self.cfg.loader.name, on_gpu):
-            log.info(line)
+        write_summary(self.cfg, self.dataset.classes, self.step, self.record)
+        if self.latest:
+            log.info(shortfall.in_words(self.record.spent))
+            # Filling a cache is slow, and no advice changes that.
+            spent = self.latest if has_cache(self.cfg.loader) else self.record.spent
+            on_gpu, graphed = self.learner.device.type == "cuda", self.learner.graphed
+            latest_rank = int(self.waited.argmax())
+            for line in shortfall.advice(spent, self.cfg.loader.name, on_gpu, graphed, latest_rank):
+                log.info(line)

@@ -18,7 +18,7 @@ from feedline.data.plan import Job, Plan
 from feedline.data.workers import end_workers
 from feedline.errors import UserError
 from feedline.notes import log
-from feedline.runtime import graph
+from feedline.runtime import graph, resume
 from feedline.runtime.config import build
 from feedline.runtime.inputs import make_dataset
 from feedline.runtime.learner import Learner, Step
@@ -30,6 +30,7 @@ MOST_WORKERS = 16  # by default. More would rarely help, and each holds batches 
 
 def assemble(cfg: DictConfig, device: torch.device) -> tuple[Dataset, Plan, Learner]:
     origin = find_origin(cfg)
+    resume.keep_max_side(cfg)
     dataset = make_dataset(cfg, origin)
     plan = make_plan(cfg, dataset)
     schedule = Schedule(cfg.optim.lr, plan.steps_per_epoch, cfg.epochs, **cfg.schedule)
@@ -39,6 +40,8 @@ def assemble(cfg: DictConfig, device: torch.device) -> tuple[Dataset, Plan, Lear
         task = f"{len(dataset.classes)} classes" if dataset.classes else "float targets"
         log.info(f"{sizes if plan.train_size else sizes.removesuffix(' val')} samples; {task}.")
         log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {learner.precision}.")
+        if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
+            log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
     if cfg.compile and cfg.mode == "train":
         log.info("The model will be compiled, which can take a minute or two.")
     return dataset, plan, learner
@@ -63,7 +66,7 @@ def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
 def prepare_step(learner: Learner, train_step: Step) -> Step:
     """`train_step`, warmed up; or, with cuda_graph, a replay of it."""
     warm_up(learner, train_step)
-    return graph.record(learner, train_step) if learner.graphed else train_step
+    return graph.record_if_safe(learner, train_step)
 
 
 def warm_up(learner: Learner, train_step: Step) -> None:

@@ -1,5 +1,6 @@
-"""Times a loader under the real training step. bench.py and loader=auto both use it."""
+"""Times a loader under the real training step. bench.py, loader=auto and every run use it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import repeat
@@ -14,6 +15,8 @@ from feedline.errors import UserError, message_of
 from feedline.runtime import setup
 from feedline.runtime.clock import Clock
 from feedline.runtime.learner import Learner, Step
+
+STRETCH = 0.6  # seconds of training to time at once
 
 
 class Stopwatch:
@@ -49,11 +52,11 @@ class Stopwatch:
                 batch = self.next_batch()
             if train:
                 self.train_step(self.learner, batch, 1)
-        times, waits, failures = zip(*world.gather((*clock.read(), self.failure)))
+        ranks, failures = zip(*world.gather((clock.read(), self.failure)))
         if any(failures):
             raise UserError(next(filter(None, failures)))
-        wait = max(waited / seconds for waited, seconds in zip(waits, times))
-        return steps * self.learner.cfg.batch_size / max(times), wait
+        seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
+        return steps * self.learner.cfg.batch_size / seconds, wait
 
 
 @contextmanager
@@ -71,3 +74,11 @@ def stopwatch(
         else:
             with setup.start_loader(loader, dataset, jobs, learner) as batches:
                 yield Stopwatch(learner, train_step, spare, batches)
+
+
+def ceiling(learner: Learner, train_step: Step, dataset: Dataset) -> float:
+    """Images a second with no loading at all, from one short stretch."""
+    with stopwatch(learner, train_step, dataset) as watch:
+        glance = watch.run(1)[0]
+        steps = math.ceil(STRETCH * glance / learner.cfg.batch_size)
+        return watch.run(steps)[0] if steps > 1 else glance

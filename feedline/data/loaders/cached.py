@@ -1,7 +1,8 @@
 """`gpu_decode`, keeping what it decodes: in host memory (`cached`) or the GPU's (`resident`).
 
 The first epoch fills the cache. Whole images are kept, not crops, so later epochs still crop anew
-and get the batches that any other loader would give. What does not fit is decoded each time.
+and get the batches that any other loader would give. If not all fit, it keeps those that cost most
+to decode, and the rest are decoded each time.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
 from feedline.data.loaders.gpu_decode import decoding
 from feedline.data.plan import Job
-from feedline.data.resize import shrink
+from feedline.data.resize import shrink_all
 from feedline.notes import log, without_gpu
 
 
@@ -39,15 +40,16 @@ def load(
         f"memory; decoded, the data is about {needed / GB:.2f} GB."
     )
     if max_side:
-        log.info(f"Images are reduced to max_side={max_side}: batches differ from other loaders'.")
+        log.info(
+            "With loader.max_side, batches differ from other loaders'. data.max_side is for all."
+        )
     cache, threads = Cache(dataset, home, size), thread_count(streams, workers)
 
     def fetch(job: Job) -> Decoded:
         with record_function("cache read"):
             found, missing = cache.find(job)
-        decoded = decode(missing)
-        if max_side:  # also those that will not fit, so that the budget never changes a batch
-            decoded = decoded.map(lambda image: shrink(image, max_side))
+        # Also those that will not fit are shrunk, so that the budget never changes a batch.
+        decoded = shrink_all(decode(missing), max_side)
         with record_function("cache write"):
             cache.keep(job.split, decoded)
         return dataset.needed(job, found).to(device) + decoded

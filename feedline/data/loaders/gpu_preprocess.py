@@ -32,6 +32,5 @@ def load(
 
 def decode(dataset: Dataset, job: Job) -> Decoded:
     """All that a worker does."""
-    decoded = Decoded.of({i: dataset.decode(job.split, i) for i in job.indices.tolist()})
-    decoded = dataset.needed(job, decoded)
+    decoded = dataset.needed(job, dataset.decode_all(job))
     return decoded.packed_into(block_to_send(int(decoded.lengths().sum()), dataset.dtype))

@@ -1,0 +1,81 @@
+"""A run's share of its ceiling, and the causes that it gives for the rest. Each is planted."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from running import command, curve, run, summary
+
+from feedline.runtime import clock, shortfall
+from feedline.runtime.clock import Times
+
+SLOW = "model._target_=probes.Slow"  # 0.1 s a step
+SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"
+
+
+def test_the_wait_is_the_time_in_next_less_the_start_up(monkeypatch):
+    ticks = iter([0, 50, 53, 54, 57, 58, 60])
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    watch = clock.Clock(torch.device("cpu"))
+    for _ in range(3):
+        with watch.waiting():
+            pass
+    assert watch.read() == ([0, 1, 1], [3, 3, 2])
+
+
+@pytest.mark.gpu
+def test_the_wait_is_on_the_gpus_timeline():
+    """The host spends no time in the block; the GPU does three quarters of its work there."""
+    watch = clock.Clock(torch.device("cuda"), started=True)
+    torch.cuda._sleep(200_000_000)  # lets the host get ahead
+    for _ in range(5):
+        with watch.waiting():
+            torch.cuda._sleep(150_000_000)
+        torch.cuda._sleep(50_000_000)
+    assert watch.read().wait_share == pytest.approx(0.75, abs=0.1)
+
+
+def test_ranks_that_take_turns_to_be_late_are_told_from_a_slow_step():
+    """A step needs 2 s and takes 3. One rank's batch is 4 s late, and then the other's 2 s."""
+    ranks = [Times([4, 0], [3, 5]), Times([0, 2], [7, 3])]
+    assert shortfall.split(ranks, 2) == {"ceiling": 4, "data": 3, "host": 2, "ranks": 3}
+
+
+@pytest.mark.parametrize(
+    ("probes", "cause", "advice"),
+    [
+        ((SLOW, "loader._target_=probes.dawdles"), "data", "The model waited for data. Try more"),
+        (("model._target_=probes.SlowBesideTheLoader",), "host", "The model shares its cores"),
+    ],
+)
+def test_a_planted_cause_is_named(probes, cause, advice, tiny, capsys):
+    result = summary(run(*tiny, *probes))
+    assert max(SHARES, key=result.get) == f"lost_to_{cause}"
+    assert sum(map(result.get, SHARES)) == pytest.approx(1)
+    assert len(curve("run", "train/of_ceiling")) == 8
+    *_, verdict, last = capsys.readouterr().out.splitlines()
+    assert f"ran at {result['of_ceiling']:.0%} of its ceiling" in verdict
+    assert last.startswith(advice)
+
+
+def test_a_late_rank_is_named(tiny):
+    late = "loader._target_=probes.dawdles_on_last_rank"
+    assert "most for rank 1," in command(*tiny, SLOW, late, "nproc=2", "run_dir=run")
+    result = summary("run")
+    assert result["lost_to_ranks"] > result["lost_to_host"]
+
+
+def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
+    late = "loader._target_=probes.dawdles_at_first"
+    assert summary(run(*tiny, "loader=cached", late, SLOW))["data_wait"] > 0.1
+    assert "waited for data" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("host", "graphed", "expected"),
+    [(30, False, ["Try cuda_graph=true"]), (30, True, ["share of the GPU"]), (5, False, [])],
+)
+def test_the_advice_for_a_slow_step_depends_on_the_graph(host, graphed, expected):
+    seconds = {"ceiling": 70, "data": 1, "host": host, "ranks": 0}
+    lines = shortfall.advice(seconds, "gpu_decode", True, graphed, 0)
+    assert all(words in line for words, line in zip(expected, lines, strict=True))

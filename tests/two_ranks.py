@@ -1,0 +1,24 @@
+"""train.py, for two NCCL ranks on a machine that may have only one GPU.
+
+NCCL refuses two ranks on one GPU unless it takes them for two machines. They then talk through
+sockets, which shows what is correct, but not what is fast.
+"""
+
+import os
+
+import torch
+
+import train
+from feedline.runtime import process
+
+if torch.cuda.device_count() == 1:  # a spawned rank comes here too
+    os.environ |= {
+        "NCCL_HOSTID": f"rank-{os.getpid()}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    process.check_gpus = lambda *_: None
+
+if __name__ == "__main__":
+    train.main()
