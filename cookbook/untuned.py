@@ -10,21 +10,23 @@ from itertools import tee
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from feedline.data import background, readers
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
+from feedline.data.encoded import Jpegs
 from feedline.data.loaders import gpu_decode
-from feedline.data.nvjpeg import Jpeg
 from feedline.data.plan import Job
-from feedline.data.readers import Found, read_jpegs
+from feedline.data.readers import read_jpegs
 from feedline.data.workers import block_to_send, job_options
 
-NO_BLOCK = torch.empty(0, dtype=torch.uint8)  # with no room in it, every file comes back as bytes
+NO_BLOCK = torch.empty(
+    0, dtype=torch.uint8
+)  # with no room in it, every file comes back in an array
 
 
 no_warm_up = gpu_decode.load  # an earlier release had a warm-up, and this name to race it by
@@ -48,12 +50,11 @@ class ThreadReader:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
 
-    def read(self, job: Job, for_gpu: bool) -> list[Jpeg]:
+    def read(self, job: Job) -> Jpegs:
         with self.turn:
-            found = read_jpegs(self.dataset, job, NO_BLOCK)
-        return found.files(NO_BLOCK)
+            return as_jpegs(*read_jpegs(self.dataset, job, NO_BLOCK))
 
-    def decode(self, job: Job, for_gpu: bool) -> Decoded:
+    def decode(self, job: Job, pin: bool) -> Decoded:
         return self.dataset.decode_all(job)
 
     def close(self) -> None:
@@ -82,17 +83,18 @@ def dataloader(
             yield job
 
     class Collector(ThreadReader):
-        def read(self, job: Job, for_gpu: bool) -> list[Jpeg]:
-            block, found = arrived.pop((job.split, job.epoch, job.indices[0]))
-            return found.files(block)
+        def read(self, job: Job) -> Jpegs:
+            return arrived.pop((job.split, job.epoch, job.indices[0]))
 
     with patch.object(readers, "Reader", Collector):
         yield from gpu_decode.load(dataset, arriving(jobs), device, workers, streams)
 
 
-def read(dataset: Dataset, job: Job) -> tuple[Tensor, Found]:
+def read(dataset: Dataset, job: Job) -> Jpegs:
     """What a worker of that DataLoader does."""
-    about, _, files = read_jpegs(dataset, job, NO_BLOCK)
-    block = block_to_send(sum(map(len, files)), torch.uint8)
-    block.numpy().data[:] = b"".join(files)
-    return block, Found(about, list(map(len, files)), [])
+    files = as_jpegs(*read_jpegs(dataset, job, NO_BLOCK))
+    return Jpegs(files.rows, block_to_send(len(files.content), torch.uint8).copy_(files.content))
+
+
+def as_jpegs(rows: np.ndarray, content: np.ndarray | None) -> Jpegs:
+    return Jpegs(rows, NO_BLOCK if content is None else torch.from_numpy(content))

@@ -1,13 +1,18 @@
+import io
 import os
+from functools import cache
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
 
 from photos import make_folder, make_mixed
 
+from feedline.data import nvjpeg
 from feedline.runtime import timing
 
 
@@ -29,6 +34,42 @@ def brief_trials(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def nvjpeg_calls(device, monkeypatch):
+    """The backend and the files of each call to nvJPEG. On a CPU, Pillow does its part."""
+    calls = []
+
+    class Noting(nvjpeg.Decoder if device == "cuda" else PillowAsNvjpeg):
+        def __init__(self, backend):
+            super().__init__(backend)
+            self.backend = backend
+
+        def decode(self, files, decoded):
+            super().decode(files, decoded)
+            calls.append((self.backend, files.rows))
+
+    monkeypatch.setattr(nvjpeg, "Decoder", Noting)
+    monkeypatch.setattr(nvjpeg, "idle_decoders", cache(nvjpeg.idle_decoders.__wrapped__))
+    if device == "cpu":
+        monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID, nvjpeg.ENGINES])
+    return calls
+
+
+class PillowAsNvjpeg:
+    def __init__(self, backend):
+        pass
+
+    def decode(self, files, decoded):
+        for row, pixels in zip(files.rows, decoded.arrays(), strict=True):
+            data = files.content[row["start"] :][: row["length"]].numpy().tobytes()
+            try:
+                pixels[:] = np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).transpose(
+                    2, 0, 1
+                )
+            except OSError as error:
+                raise nvjpeg.Refusal from error
 
 
 @pytest.fixture(scope="session")

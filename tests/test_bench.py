@@ -102,5 +102,6 @@ def test_a_profile_names_the_loaders_stages(device, tiny):
     folder = run(*tiny, *arguments, f"device={device}")
     events = json.loads((folder / "trace.json").read_text())["traceEvents"]
     names = {event.get("name") for event in events}
-    assert {"next batch", "cache read", "read", "decode", "crop"} <= names
+    decoding = {"read", "decode"} if device == "cuda" else {"decode on the CPU"}
+    assert {"next batch", "cache lookup", *decoding, "crop"} <= names
     assert ("crop_kernel" in names) == (device == "cuda")

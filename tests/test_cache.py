@@ -3,6 +3,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from photos import make_mixed, pillow
@@ -20,6 +21,8 @@ from running import (
 
 from feedline import machine
 from feedline.data import cache
+from feedline.data.batch import Sample
+from feedline.data.decoded import Decoded
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 2])
@@ -44,7 +47,7 @@ def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photo
 @pytest.mark.parametrize(
     ("share", "kinds"), [(0.4, ["other.png"]), (0.75, ["other.png", "progressive.jpg"])]
 )
-def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny):
+def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny, nvjpeg_calls):
     files = list(make_mixed(Path("mixed").absolute(), 360, 6, size=(40, 40)).rglob("*.*"))
     room = share * len(files)
     arguments = "data.root=mixed", "loader=cached", f"loader.budget_gb={room * 4800 / 1e9:.9f}"
@@ -56,6 +59,21 @@ def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny):
     assert not [name for name in again if name.endswith(tuple(kinds))]
     kept = len(files) - len(again)  # and some that were read ahead
     assert int(room) <= kept <= room + 5 * 12
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_gathering_pages_keeps_every_crop(dtype):
+    rng = np.random.default_rng(0)
+    images = [torch.randint(256, (3, *rng.integers(2, 90, 2))).to(dtype) for _ in range(40)]
+    images[::2] = [image.permute(1, 2, 0).contiguous().permute(2, 0, 1) for image in images[::2]]
+    decoded = Decoded.of({index: Sample(image, 0) for index, image in enumerate(images)})
+    held = decoded.packed_into(torch.zeros(500 * cache.PAGE, dtype=dtype))[rng.permutation(40)]
+    sizes = held.rows["size"][:, ::-1]
+    corners = rng.integers(0, sizes)
+    boxes = np.hstack([corners, rng.integers(1, sizes - corners + 1)])
+    found = cache.gather(held.cut(boxes), pin=False)
+    for index, crop, (left, top, width, height) in zip(held.rows["index"], found.images(), boxes):
+        assert torch.equal(crop, images[index][:, top : top + height, left : left + width])
 
 
 def test_a_sample_is_kept_once_though_epochs_overlap(tiny):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -83,27 +84,26 @@ def test_a_large_jpeg_is_never_decoded_at_full_size(monkeypatch):
 
 
 @pytest.mark.parametrize("engines", [False, True])
-def test_each_kind_of_file_goes_its_own_way(engines, device, tiny, mixed, monkeypatch):
+def test_each_kind_of_file_goes_its_own_way(
+    engines, device, tiny, mixed, nvjpeg_calls, monkeypatch
+):
     arguments = *tiny, f"data.root={mixed}", "loader.workers=2", "epochs=1"
-    expected, calls = all_batches(*arguments), []
-    in_nvjpeg, read = nvjpeg.decode, Dataset.read
-
-    def note_call(files, device):
-        calls.append([file.progressive for file in files])
-        return in_nvjpeg(files, device)
+    expected, read = all_batches(*arguments), Dataset.read
+    if not engines:
+        monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
+    elif nvjpeg.ENGINES not in nvjpeg.backends(torch.device(device, 0)):
+        pytest.skip("this GPU has no JPEG engines")
 
     def note_process(self, split, index):
         Path(f"{os.getpid()}-{split}-{Path(self.sources[split].name(index)).name}").touch()
         return read(self, split, index)
 
-    monkeypatch.setattr(nvjpeg, "has_engines", lambda _: engines)
-    monkeypatch.setattr(nvjpeg, "decode", note_call)
     monkeypatch.setattr(Dataset, "read", note_process)
     found = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
     assert_same_batches(found, expected, ONE_LEVEL)
-    baseline = [len(call) for call in calls if call and not any(call)]
-    assert sum(baseline) == sum(len(call) for call in calls if all(call)) == 18
-    assert (max(baseline) > 3) == engines  # a piece is a quarter of a batch
+    ways = Counter((way, each) for way, files in nvjpeg_calls for each in files["progressive"])
+    baseline = nvjpeg.ENGINES if engines else nvjpeg.HYBRID
+    assert ways == {(baseline, False): 18, (nvjpeg.HYBRID, True): 18}
     assert len(list(Path().glob("*.png"))) == 18 and not list(Path().glob("*.jpg"))
     assert not list(Path().glob(f"{os.getpid()}-*"))
 
@@ -121,7 +121,7 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-def test_every_loader_shrinks_alike(loader, device, tiny, large):
+def test_every_loader_shrinks_alike(loader, device, tiny, large, nvjpeg_calls):
     arguments = *tiny, f"data.root={large}", "data.max_side=60", "image_size=48", "epochs=3"
     batches = all_batches(*arguments, f"loader={loader}", f"device={device}", "loader.workers=2")
     assert_same_batches(batches, all_batches(*arguments, "loader=naive"), ONE_LEVEL)

@@ -103,7 +103,7 @@ def root():
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-def test_odd_files_are_read_correctly(loader, device, tiny):
+def test_odd_files_are_read_correctly(loader, device, tiny, nvjpeg_calls):
     files = odd_files()
     for split in "train", "val":
         for name, (data, _) in files.items():
@@ -124,7 +124,9 @@ def test_only_whole_ordinary_jpegs_go_to_nvjpeg():
     expected = {"gray.jpg", "trailer.jpg", *(f"turned {k}.jpg" for k in range(2, 9))}
     progressive = {"progressive.JPG", "turned progressive.jpg"}
     frames = {name: frame for name, data in files.items() if (frame := jpeg_frame(data))}
-    assert frames == {name: (64, 96, name in progressive) for name in expected | progressive}
+    assert frames.keys() == expected | progressive
+    assert {name for name, frame in frames.items() if frame.progressive} == progressive
+    assert frames["turned 7.jpg"] == (64, 96, 7, False)
     for whole in files["turned 6.jpg"], files["progressive.JPG"]:
         assert not any(jpeg_frame(whole[:length]) for length in range(len(whole)))
 
@@ -157,11 +159,13 @@ def test_bad_files_are_skipped_alike(loader, device, spoilt):
     assert (result["skipped"], result["val"]["count"]) == (bad, 3)
 
 
-def test_a_file_that_fails_a_whole_decode_call_is_singled_out(device, spoilt, monkeypatch):
+def test_a_file_that_fails_a_whole_decode_call_is_singled_out(
+    device, spoilt, nvjpeg_calls, monkeypatch
+):
     arguments, _ = spoilt
     monkeypatch.setattr(
         "feedline.data.readers.jpeg_frame",
-        lambda data: Frame(1, 1, False) if data == bad_files()["page.jpg"] else jpeg_frame(data),
+        lambda data: Frame(1, 1, 1, False) if data == bad_files()["page.jpg"] else jpeg_frame(data),
     )
     batches = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
     assert_same_batches(batches, all_batches(*arguments), ONE_LEVEL)

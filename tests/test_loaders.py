@@ -6,7 +6,6 @@ import resource
 import shutil
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,7 +25,7 @@ from running import (
 )
 from torchvision.datasets import ImageFolder
 
-from feedline.data import crops, nvjpeg, plan, readers
+from feedline.data import crops, plan, readers
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 
@@ -60,7 +59,9 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
 
 
 @pytest.mark.parametrize("name", ["no_warm_up", "read_in_threads", "high_priority", "dataloader"])
-def test_variants_of_gpu_decode_give_the_reference_batches(name, device, tiny, photos):
+def test_variants_of_gpu_decode_give_the_reference_batches(
+    name, device, tiny, photos, nvjpeg_calls
+):
     arguments = "loader=gpu_decode", f"loader._target_=cookbook.untuned.{name}", f"device={device}"
     with loading(*tiny, *arguments, "loader.workers=2") as (_, jobs, batches):
         assert_matches_reference(photos, jobs, batches)
@@ -68,7 +69,7 @@ def test_variants_of_gpu_decode_give_the_reference_batches(name, device, tiny, p
 
 @pytest.mark.parametrize("room", [4, 8_000, 60_000])
 def test_what_overflows_a_readers_block_gives_the_same_batches(
-    room, device, tiny, mixed, monkeypatch
+    room, device, tiny, mixed, nvjpeg_calls, monkeypatch
 ):
     arguments = *tiny, f"data.root={mixed}", "loader=gpu_decode", f"device={device}"
     expected = all_batches(*arguments)
@@ -84,24 +85,6 @@ def test_a_reader_that_dies_is_reported(tiny):
         with pytest.raises(UserError, match="reads the files has died"):
             list(batches)
     assert not helpers()
-
-
-def test_no_more_calls_are_in_nvjpeg_than_torchcodec_keeps_decoders(monkeypatch):
-    inside, counts, all_at_once = [], [], threading.Barrier(32, timeout=30)
-
-    def decode_jpeg(files, device):
-        inside.append(None)
-        all_at_once.wait()
-        time.sleep(0.05)  # for one more to come in, if it can
-        counts.append(len(inside))
-        inside.pop()
-        return [None]
-
-    monkeypatch.setattr(nvjpeg, "decode_jpeg", decode_jpeg)
-    files = [nvjpeg.Jpeg(0, "file", 0, False)]
-    with ThreadPoolExecutor(64) as pool:
-        list(pool.map(nvjpeg.decode, [files] * 64, [torch.device("cuda")] * 64))
-    assert max(counts) == 32
 
 
 @pytest.mark.parametrize("loader", LOADERS)

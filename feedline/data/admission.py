@@ -32,4 +32,4 @@ class Admission:
 
 
 def tiers_of(costs: np.ndarray) -> np.ndarray:
-    return np.log2(costs).astype(int).clip(0, TIERS - 1)
+    return np.log2(costs.clip(1, 2 ** (TIERS - 1))).astype(int)

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from feedline import machine, world
 from feedline.data.admission import Admission
@@ -28,6 +29,7 @@ from feedline.data.plan import Job
 from feedline.errors import UserError
 
 GB = 10**9
+PAGE = 2048  # values. The host copies from the cache in whole pages
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 
@@ -47,13 +49,14 @@ class Cache:
         self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
         self.admission, self.sharers = Admission(), world.local_size() if shared else 1
         values = max(size // dataset.dtype.itemsize, 1)
+        padded = PAGE * math.ceil(values / PAGE)
         if shared:
-            block = shared_by_machine(values * dataset.dtype.itemsize)
+            block = shared_by_machine(padded * dataset.dtype.itemsize)
             self.memory = torch.frombuffer(block, dtype=dataset.dtype)
             share = values // world.local_size()
             self.used, self.end = share * world.local_rank(), share * (world.local_rank() + 1)
         else:
-            self.memory = torch.empty(values, dtype=dataset.dtype, device=device)
+            self.memory = torch.empty(padded, dtype=dataset.dtype, device=device)
             self.used, self.end = 0, values
         self.lock = threading.Lock()
 
@@ -79,7 +82,7 @@ class Cache:
             wanted = (states[indices] == SEEN) & ~np.isin(indices, list(decoded.skipped))
             start, room = self.used, self.end - self.used
             fits = self.admission.choose(sizes * wanted, costs, room, to_come / self.sharers)
-            decoded = replace(decoded, rows=decoded.rows[wanted & fits])
+            decoded = decoded[wanted & fits]
             states[decoded.rows["index"]] = ARRIVING
             self.used += int(decoded.lengths().sum())
             place = self.memory[start : self.used]
@@ -88,6 +91,30 @@ class Cache:
             rows["offset"] += start
             self.rows[split][rows["index"]] = rows
             states[rows["index"]] = PRESENT
+
+
+def upload(found: Decoded, device: torch.device) -> Decoded:
+    """Images from a cache, on `device`."""
+    if not found or found.blocks[0].device == device:
+        return found
+    return gather(found, pin=True).to(device)
+
+
+def gather(found: Decoded, pin: bool) -> Decoded:
+    """A copy of the pages that hold these images, or the lines of them that their crops read.
+
+    That is more bytes than the crops themselves, but it is one call, and long runs copy fastest.
+    """
+    pages, rows = found.blocks[0].view(-1, PAGE), found.rows.copy()
+    last = rows["offset"] + ((rows["shape"] - 1) * rows["strides"]).sum(axis=1)
+    first = rows["offset"] // PAGE
+    counts = last // PAGE - first + 1
+    moves = counts.cumsum() - counts - first  # of each image, in pages
+    wanted = torch.from_numpy(np.arange(counts.sum()) - moves.repeat(counts))
+    rows["offset"] += PAGE * moves
+    block = pages.new_empty(len(wanted), PAGE, pin_memory=pin)
+    with record_function("cache read"):
+        return Decoded(rows, [torch.index_select(pages, 0, wanted, out=block).view(-1)])
 
 
 def write(decoded: Decoded, place: Tensor) -> np.ndarray:

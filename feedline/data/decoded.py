@@ -1,7 +1,7 @@
 """Full-size images of many sizes, as a table and the blocks of memory that it points into.
 
 A list of tensors would be simpler, but making or freeing a tensor hands the GIL to another thread
-and back. At 12,000 images a second, that alone keeps the loop from queueing its kernels in time.
+and back. At 12,000 images a second, that alone would take most of the loader's time.
 With a table, a batch is found, moved and cropped in a few calls, whatever its size.
 """
 
@@ -40,13 +40,13 @@ class Decoded:
     skipped: dict[int, str] = field(default_factory=dict)  # by sample index
 
     @staticmethod
-    def of(samples: dict[int, Sample], cost: float = 1) -> "Decoded":
+    def of(samples: dict[int, Sample]) -> "Decoded":
         """From samples by index. Each image is a block of its own."""
         if not samples:
             return Decoded(np.zeros(0, row_type(0)), [])
         images, targets, skipped = zip(*samples.values())
         rows = np.zeros(len(samples), row_type(targets[0]))
-        rows["index"], rows["block"], rows["cost"] = list(samples), range(len(samples)), cost
+        rows["index"], rows["block"] = list(samples), range(len(samples))
         rows["shape"] = [image.shape for image in images]
         rows["size"] = rows["shape"][:, 1:]
         rows["strides"] = [image.stride() for image in images]
@@ -67,11 +67,14 @@ class Decoded:
         rows["block"][len(self) :] += len(self.blocks)
         return Decoded(rows, self.blocks + other.blocks, self.skipped | other.skipped)
 
+    def __getitem__(self, which: np.ndarray) -> "Decoded":
+        return replace(self, rows=self.rows[which])
+
     def select(self, indices: np.ndarray) -> "Decoded":
         """The samples with these indices, in this order."""
         order = np.argsort(self.rows["index"])
         found = np.searchsorted(self.rows["index"], indices, sorter=order)
-        return replace(self, rows=self.rows[order[found]])
+        return self[order[found]]
 
     def cut(self, boxes: np.ndarray) -> "Decoded":
         """Narrow whole images to a (left, top, width, height) each. Only the table changes.
@@ -121,18 +124,18 @@ class Decoded:
         """A copy with the images end to end in `block`, which is on the same device."""
         lengths, rows = self.lengths(), self.rows.copy()
         rows["block"], rows["offset"] = 0, lengths.cumsum() - lengths
+        packed = Decoded(rows, [block], self.skipped)
+        if block.is_cuda:  # only whole images come here, and each is one run of memory
+            runs = [image.as_strided((image.numel(),), (1,)) for image in self.images()]
+            torch.cat(runs, out=block)
+            return packed
         channels, height, width = rows["shape"].T
         planar = np.column_stack([height * width, width, np.ones_like(width)])
         interleaved = np.column_stack([np.ones_like(width), width * channels, channels])
-        # On the host each image keeps its layout, so that a line of it is one memcpy.
-        is_planar = block.is_cuda | (rows["strides"][:, :1] > 1)
-        rows["strides"] = np.where(is_planar, planar, interleaved)
-        packed = Decoded(rows, [block], self.skipped)
-        if block.is_cuda:
-            torch.cat([image.flatten() for image in self.images()], out=block)
-        else:
-            for new, old in zip(packed.arrays(), self.arrays()):
-                np.copyto(new, old)
+        # Each image keeps its layout, so that a line of it is one memcpy.
+        rows["strides"] = np.where(rows["strides"][:, :1] > 1, planar, interleaved)
+        for new, old in zip(packed.arrays(), self.arrays()):
+            np.copyto(new, old)
         return packed
 
     def new_block(self, **options: Any) -> Tensor:

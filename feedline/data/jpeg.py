@@ -6,42 +6,66 @@ files are sorted here before it gets any.
 """
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
-START, END = b"\xff\xd8", b"\xff\xd9"
+from PIL import ExifTags, Image
+
+START, END, EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
 BASELINE_FRAME, PROGRESSIVE_FRAME, SCAN, METADATA, ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
 TABLES = {0xC4, 0xDB}  # Huffman and quantisation; nvJPEG does not notice if they are missing
+FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of all kinds. A file has one
 # Each component's sampling factors: gray, 4:4:4, 4:2:2 and 4:2:0.
 SAMPLINGS = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
-TURNED_BY_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')  # which only Pillow reads
+TURNED_BY_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')  # left to Pillow, which knows how
 
 
 class Frame(NamedTuple):
     height: int
     width: int
-    progressive: bool
+    orientation: int  # EXIF's. 1 is upright
+    progressive: bool  # or in several scans for another reason
 
 
 def ordinary_frame(data: bytes) -> Frame | None:
     """What a whole, gray or YCbCr JPEG holds, if it is baseline or progressive. Otherwise None."""
     if not data.startswith(START):
         return None
-    frame, at, seen = None, 2, set[int]()
+    frame, exif, at, seen = b"", b"", 2, set[int]()
     while at + 4 <= len(data) and data[at] == 0xFF:  # a segment: FF, marker, length, body
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker == SCAN:
             # Compressed data never contains END. Phones append things after it.
-            return frame if seen >= TABLES and data.rfind(END, end) >= 0 else None
-        if marker in (BASELINE_FRAME, PROGRESSIVE_FRAME):
-            body = data[at + 4 : end]  # precision, height, width, count, then 3 bytes a component
-            if body[:1] != b"\x08" or body[7::3] not in SAMPLINGS or body[6::3] == b"RGB":
+            if not (frame and seen >= TABLES and data.rfind(END, end) >= 0):
                 return None
-            height, width = int.from_bytes(body[1:3]), int.from_bytes(body[3:5])
-            frame = Frame(height, width, marker == PROGRESSIVE_FRAME)
+            height, width = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
+            in_scans = PROGRESSIVE_FRAME in seen or data[at + 4] != frame[5]
+            return Frame(height, width, orientation_in(exif), in_scans)
+        if marker in FRAMES:
+            if frame or marker not in (BASELINE_FRAME, PROGRESSIVE_FRAME):
+                return None
+            frame = data[at + 4 : end]  # precision, height, width, count, then 3 bytes a component
+            if frame[:1] != b"\x08" or frame[7::3] not in SAMPLINGS or frame[6::3] == b"RGB":
+                return None
         elif marker == ADOBE and data[at + 15 : at + 16] != b"\x01":  # its colours are not YCbCr
             return None
-        if marker == METADATA and TURNED_BY_XMP.search(data, at, end):
+        elif marker == METADATA and data.startswith(EXIF, at + 4):
+            exif = exif or data[at + 4 : end]
+        elif marker == METADATA and TURNED_BY_XMP.search(data, at, end):
             return None
         seen.add(marker)
         at = end
     return None
+
+
+def orientation_in(exif: bytes) -> int:
+    with suppress(Exception):  # faulty metadata must not cost the picture
+        if exif:
+            (tags := Image.Exif()).load(exif)
+            return orientation_of(tags)
+    return 1
+
+
+def orientation_of(tags: Image.Exif) -> int:
+    value = tags.get(ExifTags.Base.Orientation, 1)
+    return int(value) if value in range(1, 9) else 1

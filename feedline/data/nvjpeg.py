@@ -1,47 +1,123 @@
-"""Decodes JPEG files on the GPU with nvJPEG, through torchcodec."""
+"""Decodes JPEG files on the GPU, with the copy of nvJPEG that torchcodec ships.
 
-import threading
-from typing import NamedTuple
+It is called through ctypes, for two things that torchcodec's own function does not offer. A whole
+list of files is decoded into one block of memory, with no Python work for each image. And a
+decoder's buffers are made large at the start: enlarging one makes CUDA wait for the whole GPU.
+"""
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any
+
+import numpy as np
 import torch
-from torch import Tensor
+import torchcodec
 from torch.profiler import record_function
-from torchcodec.decoders import decode_jpeg
 
-from feedline.data.batch import Sample, Target
+from feedline.data.decode import upright
+from feedline.data.decoded import Decoded
+from feedline.data.encoded import Jpegs
 
-DECODERS = 32  # torchcodec keeps this many. One more would be built and destroyed again and again
-FREE_DECODERS = threading.Semaphore(DECODERS)
-
-
-class Jpeg(NamedTuple):
-    sample: int  # its index
-    data: Tensor
-    target: Target
-    progressive: bool
+HYBRID, ENGINES = 1, 3  # from nvjpeg.h: two backends,
+INTERLEAVED_RGB, FULL_CHROMA = 5, 0  # an output format and a subsampling,
+OUT_OF_MEMORY = 5  # and a status
+DECODERS = {ENGINES: 2, HYBRID: 64}  # at most, per GPU
+USUAL_SIDE = 2500  # the engines' buffers start out large enough for this
+PADDING = 16 << 20  # other buffers grow in steps of this many bytes
 
 
-def has_engines(device: torch.device) -> bool:
-    """Whether this GPU is sure to have JPEG hardware: A100, A30, H100, H200, B200 and their like.
-
-    A GPU that has it and is not known here still uses it, only on shorter lists of files.
-    """
-    if device.type != "cuda":
-        return False
-    major, minor = torch.cuda.get_device_capability(device)
-    return (major, minor) == (8, 0) or major in (9, 10)
+class Refusal(Exception):
+    """nvJPEG returned an error."""
 
 
-def decode(files: list[Jpeg], device: torch.device) -> dict[int, Sample]:
-    """Samples by index. A file that the decoder refuses despite its ordinary header is left out."""
-    if not files:
-        return {}
+@cache
+def library() -> ctypes.CDLL:
+    """A library's symbols include those of the libraries that it links to."""
+    return ctypes.CDLL(str(Path(torchcodec.__file__).with_name("libtorchcodec_image.so")))
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Without the GIL, as ctypes always does."""
+    if (status := getattr(library(), f"nvjpeg{name}")(*arguments)) == OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("The GPU ran out of memory while decoding JPEG files.")
+    if status:
+        raise Refusal(f"nvjpeg{name} returned {status}")
+
+
+class Decoder:
+    """For one thread at a time. It lasts as long as the process."""
+
+    def __init__(self, backend: int) -> None:
+        self.handle, self.state = c_void_p(), c_void_p()
+        call("CreateEx", backend, None, None, 0, byref(self.handle))
+        call("SetDeviceMemoryPadding", c_size_t(PADDING), self.handle)
+        call("SetPinnedMemoryPadding", c_size_t(PADDING), self.handle)
+        call("JpegStateCreate", self.handle, byref(self.state))
+        if backend == ENGINES and USUAL_SIDE:
+            largest = 256, USUAL_SIDE, USUAL_SIDE, FULL_CHROMA, INTERLEAVED_RGB
+            call("DecodeBatchedPreAllocate", self.handle, self.state, *largest)
+
+    def decode(self, files: Jpegs, decoded: Decoded) -> None:
+        """Write the pixels to where `decoded` points, and wait until they are there."""
+        starts, lengths = (
+            files.rows["start"] + files.content.data_ptr(),
+            files.rows["length"].copy(),
+        )
+        outputs = np.zeros((len(files.rows), 8), np.int64)  # four planes' addresses, then pitches
+        outputs[:, 0], outputs[:, 4] = decoded.addresses(), decoded.rows["strides"][:, 1]
+        arrays = [c_void_p(array.ctypes.data) for array in (starts, lengths, outputs)]
+        stream = torch.cuda.current_stream()
+        call("DecodeBatchedInitialize", self.handle, self.state, len(outputs), 1, INTERLEAVED_RGB)
+        try:
+            call("DecodeBatched", self.handle, self.state, *arrays, c_void_p(stream.cuda_stream))
+        finally:
+            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+
+@cache
+def idle_decoders(device: torch.device, backend: int) -> LifoQueue[Decoder | None]:
+    """None stands for one that has not been needed yet."""
+    idle: LifoQueue[Decoder | None] = LifoQueue()
+    for _ in range(DECODERS[backend]):
+        idle.put(None)
+    return idle
+
+
+@contextmanager
+def borrow(device: torch.device, backend: int) -> Iterator[Decoder]:
+    decoder = idle_decoders(device, backend).get()
     try:
-        with FREE_DECODERS, record_function("decode"):
-            images = decode_jpeg([file.data for file in files], device=device)
-        return {file.sample: Sample(image, file.target) for file, image in zip(files, images)}
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # one such file fails the whole call: halve the list to find it
-        half = len(files) // 2
-        return decode(files[:half], device) | decode(files[half:], device) if half else {}
+        yield (decoder := decoder or Decoder(backend))
+    finally:
+        idle_decoders(device, backend).put(decoder)
+
+
+@cache
+def backends(device: torch.device) -> list[int]:
+    """Those that work here. Many GPUs have no engines, and some builds of torchcodec no nvJPEG."""
+    found = []
+    for backend in (HYBRID, ENGINES) if device.type == "cuda" else ():
+        with suppress(OSError, AttributeError, Refusal), borrow(device, backend):
+            found.append(backend)
+    return found
+
+
+def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
+    """Upright images. A file that nvJPEG refuses despite its ordinary header is left out."""
+    if not len(files.rows):
+        return Decoded.of({})
+    decoded = files.room_on(device)
+    try:
+        with borrow(device, backend) as decoder, record_function("decode"):
+            decoder.decode(files, decoded)
+    except Refusal:  # one such file fails the whole list: halve it to find the file
+        halves = files.parts((len(files.rows) + 1) // 2) if len(files.rows) > 1 else []
+        return Decoded.joined(decode(half, backend, device) for half in halves)
+    turned = files.rows["orientation"] > 1
+    orientations = iter(files.rows["orientation"][turned].tolist())
+    return decoded[~turned] + decoded[turned].map(lambda image: upright(image, next(orientations)))

@@ -7,22 +7,20 @@ they are there.
 
 import mmap
 import multiprocessing
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from queue import LifoQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.data.batch import Target
 from feedline.data.dataset import Dataset
-from feedline.data.decode import as_tensor, jpeg_frame, worth_drafting
+from feedline.data.decode import jpeg_frame
 from feedline.data.decoded import Decoded
-from feedline.data.nvjpeg import Jpeg
+from feedline.data.encoded import Jpegs, file_type
 from feedline.data.plan import Job
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
@@ -30,45 +28,34 @@ from feedline.errors import UserError
 BLOCK_BYTES = 64 << 20  # per reader: some 600 ImageNet photos as files, or 100 decoded
 
 
-class Found(NamedTuple):
-    """The ordinary JPEGs of a job, in order."""
-
-    about: list[tuple[int, Target, bool]]  # each one's index and target, and if it is progressive
-    lengths: list[int]  # of the first files, which are end to end in the block
-    overflow: list[bytes]  # the rest, if the block was too small
-
-    def files(self, block: Tensor) -> list[Jpeg]:
-        inside = block[: sum(self.lengths)].split(self.lengths) if self.lengths else ()
-        contents = zip(self.about, [*inside, *map(as_tensor, self.overflow)], strict=True)
-        return [Jpeg(index, data, *rest) for (index, *rest), data in contents]  # type: ignore[arg-type]
+Reply = tuple[
+    Any, np.ndarray | None
+]  # a table; and what it points into, if the block was too small
 
 
-def read_jpegs(dataset: Dataset, job: Job, block: Tensor, for_gpu: bool = True) -> Found:
-    """Runs in a reader. A CPU leaves out the large ones too, to decode them at a reduced size."""
-    found, used, memory = Found([], [], []), 0, block.numpy().data
+def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
+    """Runs in a reader: the job's ordinary JPEGs, end to end."""
+    rows, used = [], 0
+    memory: Any = block.numpy().data
     for index in job.indices.tolist():
         with suppress(Exception):  # `decode_samples` will meet the same fault, and deal with it
             data, target = dataset.sources[job.split].read(index)
-            if not isinstance(data, bytes) or not (frame := jpeg_frame(data)):
-                continue
-            if not for_gpu and worth_drafting(frame, dataset.max_side):
-                continue
-            if found.overflow or used + len(data) > len(memory):
-                found.overflow.append(data)
-            else:
+            if isinstance(data, bytes) and (frame := jpeg_frame(data)):
+                if used + len(data) > len(block) and isinstance(memory, memoryview):
+                    memory = bytearray(memory[:used])  # which grows as it is written to
                 memory[used : used + len(data)] = data
-                found.lengths.append(len(data))
+                rows.append((index, used, len(data), *frame, np.asarray(target)))
                 used += len(data)
-            found.about.append((index, target, frame.progressive))
-    return found
+    overflow = np.frombuffer(memory, np.uint8) if used > len(block) else None
+    return np.array(rows, file_type(dataset.example_target)), overflow
 
 
-def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> tuple[Decoded, np.ndarray | None]:
-    """Runs in a reader. The pixels go into the block or, if it is too small, into the array."""
+def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
+    """Runs in a reader: the job's images, end to end."""
     decoded = dataset.decode_all(job)
     fits = decoded.lengths().sum() * dataset.dtype.itemsize <= len(block)
     packed = decoded.packed_into(block.view(dataset.dtype) if fits else decoded.new_block())
-    return Decoded(packed.rows, [], packed.skipped), None if fits else packed.blocks[0].numpy()
+    return (packed.rows, packed.skipped), None if fits else packed.blocks[0].numpy()
 
 
 def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
@@ -78,12 +65,11 @@ def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
     block = torch.frombuffer(memory, dtype=torch.uint8)
     with suppress(EOFError, ConnectionError):  # the rank has gone
         while True:
-            function, job, options = pipe.recv()
+            function, job = pipe.recv()
             try:
-                result = function(dataset, job, block, **options)
+                pipe.send(function(dataset, job, block))
             except (UserError, MemoryError) as error:
-                result = error
-            pipe.send_bytes(pickle.dumps(result))  # send() would open a file per tensor target
+                pipe.send(error)
 
 
 class Reader:
@@ -102,29 +88,30 @@ class Reader:
             self.process = multiprocessing.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
 
-    def read(self, job: Job, for_gpu: bool) -> list[Jpeg]:
+    def read(self, job: Job) -> Jpegs:
         """The job's ordinary JPEGs, undecoded. They last until the next call."""
-        return self.call(read_jpegs, job, for_gpu=for_gpu).files(self.block)
+        return Jpegs(*self.call(read_jpegs, job))
 
-    def decode(self, job: Job, for_gpu: bool) -> Decoded:
-        """The job's samples, copied out of the block: for a GPU, into pinned memory."""
-        decoded, overflow = self.call(decode_samples, job)
-        pixels = self.block.view(self.dtype) if overflow is None else torch.from_numpy(overflow)
-        pixels = pixels[: decoded.lengths().sum()]
-        decoded.blocks = [pixels.pin_memory() if for_gpu else pixels.clone()]
-        return decoded
+    def decode(self, job: Job, pin: bool) -> Decoded:
+        """The job's images, in a copy of their own."""
+        (rows, skipped), content = self.call(decode_samples, job)
+        pixels = content.view(self.dtype)[: rows["shape"].prod(axis=1).sum()]
+        return Decoded(rows, [pixels.pin_memory() if pin else pixels.clone()], skipped)
 
-    def call(self, function: Callable[..., Any], job: Job, **options: Any) -> Any:
+    def call(
+        self, function: Callable[[Dataset, Job, Tensor], Reply], job: Job
+    ) -> tuple[Any, Tensor]:
         try:
-            self.pipe.send((function, job, options))
-            result = self.pipe.recv()
+            self.pipe.send((function, job))
+            reply = self.pipe.recv()
         except (EOFError, ConnectionError):
             raise UserError(
                 "A process that reads the files has died. Did the machine run out of memory?"
             ) from None
-        if isinstance(result, Exception):
-            raise result
-        return result
+        if isinstance(reply, Exception):
+            raise reply
+        table, overflow = reply
+        return table, self.block if overflow is None else torch.from_numpy(overflow)
 
     def close(self) -> None:
         self.process.kill()

@@ -12,7 +12,7 @@ from torch.profiler import record_function
 
 from feedline.data.background import in_background, thread_count
 from feedline.data.batch import Batch
-from feedline.data.cache import GB, Cache, budget, bytes_needed
+from feedline.data.cache import GB, Cache, budget, bytes_needed, upload
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
 from feedline.data.loaders.gpu_decode import decoding
@@ -46,13 +46,13 @@ def load(
     cache, threads = Cache(dataset, home, size), thread_count(streams, workers)
 
     def fetch(job: Job) -> Decoded:
-        with record_function("cache read"):
+        with record_function("cache lookup"):
             found, missing = cache.find(job)
         # Also those that will not fit are shrunk, so that the budget never changes a batch.
         decoded = shrink_all(decode(missing), max_side)
         with record_function("cache write"):
             cache.keep(job.split, decoded)
-        return dataset.needed(job, found).to(device) + decoded
+        return upload(dataset.needed(job, found), device) + decoded
 
     with decoding(dataset, device, workers, threads) as decode:
         yield from in_background(fetch, dataset, jobs, device, threads)

@@ -24,7 +24,7 @@ from feedline.data.background import Fetch, adopt, in_background, mark, stream_p
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
-from feedline.data.nvjpeg import Jpeg
+from feedline.data.encoded import Jpegs
 from feedline.data.plan import Job
 from feedline.data.readers import Readers
 from feedline.data.resize import shrink_all
@@ -46,20 +46,23 @@ def load(
 @contextmanager
 def decoding(dataset: Dataset, device: torch.device, workers: int, threads: int) -> Iterator[Fetch]:
     """A decoder, with all that it needs for `threads` threads to call it at once."""
-    if not dataset.has_jpegs:
-        log.info("There seems to be no JPEG for nvJPEG to decode: the CPU does the work.")
+    backends = nvjpeg.backends(device) if dataset.has_jpegs else []
+    if device.type == "cuda" and not backends:
+        lack = "This torchcodec has no nvJPEG" if dataset.has_jpegs else "There seem to be no JPEGs"
+        log.info(f"{lack}, so the CPU decodes.")
     everyone = threads + max(workers, 1)
     with (
         Readers(dataset, everyone) as readers,
         stream_pool(device, range(threads, everyone)) as pool,
     ):
-        yield Decoder(dataset, device, readers, pool)
+        yield Decoding(dataset, device, backends, readers, pool)
 
 
 @dataclass
-class Decoder:
+class Decoding:
     dataset: Dataset
     device: torch.device
+    backends: list[int]  # of nvJPEG
     readers: Readers
     cores: Executor
 
@@ -71,46 +74,41 @@ class Decoder:
         piece = max(1, PIECE_BYTES // self.dataset.full_bytes)
         piece = min(piece, math.ceil(len(job.indices) / 4))  # small images need every core too
 
-        def on_cpu(indices: np.ndarray) -> list[Future[Decoded]]:
+        def start_on_cpu(indices: np.ndarray) -> list[Future[Decoded]]:
             pieces = replace(job, indices=indices).parts(piece)
-            return [self.cores.submit(self.in_process, each) for each in pieces]
+            return [self.cores.submit(self.on_cpu, each) for each in pieces]
 
-        def hybrid(files: list[Jpeg]) -> list[Future[tuple[Decoded, Event | None]]]:
-            pieces = (files[start : start + piece] for start in range(0, len(files), piece))
-            return [self.cores.submit(self.on_own_stream, each) for each in pieces]
-
+        if not self.backends:
+            return self.upload(start_on_cpu(job.indices))
         with self.readers.borrow() as reader:
             with record_function("read"):
-                jpegs = reader.read(job, self.on_gpu) if self.dataset.has_jpegs else []
-            taken = [file.sample for file in jpegs]
-            others = on_cpu(np.setdiff1d(job.indices, taken))
-            started = hybrid([file for file in jpegs if file.progressive])
-            baseline = [file for file in jpegs if not file.progressive]
-            if nvjpeg.has_engines(self.device):
-                decoded = self.with_nvjpeg(baseline)
-            else:
-                decoded, started = Decoded.of({}), started + hybrid(baseline)
-            for part, ready in map(Future.result, started):
+                jpegs = reader.read(job)
+            others = start_on_cpu(np.setdiff1d(job.indices, jpegs.rows["index"]))
+            slow = jpegs.rows["progressive"] | (nvjpeg.ENGINES not in self.backends)
+            hybrid = [
+                self.cores.submit(self.on_own_stream, each) for each in jpegs[slow].parts(piece)
+            ]
+            decoded = self.on_gpu(jpegs[~slow], nvjpeg.ENGINES)
+            for part, ready in map(Future.result, hybrid):
                 adopt(part.blocks, ready)
                 decoded += part
+        refused = np.setdiff1d(jpegs.rows["index"], decoded.rows["index"])
+        return decoded + self.upload(others + start_on_cpu(refused))
 
-        others += on_cpu(np.setdiff1d(taken, decoded.rows["index"]))  # what nvJPEG refused
-        return decoded + Decoded.joined(future.result().to(self.device) for future in others)
-
-    def with_nvjpeg(self, files: list[Jpeg]) -> Decoded:
-        cost = PROGRESSIVE_COST if files and files[0].progressive else BASELINE_COST
-        decoded = Decoded.of(nvjpeg.decode(files, self.device), cost)
+    def on_gpu(self, jpegs: Jpegs, backend: int) -> Decoded:
+        decoded = nvjpeg.decode(jpegs, backend, self.device)
+        progressive = np.isin(decoded.rows["index"], jpegs.rows["index"][jpegs.rows["progressive"]])
+        decoded.rows["cost"] = np.where(progressive, PROGRESSIVE_COST, BASELINE_COST)
         return shrink_all(decoded, self.dataset.max_side)
 
-    def on_own_stream(self, files: list[Jpeg]) -> tuple[Decoded, Event | None]:
-        return self.with_nvjpeg(files), mark(self.device)
+    def on_own_stream(self, jpegs: Jpegs) -> tuple[Decoded, Event | None]:
+        return self.on_gpu(jpegs, nvjpeg.HYBRID), mark(self.device)
 
-    def in_process(self, job: Job) -> Decoded:
+    def on_cpu(self, job: Job) -> Decoded:
         with self.readers.borrow() as reader, record_function("decode on the CPU"):
-            decoded = reader.decode(job, self.on_gpu)
+            decoded = reader.decode(job, pin=self.device.type == "cuda")
         decoded.rows["cost"] = OTHER_COST
         return decoded
 
-    @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
+    def upload(self, pieces: list[Future[Decoded]]) -> Decoded:
+        return Decoded.joined(piece.result().to(self.device) for piece in pieces)
