@@ -4,17 +4,24 @@
 """
 
 import os
+import time
+from collections.abc import Callable
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
+import torch
 import torch.multiprocessing as mp
 
 from cookbook import lab, rig
 from train import train_step
 
-VARIANTS = {  # see untuned.py
-    "Files read in threads": "read_in_threads",
-    "Files read by a `DataLoader`": "dataloader",
-    "High-priority streams": "high_priority",
+PER_IMAGE = {"_target_": "cookbook.untuned.tensor_per_image"}
+VARIANTS: dict[str, dict[str, Any]] = {  # see untuned.py
+    "As shipped": {},
+    "One thread and stream": {"streams": 1},
+    "Files read in threads": {"_target_": "cookbook.untuned.read_in_threads"},
+    "A tensor for each image": PER_IMAGE,
 }
 
 
@@ -22,22 +29,46 @@ def race(_process: int, queues: int) -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(queues)
     bench = rig.Rig("model=resnet18", f"batch_size={lab.size(256, 16)}", *rig.photo_keys())
     ceiling = bench.ceiling()
-
-    def measure(name: str, warm_up: int = 1, **keys: Any) -> None:
-        with bench.loader("gpu_decode", **keys) as watch:
-            watch.run(warm_up, train=False)
-            training, alone = rig.speed(watch), rig.speed(watch, train=False)
-        lab.row(name, alone, training, f"{training.mean / ceiling.mean:.0%}")
-
     title = f"{queues} CUDA queues, in images/s. The ceiling is {ceiling}"
     lab.table(title, "", "Alone", "In training", "Of ceiling")
-    measure("As shipped", warm_up=lab.size(200, 1))  # a process's first batches are slower
-    measure("One thread and stream", streams=1)
+    for name, keys in list(VARIANTS.items())[: None if queues == 32 else 1]:
+        with bench.loader("gpu_decode", **keys) as watch:
+            training, alone = rig.speed(watch, 16), rig.speed(watch, 16, train=False)
+        lab.row(name, alone, training, f"{training.mean / ceiling.mean:.0%}")
     if queues == 32:
-        for name, variant in VARIANTS.items():
-            measure(name, _target_=f"cookbook.untuned.{variant}")
-        bench.step = train_step
-        measure(f"No CUDA graph (its own ceiling: {bench.ceiling()})")
+        profile_the_host(bench)
+
+
+def profile_the_host(bench: rig.Rig) -> None:
+    """An eager step's backward pass is queued by C++, without the GIL. The rest needs it."""
+    steps: list[float] = []
+    backward: list[float] = []
+
+    def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = function(*args)
+            times.append(1000 * (time.perf_counter() - began))
+            return result
+
+        return call
+
+    def from_an_empty_queue(*args: Any) -> Any:  # a full one would make the host wait
+        torch.cuda.current_stream().synchronize()
+        return timed(train_step, steps)(*args)
+
+    bench.step = train_step
+    ceiling = bench.ceiling()
+    title = f"No CUDA graph: the host's ms to queue a step. The ceiling is {ceiling}"
+    lab.table(title, "Beside it", "Backward", "The rest", "Of ceiling")
+    for name, keys in ("Nothing", None), ("`gpu_decode`", {}), ("A tensor each", PER_IMAGE):
+        with bench.no_loader() if keys is None else bench.loader("gpu_decode", **keys) as watch:
+            share = rig.speed(watch, 16).mean / ceiling.mean
+            watch.train_step, steps[:], backward[:] = from_an_empty_queue, [], []
+            with patch.object(torch.Tensor, "backward", timed(torch.Tensor.backward, backward)):
+                watch.run(lab.size(40, 2))
+        rest = median(steps) - median(backward)
+        lab.row(name, f"{median(backward):.1f}", f"{rest:.1f}", f"{share:.0%}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +67,13 @@ class Rig:
         with self.learner.rehearsal() as spare:
             yield Stopwatch(self.learner, self.step, spare, iter(batches))
 
+    def no_loader(self) -> AbstractContextManager[Stopwatch]:
+        """One batch, which is on the device already."""
+        return stopwatch(self.learner, self.step, self.dataset)
+
     def ceiling(self) -> lab.Speed:
         """The speed with no loading at all."""
-        with stopwatch(self.learner, self.step, self.dataset) as watch:
+        with self.no_loader() as watch:
             return speed(watch, 8)
 
 

@@ -1,6 +1,6 @@
 """`gpu_decode`, each time with one thing changed. bench.py can race them:
 
-python bench.py 'loaders=[gpu_decode,{name:gpu_decode,_target_:cookbook.untuned.high_priority}]'
+python bench.py 'loaders=[gpu_decode,{name:gpu_decode,_target_:cookbook.untuned.read_in_threads}]'
 """
 
 import threading
@@ -13,9 +13,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
+from torchcodec.decoders import decode_jpeg
 
-from feedline.data import background, readers
-from feedline.data.batch import Batch
+from feedline.data import background, nvjpeg, readers
+from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded
 from feedline.data.encoded import Jpegs
@@ -29,16 +30,35 @@ NO_BLOCK = torch.empty(
 )  # with no room in it, every file comes back in an array
 
 
-no_warm_up = gpu_decode.load  # an earlier release had a warm-up, and this name to race it by
+# Earlier releases offered these two as variants. Both are now what gpu_decode does.
+no_warm_up = high_priority = gpu_decode.load
 
 
 @cache
-def urgent_stream(device: torch.device, number: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+def plain_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
-def high_priority(*args: Any, **options: Any) -> Iterator[Batch]:
-    with patch.object(background, "side_stream", urgent_stream):
+def normal_priority(*args: Any, **options: Any) -> Iterator[Batch]:
+    with patch.object(background, "side_stream", plain_stream):
+        yield from gpu_decode.load(*args, **options)
+
+
+def tensor_per_image(*args: Any, **options: Any) -> Iterator[Batch]:
+    """Decodes through torchcodec's own function, which takes and gives a list of tensors."""
+    turns = threading.Semaphore(2)  # as many decoders as gpu_decode has
+
+    def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
+        if not len(files.rows):
+            return Decoded.of({})
+        places = files.rows[["start", "length"]].tolist()
+        contents = [files.content[start : start + length] for start, length in places]
+        with turns:
+            images = decode_jpeg(contents, device=device)
+        samples = map(Sample, images, files.rows["target"])
+        return Decoded.of(dict(zip(files.rows["index"].tolist(), samples)))
+
+    with patch.object(nvjpeg, "decode", decode):
         yield from gpu_decode.load(*args, **options)
 
 

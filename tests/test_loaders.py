@@ -58,7 +58,9 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
     assert_matches_reference(photos, jobs, batches)
 
 
-@pytest.mark.parametrize("name", ["no_warm_up", "read_in_threads", "high_priority", "dataloader"])
+@pytest.mark.parametrize(
+    "name", ["tensor_per_image", "read_in_threads", "normal_priority", "dataloader"]
+)
 def test_variants_of_gpu_decode_give_the_reference_batches(
     name, device, tiny, photos, nvjpeg_calls
 ):

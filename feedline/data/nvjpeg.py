@@ -58,7 +58,7 @@ class Decoder:
         call("SetDeviceMemoryPadding", c_size_t(PADDING), self.handle)
         call("SetPinnedMemoryPadding", c_size_t(PADDING), self.handle)
         call("JpegStateCreate", self.handle, byref(self.state))
-        if backend == ENGINES and USUAL_SIDE:
+        if backend == ENGINES:
             largest = 256, USUAL_SIDE, USUAL_SIDE, FULL_CHROMA, INTERLEAVED_RGB
             call("DecodeBatchedPreAllocate", self.handle, self.state, *largest)
 

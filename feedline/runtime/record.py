@@ -29,7 +29,7 @@ class Record:
         self.images += images
         self.seconds += seconds
         self.waited += wait * seconds
-        self.spent = {cause: self.spent.get(cause, 0) + more for cause, more in spent.items()}
+        self.spent = shortfall.total([self.spent, spent])
 
 
 def write_summary(cfg: DictConfig, classes: list[str], step: int, record: Record) -> None:

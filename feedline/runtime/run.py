@@ -19,7 +19,7 @@ from feedline.errors import UserError
 from feedline.notes import log
 from feedline.runtime import checkpoint, resume, setup, shortfall, signals, timing
 from feedline.runtime.clock import Clock
-from feedline.runtime.config import has_cache, plain
+from feedline.runtime.config import plain
 from feedline.runtime.folder import write_config
 from feedline.runtime.journal import Journal
 from feedline.runtime.learner import Learner, Step
@@ -46,7 +46,7 @@ class Run:
         self.losses: list[Tensor] = []  # on the device, since the last log
         self.skipped: set[str] = set()  # by this rank
         self.is_best = False
-        self.latest: dict[str, float] = {}  # the seconds of the last steps logged, by cause
+        self.spent: list[dict[str, float]] = []  # seconds by cause, for each line logged
         self.waited = np.zeros(world.size())  # for data, by rank
         self.journal: Journal | None = None
         self.trace: Trace | None = None
@@ -116,11 +116,11 @@ class Run:
 
         seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
         images = steps * self.plan.batch_size
-        self.latest = shortfall.split(ranks, self.plan.batch_size / self.ceiling)
+        self.spent.append(shortfall.split(ranks, self.plan.batch_size / self.ceiling))
         self.waited += [sum(rank.waits) for rank in ranks]
-        self.record.add(images, seconds, wait, self.latest)
+        self.record.add(images, seconds, wait, self.spent[-1])
 
-        speed, shares = images / seconds, shortfall.shares(self.latest)
+        speed, shares = images / seconds, shortfall.shares(self.spent[-1])
         timings = {"images_per_s": speed, "data_wait": wait, **shares}
         self.write("train", {"loss": loss, "lr": self.learner.schedule(self.step), **timings})
         figures = f"loss {loss:.3f}, {speed:,.0f} images/s, {shares['of_ceiling']:.0%} of ceiling"
@@ -178,11 +178,11 @@ class Run:
 
     def summarise(self) -> None:
         write_summary(self.cfg, self.dataset.classes, self.step, self.record)
-        if self.latest:
-            log.info(shortfall.in_words(self.record.spent))
-            # Filling a cache is slow, and no advice changes that.
-            spent = self.latest if has_cache(self.cfg.loader) else self.record.spent
+        if self.spent:
+            # Warming up and filling a cache are slow, and no advice changes that.
+            later = shortfall.total(self.spent[len(self.spent) // 2 :])
+            log.info(shortfall.in_words(self.record.spent, later))
             on_gpu, graphed = self.learner.device.type == "cuda", self.learner.graphed
-            latest_rank = int(self.waited.argmax())
-            for line in shortfall.advice(spent, self.cfg.loader.name, on_gpu, graphed, latest_rank):
+            late_rank = int(self.waited.argmax())
+            for line in shortfall.advice(later, self.cfg.loader.name, on_gpu, graphed, late_rank):
                 log.info(line)

@@ -36,22 +36,26 @@ def split(ranks: list[Times], ceiling_step: float) -> dict[str, float]:
 
 def shares(seconds: Mapping[str, float]) -> dict[str, float]:
     """As fractions that add up to 1, under the names that the run folder uses."""
-    total = sum(seconds.values())
-    lost = {f"lost_to_{cause}": seconds[cause] / total for cause in CAUSES}
-    return {"of_ceiling": seconds["ceiling"] / total} | lost
+    whole = sum(seconds.values())
+    lost = {f"lost_to_{cause}": seconds[cause] / whole for cause in CAUSES}
+    return {"of_ceiling": seconds["ceiling"] / whole} | lost
 
 
-def in_words(seconds: Mapping[str, float]) -> str:
-    total = sum(seconds.values())
-    lost = [f"{seconds[cause] / total:.0%} to {words}" for cause, words in CAUSES.items()]
+def total(stretches: list[dict[str, float]]) -> dict[str, float]:
+    return {cause: sum(each.get(cause, 0) for each in stretches) for cause in ("ceiling", *CAUSES)}
+
+
+def in_words(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
+    parts = shares(later)
+    lost = [f"{parts[f'lost_to_{cause}']:.0%} to {words}" for cause, words in CAUSES.items()]
     return (
-        f"Training ran at {seconds['ceiling'] / total:.0%} of its ceiling, the speed with no "
-        f"loading. It lost {lost[0]}, {lost[1]} and {lost[2]}."
+        f"Training ran at {shares(whole)['of_ceiling']:.0%} of its ceiling. The second half ran at "
+        f"{parts['of_ceiling']:.0%}, and lost {lost[0]}, {lost[1]} and {lost[2]}."
     )
 
 
 def advice(
-    seconds: Mapping[str, float], loader: str, on_gpu: bool, graphed: bool, latest_rank: int
+    seconds: Mapping[str, float], loader: str, on_gpu: bool, graphed: bool, late_rank: int
 ) -> list[str]:
     """A line for each cause that explains much of a large shortfall."""
     lost = sum(seconds[cause] for cause in CAUSES)
@@ -71,7 +75,7 @@ def advice(
     lines = {
         "data": f"The {'GPU' if on_gpu else 'model'} waited for data. Try {faster}.",
         "host": host,
-        "ranks": f"The ranks waited for each other, and most for rank {latest_rank}, whose batches "
+        "ranks": f"The ranks waited for each other, and most for rank {late_rank}, whose batches "
         "came late. Check that it has as many free cores, and as fast a disk, as the others.",
     }
     return [lines[cause] for cause in CAUSES if seconds[cause] >= lost / 3]
