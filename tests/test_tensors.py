@@ -49,7 +49,8 @@ def test_float_images_and_targets_arrive_unchanged(loader, device, capsys):
             for key, got in ("images", batch.images), ("targets", batch.targets):
                 expected = torch.stack([saved[job.split][index][key] for index in job.indices])
                 assert torch.equal(got.cpu(), expected)
-    assert loader != "gpu_decode" or "no baseline JPEG" in capsys.readouterr().out
+    said = "no JPEGs, so the CPU decodes" in capsys.readouterr().out
+    assert said or (loader, device) != ("gpu_decode", "cuda")
 
 
 @pytest.mark.parametrize("loader", LOADERS)

@@ -26,6 +26,7 @@ from feedline.data.admission import Admission
 from feedline.data.dataset import Dataset
 from feedline.data.decoded import Decoded, row_type
 from feedline.data.plan import Job
+from feedline.data.transfer import wait_for_stream
 from feedline.errors import UserError
 
 GB = 10**9
@@ -123,7 +124,7 @@ def write(decoded: Decoded, place: Tensor) -> np.ndarray:
         return decoded.packed_into(place).rows
     packed = decoded.packed_into(place if place.is_cuda else decoded.new_block())
     arrived = packed.blocks[0].to(place.device, non_blocking=True)  # in pinned memory, if it moves
-    torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
+    wait_for_stream(packed.blocks[0].device)
     if not place.is_cuda:
         place.copy_(arrived)
     return packed.rows

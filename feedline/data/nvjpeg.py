@@ -22,6 +22,7 @@ from torch.profiler import record_function
 from feedline.data.decode import upright
 from feedline.data.decoded import Decoded
 from feedline.data.encoded import Jpegs
+from feedline.data.transfer import wait_for_stream
 
 HYBRID, ENGINES = 1, 3  # from nvjpeg.h: two backends,
 INTERLEAVED_RGB, FULL_CHROMA = 5, 0  # an output format and a subsampling,
@@ -71,12 +72,12 @@ class Decoder:
         outputs = np.zeros((len(files.rows), 8), np.int64)  # four planes' addresses, then pitches
         outputs[:, 0], outputs[:, 4] = decoded.addresses(), decoded.rows["strides"][:, 1]
         arrays = [c_void_p(array.ctypes.data) for array in (starts, lengths, outputs)]
-        stream = torch.cuda.current_stream()
+        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
         call("DecodeBatchedInitialize", self.handle, self.state, len(outputs), 1, INTERLEAVED_RGB)
         try:
-            call("DecodeBatched", self.handle, self.state, *arrays, c_void_p(stream.cuda_stream))
+            call("DecodeBatched", self.handle, self.state, *arrays, stream)
         finally:
-            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+            wait_for_stream(decoded.blocks[0].device)
 
 
 @cache
@@ -112,6 +113,9 @@ def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
     if not len(files.rows):
         return Decoded.of({})
     decoded = files.room_on(device)
+    # The engines write at once, whatever is still queued on the stream, and that may be the crop
+    # of the batch that had this memory before. See github.com/meta-pytorch/torchcodec/pull/1634.
+    wait_for_stream(device)
     try:
         with borrow(device, backend) as decoder, record_function("decode"):
             decoder.decode(files, decoded)

@@ -1,4 +1,4 @@
-"""A copy to the device that does not make the host wait."""
+"""A copy to the device that does not make the host wait, and a way to wait when it must."""
 
 import torch
 from torch import Tensor
@@ -10,3 +10,9 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """Sleep until the current stream has done its work. `Stream.synchronize` would spin a core."""
+    if device.type == "cuda":
+        torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
