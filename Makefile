@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+QUICK := plan loaders training augment layout docs
 
-.PHONY: train bench cookbook test test-gpu test-kills lint
+.PHONY: train bench cookbook test test-quick test-gpu test-kills lint
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
@@ -16,6 +17,9 @@ cookbook: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-quick: $(READY)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(QUICK:%=tests/test_%.py) $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"

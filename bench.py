@@ -14,22 +14,22 @@ from omegaconf import DictConfig
 from feedline import machine, world
 from feedline.benchmark import report
 from feedline.benchmark.race import Race, entrants
-from feedline.errors import UserError
-from feedline.notes import log
-from feedline.runtime import config, folder, setup
-from feedline.runtime.launch import launch
-from train import train_step
+from feedline.launch.launcher import launch
+from feedline.logs import log
+from feedline.run import folder
+from feedline.training.inputs import make_dataset, make_plan
+from feedline.training.setup import make_learner, prepare_step
+from train import ddp_setup, train_step, wrap
 
 
 def bench(cfg: DictConfig, device: torch.device) -> None:
     """What each rank runs."""
-    for key, least in {"steps": 1, "repeats": 1, "warmup_steps": 1, "alone_steps": 0}.items():
-        config.check_number(key, cfg[key], int, least)
-    if cfg.mode != "train":
-        raise UserError(f"bench.py times training. For mode={cfg.mode}, use train.py.")
     loaders = entrants(cfg)
-    dataset, plan, learner = setup.assemble(cfg, device)
-    take_step = setup.prepare_step(learner, train_step)
+    dataset = make_dataset(cfg)
+    plan = make_plan(cfg, dataset, world.rank(), world.size())
+    learner = make_learner(cfg, dataset, plan, device)
+    learner.model = wrap(learner.model, cfg)
+    take_step = prepare_step(learner, train_step)
     title = (
         f"{cfg.model.get('name', 'small')}{', compiled' * cfg.compile}"
         f"{', CUDA graph' * learner.graphed}, batch "
@@ -43,7 +43,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         if world.rank() == 0:
             report.save(results, run_dir)
 
-    with folder.claim_for_results(cfg) as run_dir:
+    with folder.claim_for_results(folder.as_used(cfg, dataset, cfg.loader)) as run_dir:
         race = Race(cfg, dataset, plan, learner, take_step)
         ceilings = race.ceiling()
         for name, loader in loaders.items():
@@ -58,7 +58,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
 
 
 def main() -> None:
-    launch(bench, "bench")
+    launch(bench, ddp_setup, "bench")
 
 
 if __name__ == "__main__":

@@ -17,15 +17,15 @@ from feedline import world
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
 from feedline.data.sources.index import Files
-from feedline.data.sources.once import create_once, is_filled
 from feedline.errors import UserError
-from feedline.notes import log
-from feedline.runtime import config, folder, inputs
-from feedline.runtime.launch import launch
+from feedline.files import create_once, is_filled, writing
+from feedline.launch.launcher import launch
+from feedline.logs import log
+from feedline.training import inputs
+from train import ddp_setup
 
 
 def pack(cfg: DictConfig, _device: torch.device) -> None:
-    config.check_number("shard_mb", cfg.shard_mb, float, 0.001)
     out, sources = Path(cfg.out), inputs.make_sources(cfg)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
@@ -37,7 +37,7 @@ def pack(cfg: DictConfig, _device: torch.device) -> None:
             count = write_shards(source, partial / split, cfg.shard_mb * 1e6)
             log.info(f"{split}: {len(source):,} samples in {count} shard(s).")
 
-    with folder.writing(out):
+    with writing(out):
         world.from_rank_zero(lambda: create_once(out, fill))
     log.info(f"Train on them with: data=shards data.root={out}")
 
@@ -71,7 +71,7 @@ def add_sample(tar: tarfile.TarFile, source: Files, index: int) -> None:
 
 
 def main() -> None:
-    launch(pack, "pack")
+    launch(pack, ddp_setup, "pack")
 
 
 if __name__ == "__main__":

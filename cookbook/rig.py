@@ -12,12 +12,18 @@ from omegaconf import OmegaConf
 
 from cookbook import lab
 from feedline import machine
+from feedline.config.command_line import compose
+from feedline.config.nodes import has_cache, loader_named
+from feedline.config.resolve import resolve
 from feedline.data.batch import Batch
 from feedline.data.workers import PREFETCH
-from feedline.notes import log
-from feedline.runtime import config, process, setup
-from feedline.runtime.timing import Stopwatch, stopwatch
-from train import train_step
+from feedline.launch.rank import prepare
+from feedline.logs import log
+from feedline.speed.timing import Stopwatch, stopwatch
+from feedline.training.inputs import make_dataset, make_plan, workers_of
+from feedline.training.rehearsal import rehearsal
+from feedline.training.setup import make_learner, prepare_step
+from train import train_step, wrap
 
 SECONDS = lab.size(0.6, 0)  # that a repeat lasts, at least
 
@@ -43,20 +49,23 @@ def write_examples(
 class Rig:
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
-        self.cfg = config.compose(*keys)
-        device = process.prepare(self.cfg)
+        self.cfg = cfg = resolve(compose(*keys))
+        device = prepare(cfg)
         log.disabled = True  # its notes would fall between a table's rows
-        self.dataset, self.plan, self.learner = setup.assemble(self.cfg, device)
-        self.step = setup.prepare_step(self.learner, train_step)
+        self.dataset = make_dataset(cfg)
+        self.plan = make_plan(cfg, self.dataset, rank=0, world_size=1)
+        self.learner = make_learner(cfg, self.dataset, self.plan, device)
+        self.learner.model = wrap(self.learner.model, cfg)
+        self.step = prepare_step(self.learner, train_step)
 
     @contextmanager
     def loader(self, name: str, **keys: Any) -> Iterator[Stopwatch]:
         """One of Feedline's loaders, running, with any cache filled and its queue emptied."""
-        loader = config.loader_named(OmegaConf.create({"name": name, **keys}), self.cfg)
-        loader.workers = lab.size(setup.workers_of(loader), 1)
+        loader = loader_named(OmegaConf.create({"name": name, **keys}), self.cfg)
+        loader.workers = lab.size(workers_of(loader), 1)
         jobs = self.plan.train_jobs(0, sys.maxsize)
         with stopwatch(self.learner, self.step, self.dataset, loader, jobs) as watch:
-            filling = self.plan.steps_per_epoch if config.has_cache(loader) else 0
+            filling = self.plan.steps_per_epoch if has_cache(loader) else 0
             watch.run(filling + PREFETCH * loader.workers + 2, train=False)
             yield watch
         machine.release_memory()
@@ -64,7 +73,7 @@ class Rig:
     @contextmanager
     def fed_by(self, batches: Iterable[Batch]) -> Iterator[Stopwatch]:
         """Any other endless supply of batches."""
-        with self.learner.rehearsal() as spare:
+        with rehearsal(self.learner) as spare:
             yield Stopwatch(self.learner, self.step, spare, iter(batches))
 
     def no_loader(self) -> AbstractContextManager[Stopwatch]:

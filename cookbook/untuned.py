@@ -15,11 +15,12 @@ import torch
 from torch.utils.data import DataLoader
 from torchcodec.decoders import decode_jpeg
 
-from feedline.data import background, nvjpeg, readers
+from feedline.data import background, readers
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
-from feedline.data.decoded import Decoded
-from feedline.data.encoded import Jpegs
+from feedline.data.images import nvjpeg
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.encoded import Jpegs
 from feedline.data.loaders import gpu_decode
 from feedline.data.plan import Job
 from feedline.data.readers import read_jpegs

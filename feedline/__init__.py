@@ -1,7 +1,23 @@
 """Feedline: one training loop, any loader, the same batches."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feedline import compat
+
+if TYPE_CHECKING:
+    from feedline.data.loader import Loader as Loader
 
 PACKAGE = Path(__file__).resolve().parent
 # Where train.py and conf/ are: beside the package in a clone, and inside it once installed.
 HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent
+
+compat.install()
+
+
+def __getattr__(name: str) -> Any:
+    """`feedline.Loader` is imported on first use, since PyTorch takes seconds to import."""
+    if name == "Loader":
+        return import_module("feedline.data.loader").Loader
+    raise AttributeError(f"module 'feedline' has no attribute {name!r}")

@@ -1,10 +1,52 @@
-"""How a child process, a rank or a worker, avoids outliving the run."""
+"""Child processes, ranks and workers alike, that never outlive the program that started them."""
 
+import atexit
 import multiprocessing
+import multiprocessing.util  # registers its own exit hook now, so that ours runs before it
 import os
+import signal
 import sys
 import threading
-from typing import NoReturn
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
+
+# Under any other method, each worker would take seconds to import PyTorch again.
+DEFAULT_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+class Worker(multiprocessing.Process):
+    """A loader's process. It ignores SIGTERM, since a rank needs its workers until it has saved."""
+
+    @staticmethod
+    def _Popen(process: BaseProcess) -> Any:
+        method: Any = multiprocessing.get_context(WORKERS.start_method)
+        return method.Process._Popen(process)
+
+    def terminate(self) -> None:
+        self.kill()
+
+
+class WorkerContext(BaseContext):
+    """A multiprocessing context for `Worker`s, which leaves the program's default one alone."""
+
+    Process = Worker
+    start_method = DEFAULT_START_METHOD
+
+    def get_start_method(self, allow_none: bool = False) -> str:
+        return self.start_method
+
+
+WORKERS = WorkerContext()
+
+
+@atexit.register
+def end_workers() -> None:
+    """multiprocessing is about to send them SIGTERM, and would then wait for ever."""
+    for child in multiprocessing.active_children():
+        if isinstance(child, Worker):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a live DataLoader reports the death
+            child.kill()
 
 
 def exit_with_parent() -> None:

@@ -1,34 +1,51 @@
 """Which rank this process is, and how it talks to the others.
 
-A lone process has no process group and is rank 0 of 1. Everything here travels between CPUs over
-gloo, so none of it waits for a GPU.
+A single, plain process has no process group, and is rank 0 of 1. Everything here travels between
+CPUs over gloo, so none of it waits for a GPU.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+ALONE = ContextVar("alone", default=False)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as rank 0 of 1. feedline.Loader does, to stay out of its caller's process group."""
+    token = ALONE.set(True)
+    try:
+        yield
+    finally:
+        ALONE.reset(token)
+
+
+def in_group() -> bool:
+    return dist.is_initialized() and not ALONE.get()
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if in_group() else 0
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if in_group() else 1
 
 
 def local_rank() -> int:
     """This rank's number among those on its machine."""
-    return int(os.environ["LOCAL_RANK"]) if dist.is_initialized() else 0
+    return int(os.environ["LOCAL_RANK"]) if local_size() > 1 else 0
 
 
 def local_size() -> int:
-    return int(os.environ["LOCAL_WORLD_SIZE"]) if dist.is_initialized() else 1
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group() else 1
 
 
 def gather(value: T) -> list[T]:

@@ -12,8 +12,8 @@ if not torch.cuda.is_available():
 
 from photos import make_folder, make_mixed
 
-from feedline.data import nvjpeg
-from feedline.runtime import timing
+from feedline.data.images import nvjpeg
+from feedline.speed import timing
 
 
 def pytest_runtest_setup(item):

@@ -106,6 +106,7 @@ def hangs_on_rank_zero(dataset, jobs, device, workers, **_):
     """A loader. It hangs after the first epoch's steps."""
     for job in jobs:
         if job.split == "val" and world.rank() == 0:
+            Path("hanging").touch()
             time.sleep(600)
         images, targets, skipped = dataset.make_on_cpu(job)
         yield Batch(images.to(device), targets.to(device), skipped)

@@ -15,7 +15,12 @@ import pytest
 import torch
 
 import train
-from feedline.runtime import auto, config, process, setup
+from feedline.config.command_line import compose
+from feedline.config.resolve import resolve
+from feedline.launch.rank import prepare
+from feedline.speed import auto
+from feedline.training.inputs import make_dataset, make_plan, start_loader
+from feedline.training.setup import make_learner
 
 REPO = Path(__file__).parent.parent
 LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
@@ -31,18 +36,25 @@ def last_wins(arguments):
 
 
 def configure(*arguments):
-    return config.compose(*last_wins(arguments))
+    return resolve(compose(*last_wins(arguments)))
+
+
+def assemble(*arguments):
+    """What train.py begins with, on one rank: the data set, the plan and the learner."""
+    device = prepare(cfg := configure(*arguments))
+    plan = make_plan(cfg, dataset := make_dataset(cfg), 0, 1)
+    learner = make_learner(cfg, dataset, plan, device)
+    learner.model = train.wrap(learner.model, cfg)
+    return dataset, plan, learner
 
 
 @contextmanager
 def loading(*arguments):
     """The data set, the jobs of a whole run, and the loader's batches for them."""
-    cfg = configure(*arguments)
-    device = process.prepare(cfg)
-    dataset, plan, learner = setup.assemble(cfg, device)
-    cfg.loader = auto.choose(cfg.loader, dataset, plan, learner, train.train_step)
-    jobs = list(plan.jobs(0, cfg.epochs * plan.steps_per_epoch))
-    with setup.start_loader(cfg.loader, dataset, iter(jobs), learner) as batches:
+    dataset, plan, learner = assemble(*arguments)
+    loader = auto.choose(learner.cfg.loader, dataset, plan, learner, train.train_step)
+    jobs = list(plan.jobs(0, learner.cfg.epochs * plan.steps_per_epoch))
+    with start_loader(loader, dataset, iter(jobs), learner) as batches:
         yield dataset, jobs, batches
 
 

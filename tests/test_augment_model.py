@@ -75,7 +75,7 @@ def test_it_can_be_added_to_images_that_are_not_cropped(tiny):
         ("augment.model._target_=probes.flattens", "must return one tensor"),
         ("augment.model._target_=probes.nothing", "probes.nothing"),
         ("augment.model.draws=3", "augment.model.draws=3"),
-        ("augment.model.draws=-1", "at least 0"),
+        ("augment.model.draws=-1", "greater than or equal to 0"),
         ("augment.model.weights=absent.pt", "absent.pt is not a file"),
         ("augment.model.weights=other.pt", "other.pt is not a state dict of probes.to_features"),
     ],

@@ -13,7 +13,7 @@ from running import LOADERS, assert_same_weights, command, loading, refusal, run
 
 import bench
 from feedline.benchmark import usage
-from feedline.runtime import clock, timing
+from feedline.speed import clock, timing
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
 BROKEN = "{name:naive,_target_:probes.fails_on_last_rank}"

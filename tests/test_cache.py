@@ -1,4 +1,3 @@
-import os
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -9,20 +8,25 @@ import torch
 from photos import make_mixed, pillow
 from running import (
     COUNTING,
+    alive,
     all_batches,
     assert_same_batches,
     assert_same_weights,
     command,
+    curve,
+    family,
     loading,
     reads,
     refusal,
     run,
+    started,
+    wait_until,
 )
 
 from feedline import machine
 from feedline.data import cache
 from feedline.data.batch import Sample
-from feedline.data.decoded import Decoded
+from feedline.data.images.decoded import Decoded
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 2])
@@ -33,7 +37,7 @@ def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photo
     room = share * sum(sizes.values())
     budget = f"loader.budget_gb={room / 1e9:.9f}"
     with loading(*arguments, f"loader={loader}", budget, COUNTING) as (dataset, _, batches):
-        assert dataset.decoded_bytes and dataset.has_jpegs and reads()  # those of the survey
+        assert dataset.decoded_bytes and dataset.survey.has_jpegs and reads()  # those of the survey
         batches = list(batches)
     counts = Counter(reads())
     assert (min(counts.values()), max(counts.values())) == {0: (6, 6), 0.5: (1, 6), 2: (1, 1)}[
@@ -100,7 +104,6 @@ def test_the_ranks_of_a_machine_share_one_cache(tiny, tmp_path, monkeypatch):
     # The ranks start as conda-forge's Python does, without os.memfd_create.
     (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
     monkeypatch.syspath_prepend(tmp_path)
-    before = set(os.listdir("/dev/shm"))
     command(*tiny, "loader=cached", "nproc=2", "epochs=8", COUNTING, "run_dir=two")
     counts = Counter(name for name in reads() if "/train/" in name)
     # Each rank's survey reads up to 48 files, and a rank that runs ahead may repeat a few. With
@@ -109,7 +112,23 @@ def test_the_ranks_of_a_machine_share_one_cache(tiny, tmp_path, monkeypatch):
     survey = sum("/train/" in name for name in surveyed) - 48
     assert counts.total() - 2 * survey < 80
     assert_same_weights("two", run(*tiny, "epochs=8"), 1e-3)
-    assert not [name for name in set(os.listdir("/dev/shm")) - before if "feedline" in name]
+
+
+def test_a_killed_run_leaves_no_cache_behind(tiny):
+    """The ranks map the same nameless files, and so those end with the last process."""
+
+    def cache_files(member):
+        lines = Path(f"/proc/{member.pid}/maps").read_text().splitlines()
+        return frozenset(tuple(line.split()[4:]) for line in lines if "feedline-cache" in line)
+
+    with started(*tiny, "loader=cached", "nproc=2", "epochs=9999", "run_dir=run") as running:
+        wait_until(lambda: curve("run", "train/loss"))
+        holders = {member: files for member in family(running) if (files := cache_files(member))}
+        running.kill()
+        wait_until(lambda: not any(map(alive, holders)), 20)
+    (files,) = set(holders.values())
+    assert len(holders) >= 2
+    assert {tuple(name) for _, *name in files} == {("/memfd:feedline-cache", "(deleted)")}
 
 
 @pytest.mark.parametrize("version", [1, 2])

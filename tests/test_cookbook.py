@@ -14,7 +14,17 @@ from torch.overrides import TorchFunctionMode
 from cookbook import timeline
 
 SCRIPTS = sorted(path.name for path in (REPO / "cookbook").glob("[0-9]*.py"))
+SPEED = r"[1-9][\d,]* ± [\d,]+"
+LADDER = "naive", "pinned", "prefetch", "gpu_preprocess", "gpu_decode", "cached", "resident"
+ON_A_CPU = {  # these have no figures there
+    "00": "".join(f"loader={name} feeds the training step.*\n" for name in LADDER),
+    "06": "The dict batches feed the training step",
+    "07": "loader=gpu_decode feeds the training step",
+}
 EXPECTED = {
+    "00": "(?s)" + ".*".join(rf"\| `{name}` \| {SPEED} \|" for name in LADDER),
+    "06": rf"(?s)`on_side_stream` \| {SPEED}.*Cause 2.*(\| {SPEED} ){{4}}\|",
+    "07": rf"(?s)(As shipped (\| {SPEED} ){{2}}\| [1-9]\d*%.*){{2}}A tensor each \| \d",
     "01": r"(\| \d \| \S+ \| \de(\+00|-0[6-9]|-1\d) \|\n){2}",
     "02": r"`examples\[0\]` \| 12,2\d\d,\d\d\d .*\n.*clone\(\)` \| 1\d,\d\d\d ",
     "03": r"(\| .* \| [\d.]+ \| [\d,]+ ± [\d,]+ \|\n){5}",
@@ -29,7 +39,8 @@ def test_an_experiment_runs(script, device, photos):
     keys = "data=folder", f"data.root={photos}", "batch_size=8"
     output = command("--quick", *keys, script=f"cookbook/{script}", env=hidden)
     assert ("Needs a GPU" in output) == (device == "cpu")
-    assert re.search(EXPECTED.get(script[:2], "±|on the CPU too"), output), output
+    expected = EXPECTED | ON_A_CPU if device == "cpu" else EXPECTED
+    assert re.search(expected[script[:2]], output), output
     assert device == "cuda" or "images/s" not in output
 
 

@@ -23,8 +23,8 @@ from running import (
 )
 from test_files import encoded, odd_files, turned
 
-from feedline.data import decode, nvjpeg
 from feedline.data.dataset import Dataset
+from feedline.data.images import decode, nvjpeg
 
 PICTURE = photo(5, 90, 70)
 RGBA = Image.merge("RGBA", [*PICTURE.split(), photo(6, 90, 70).convert("L")])

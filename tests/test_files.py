@@ -24,9 +24,9 @@ from running import (
     summary,
 )
 
-from feedline.data.decode import jpeg_frame
-from feedline.data.jpeg import Frame
-from feedline.runtime import inputs
+from feedline.data.images.decode import jpeg_frame
+from feedline.data.images.jpeg import Frame
+from feedline.training import inputs
 
 
 def encoded(image, kind="JPEG", **options):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from running import assert_same_weights, configure, curve, refusal, run
+from running import assemble, assert_same_weights, curve, refusal, run
 
 import train
-from feedline.runtime import rehearse, setup
+from feedline.training import graph_safety
 
 UNSAFE = {
     "DrawsInPython": "Python's random numbers",
@@ -59,7 +59,6 @@ def test_a_step_whose_python_matters_stays_eager(model, tiny, capsys):
 @pytest.mark.parametrize("model", [*UNSAFE, "SmallNet"])
 def test_a_rehearsal_notices_what_changes_on_the_host(model, tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
-    cfg = configure(*tiny, f"model._target_=probes.{model}")
-    *_, learner = setup.assemble(cfg, torch.device("cpu"))
-    found = rehearse.obstacle(learner, train.train_step, python_may_change=False)
+    *_, learner = assemble(*tiny, f"model._target_=probes.{model}")
+    found = graph_safety.obstacle(learner, train.train_step, python_may_change=False)
     assert UNSAFE[model] in found if model in UNSAFE else found is None

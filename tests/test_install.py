@@ -24,7 +24,7 @@ def build_wheel(into):
     """From a repository of the working tree, so that uncommitted changes count."""
     source = into / "source"
     clutter = shutil.ignore_patterns(".*", "runs", "datasets", "__pycache__")
-    shutil.copytree(REPO, source, ignore=clutter)
+    shutil.copytree(REPO, source, symlinks=True, ignore=clutter)
     git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for words in "init", "add .", "commit --no-gpg-sign --message=test":
         call(*git, *words.split())

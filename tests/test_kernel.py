@@ -8,10 +8,11 @@ from PIL import Image
 from torchvision.transforms.functional import pil_to_tensor
 
 pytest.importorskip("triton")
-from feedline.data import crops, plan, resize
+from feedline.data import plan
 from feedline.data.batch import Sample
-from feedline.data.decoded import Decoded
-from feedline.data.kernel import fused_crop
+from feedline.data.images import crops, resize
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.kernel import fused_crop
 
 
 @pytest.fixture(autouse=True)

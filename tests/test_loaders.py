@@ -25,8 +25,10 @@ from running import (
 )
 from torchvision.datasets import ImageFolder
 
-from feedline.data import crops, plan, readers
+from feedline.data import plan, readers
 from feedline.data.dataset import Dataset
+from feedline.data.images import crops
+from feedline.data.loaders import device_collate
 from feedline.errors import UserError
 
 
@@ -191,7 +193,7 @@ def test_too_little_shared_memory_is_reported_at_the_start(tiny, monkeypatch):
     assert summary(run(*arguments, "loader=gpu_decode"))["steps"] == 1
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
 def test_256_open_files_are_enough(loader, tiny, tmp_path):
     root = make_folder(tmp_path / "many", train=300, val=3)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -204,3 +206,15 @@ def test_256_open_files_are_enough(loader, tiny, tmp_path):
             assert "ulimit -n" in refusal(*tiny, "loader.workers=64")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_device_collate_gets_a_list_of_samples_in_the_ranks_own_process(device, tiny, monkeypatch):
+    calls, collate = [], device_collate.collate_on
+
+    def noting(device, samples):
+        calls.append([sample.image.shape for sample in samples] if type(samples) is list else None)
+        return collate(device, samples)
+
+    monkeypatch.setattr(device_collate, "collate_on", noting)
+    all_batches(*tiny, "loader=device_collate", "loader.workers=2", f"device={device}", "epochs=1")
+    assert calls == [[(3, 16, 16)] * count for count in (12, 12, 12, 12, 5)]

@@ -3,6 +3,7 @@
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def test_a_killed_rank_ends_the_other(stuck, device, keys):
     """If `stuck`, the other is waiting where no library will wake it."""
     loader = ["loader._target_=probes.hangs_on_rank_zero"] * stuck
     with two_machines(*keys, *loader, f"device={device}", "epochs=9999", "run_dir=run") as agents:
-        wait_until(lambda: len(curve("run", "train/loss")) >= 3)  # the first epoch
+        wait_until(lambda: Path("hanging").exists() if stuck else curve("run", "train/loss"))
         survivors, (_, victim, *_) = map(family, agents)
         kill([victim])
         wait_until(lambda: not any(map(alive, survivors[1:])), 15)

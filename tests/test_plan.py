@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.transforms import RandomResizedCrop as Reference
 
-from feedline.data import crops
+from feedline.data.images import crops
 from feedline.data.plan import Plan, uniform
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)

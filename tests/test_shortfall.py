@@ -6,8 +6,8 @@ import pytest
 import torch
 from running import command, curve, run, summary
 
-from feedline.runtime import clock, shortfall
-from feedline.runtime.clock import Times
+from feedline.speed import clock, shortfall
+from feedline.speed.clock import Times
 
 SLOW = "model._target_=probes.Slow"  # 0.1 s a step
 SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"

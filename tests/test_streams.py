@@ -4,9 +4,9 @@ import pytest
 import torch
 from running import EVERY_AUGMENT, LOADERS, loading, run, summary
 
-from feedline.data import resize
 from feedline.data.background import side_stream
-from feedline.runtime.run import Run
+from feedline.data.images import resize
+from feedline.run.tracker import Run
 
 pytestmark = pytest.mark.gpu
 STALL = 20_000_000  # GPU cycles: about 10 ms

@@ -3,21 +3,25 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
-from photos import MEAN, STD, pillow, validation_crop
+from photos import MEAN, STD, make_folder, pillow, validation_crop
 from running import REPO, assert_same_weights, curve, loading, refusal, run, summary, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim import lr_scheduler
 from torchvision.datasets import ImageFolder
 
+import train
 from feedline.models.small import SmallNet
-from feedline.runtime.schedule import Schedule
+from feedline.training.schedule import Schedule
+from feedline.training.scores import Scores
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_fills_its_folder(device):
     (folder,) = run(f"device={device}", run_dir=None).iterdir()
     result = summary(folder)
@@ -76,17 +80,21 @@ def test_accumulation_gives_the_same_weights(tiny):
     assert_same_weights(run(*tiny), run(*tiny, "accumulate=3", run_dir="split"), 1e-5)
 
 
-def test_validation_equals_a_plain_one_and_eval_repeats_it(tiny, photos):
-    folder = run(*tiny, "model.width=8", "batch_size=4", "max_steps=3", "label_smoothing=0.2")
-    model = SmallNet(3, 3, width=8)
+def test_validation_equals_a_plain_one_and_eval_repeats_it(tiny):
+    photos = make_folder(Path("ten"), 20, 21, classes="abcdefghij")
+    keys = "model.width=8", "batch_size=4", "max_steps=3", "label_smoothing=0.2"
+    folder = run(*tiny, *keys, "data.root=ten")
+    model = SmallNet(3, 10, width=8)
     model.load_state_dict(weights(folder))
     paths, labels = zip(*ImageFolder(photos / "val").samples)
     outputs = model((torch.stack([validation_crop(pillow(p), 16) for p in paths]) - MEAN) / STD)
+    ahead = (outputs > outputs[range(21), labels][:, None]).sum(dim=1)  # of the right class
+    assert (ahead == 4).any() and (ahead == 5).any()
     expected = {
-        "top1": 100 * (outputs.argmax(1) == torch.tensor(labels)).float().mean().item(),
-        "top5": 100,
+        "top1": 100 * (ahead < 1).float().mean().item(),
+        "top5": 100 * (ahead < 5).float().mean().item(),
         "loss": F.cross_entropy(outputs, torch.tensor(labels)).item(),
-        "count": 5,
+        "count": 21,
     }
     assert summary(folder)["val"] == pytest.approx(expected, abs=5e-3)
     arguments = "data=folder", f"data.root={photos}", "device=cpu", "weights=run/last.pt"
@@ -126,9 +134,9 @@ def test_mixed_precision_follows_float32(precision, device, tiny):
     [
         ("batch_size=64", "48 training samples, fewer than one batch of 64"),
         ("accumulate=5", "multiple of 5"),
-        ("epochs=many", "epochs=many: it must be a whole number"),
+        ("epochs=many", "epochs=many: it must be a valid integer"),
         ("loader.workers=-1", "loader.workers=-1"),
-        ("precision=half", "not one of: auto, bf16"),
+        ("precision=half", "it must be 'auto', 'bf16'"),
         ("data.root=/nowhere/Bücher(1)", "/nowhere/Bücher(1) is not a folder"),
         ("data.root=~/nowhere", os.path.expanduser("~/nowhere")),
         ("model=timm", "model.name is not set"),
@@ -156,7 +164,7 @@ def test_a_mistyped_key_is_an_error_and_help_works(capsys):
 def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(tiny, capsys):
     run(*tiny)
     piped = capsys.readouterr().out
-    assert "\r" not in piped and piped.count("images/s") == 8
+    assert "\r" not in piped and piped.count("images/s, ") == 8
 
     screen, terminal = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=terminal, check=True)
@@ -173,3 +181,11 @@ def test_a_target_that_cannot_be_imported_names_the_cause(tiny, tmp_path, monkey
     (tmp_path / "my_nets" / "net.py").write_text("import absent_library")
     monkeypatch.syspath_prepend(tmp_path)
     assert "absent_library" in refusal(*tiny, "model._target_=my_nets.net.Net")
+
+
+def test_a_loop_that_takes_its_batches_out_of_turn_is_stopped(tiny, monkeypatch):
+    monkeypatch.setattr(
+        train, "validate", lambda *_: Scores({"loss": torch.ones(()), "top1": torch.ones(())}, 1)
+    )
+    with pytest.raises(SystemExit, match="in turn"):
+        run(*tiny)

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.augment.boxes import inside
 from feedline.data.batch import Batch
-from feedline.data.crops import ATTEMPTS, random_sizes
+from feedline.data.images.crops import ATTEMPTS, random_sizes
 
 SCALE, RATIO = (0.02, 0.33), (0.3, 3.3)  # a box's share of the area, and its height over its width
 

@@ -11,13 +11,16 @@ from omegaconf import DictConfig
 
 from feedline import machine, world
 from feedline.benchmark import usage
+from feedline.config.nodes import has_cache, loader_named, loader_names
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Plan
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
-from feedline.runtime import auto, config, setup
-from feedline.runtime.learner import Learner, Step
-from feedline.runtime.timing import stopwatch
+from feedline.speed import auto
+from feedline.speed.timing import stopwatch
+from feedline.training.inputs import workers_of
+from feedline.training.learner import Learner, Step
+from feedline.training.rehearsal import warm_up
 
 RIVALS = {"imagefolder": "imagefolder", "timm": "timm_prefetcher", "dali": "dali"}
 
@@ -25,14 +28,14 @@ RIVALS = {"imagefolder": "imagefolder", "timm": "timm_prefetcher", "dali": "dali
 def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
     """The loaders to race, by the name of their row."""
     has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
-    everything = [name for name in RIVALS if name != "dali" or has_dali] + config.loader_names()
+    everything = [name for name in RIVALS if name != "dali" or has_dali] + loader_names()
     known = {
         name: {"_target_": f"feedline.benchmark.rivals.{function}", "workers": None}
         for name, function in RIVALS.items()
     }
     loaders = {}
     for entry in [cfg.loaders] if isinstance(cfg.loaders, str) else cfg.loaders or everything:
-        loader = config.loader_named(entry, cfg, known)
+        loader = loader_named(entry, cfg, known)
         keys = [] if isinstance(entry, str) else [key for key in entry if key != "name"]
         if loader.workers is None:
             loader.workers = cfg.loader.workers
@@ -67,15 +70,15 @@ class Race:
     def measure(self, loader: DictConfig) -> dict[str, Any]:
         cfg, jobs = self.cfg, self.plan.train_jobs(0, sys.maxsize)
         machine.release_memory()  # of the row before
-        setup.warm_up(self.learner, self.train_step)  # the model takes its own back
-        row: dict[str, Any] = {"workers": setup.workers_of(loader)}
+        warm_up(self.learner, self.train_step)  # the model takes its own back
+        row: dict[str, Any] = {"workers": workers_of(loader)}
         queued = PREFETCH * row["workers"] + 2  # the most batches that a loader holds ready
         with (
             usage.watching_host_memory() as host_gb,
             stopwatch(self.learner, self.train_step, self.dataset, loader, jobs) as watch,
         ):
             row["first_batch_s"] = cfg.batch_size / watch.run(1, train=False)[0]
-            if config.has_cache(loader):
+            if has_cache(loader):
                 row["first_epoch_images_per_s"] = watch.run(self.plan.steps_per_epoch)[0]
             watch.run(queued, train=False)  # what piled up at the start would flatter a repeat
             watch.run(cfg.warmup_steps)

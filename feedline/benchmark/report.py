@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from feedline.runtime.folder import write_atomically
+from feedline.files import write_atomically
 
 COLUMNS = {  # heading: the row's key, and its format
     "images/s": ("images_per_s", ",.0f"),

@@ -16,9 +16,9 @@ from torchvision.datasets import ImageFolder
 
 from feedline import world
 from feedline.data.batch import Batch
-from feedline.data.crops import RandomResizedCrop
 from feedline.data.dataset import Dataset
-from feedline.data.normalise import IMAGENET_MEAN, IMAGENET_STD
+from feedline.data.images.crops import RandomResizedCrop
+from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD
 from feedline.data.plan import Job
 from feedline.data.sources.index import Files
 from feedline.data.workers import check_limits

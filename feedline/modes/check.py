@@ -8,22 +8,22 @@ import torch
 from omegaconf import DictConfig
 
 from feedline import world
+from feedline.config.nodes import updated
 from feedline.data.background import thread_pool
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
 from feedline.errors import UserError
-from feedline.notes import log
-from feedline.runtime import setup
-from feedline.runtime.inputs import make_dataset
+from feedline.logs import log
+from feedline.training.inputs import make_dataset, workers_of
 
 
-def check_data(cfg: DictConfig, device: torch.device) -> None:
-    if "index_dir" in cfg.data:
-        cfg.data.index_dir = None
-    dataset = make_dataset(cfg)
+def run(cfg: DictConfig, device: torch.device) -> None:
+    dataset = make_dataset(
+        updated(cfg, {"data.index_dir": None} if "index_dir" in cfg.data else {})
+    )
     counts: dict[str, Counter[str]] = {}
     faults = []
-    with thread_pool(setup.workers_of(cfg.loader)) as pool:
+    with thread_pool(workers_of(cfg.loader)) as pool:
         for split, source in dataset.sources.items():
             log.info(f"Reading the {len(source):,} samples of {split}.")
             share = Job(split, 0, np.arange(world.rank(), len(source), world.size()))

@@ -10,28 +10,33 @@ from torch import nn
 
 from feedline import world
 from feedline.augment.frozen import Frozen
-from feedline.data.crops import CentreCrop
+from feedline.config.nodes import updated
 from feedline.data.dataset import Dataset
+from feedline.data.images.crops import CentreCrop
 from feedline.errors import UserError, message_of
-from feedline.notes import log
-from feedline.runtime import folder, setup
-from feedline.runtime.learner import Learner
+from feedline.files import write_atomically
+from feedline.logs import log
+from feedline.run import folder
+from feedline.training.inputs import make_dataset, make_plan
+from feedline.training.learner import Learner
+from feedline.training.setup import make_learner
 
 TOLERANCE = 1e-4  # of the largest output
 
 
-def export(cfg: DictConfig, device: torch.device) -> None:
+def run(cfg: DictConfig, device: torch.device) -> None:
     """In float32 and on the CPU, so that the file loads anywhere."""
-    cfg.precision, cfg.channels_last = "fp32", False
-    dataset, _, learner = setup.assemble(cfg, torch.device("cpu"))
+    cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
+    dataset = make_dataset(cfg)
+    learner = make_learner(cfg, dataset, make_plan(cfg, dataset, 0, 1), torch.device("cpu"))
     module, shape = whole_network(learner).eval(), dataset.shapes["val"]
     about = json.dumps(describe(dataset), indent=2)
     with folder.claim_for_results(cfg) as run_dir:
         if world.rank() == 0:
             program = trace(module, shape, about)
             difference = compare(program, module, shape)
-            folder.write_atomically(run_dir / "model.pt2", program)
-            folder.write_atomically(run_dir / "model.json", about.encode())
+            write_atomically(run_dir / "model.pt2", program)
+            write_atomically(run_dir / "model.json", about.encode())
             log.info(f"The program's outputs are within {difference:.0e} of the model's.")
             log.info(f"Results are in {run_dir}")
 

@@ -1,0 +1,184 @@
+"""Decoded images, packed end to end in one block of host or GPU memory.
+
+Nothing is ever evicted: an epoch visits each sample once, so none is needed more often than
+another. If not all fit, admission.py chooses.
+
+The ranks of a machine share a host cache without locks: all read the whole block, each writes to
+its own part of it, and a sample's entry appears only once its pixels are there.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from feedline import machine, world
+from feedline.data.admission import Admission
+from feedline.data.dataset import Dataset
+from feedline.data.images.decoded import Decoded, row_type
+from feedline.data.plan import Job
+from feedline.data.transfer import wait_for_stream
+from feedline.errors import UserError
+
+GB = 10**9
+PAGE = 2048  # values. The host copies from the cache in whole pages
+UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
+MFD_CLOEXEC = 1  # from <sys/mman.h>
+
+
+class Cache:
+    def __init__(self, dataset: Dataset, device: torch.device, size: int) -> None:
+        """Room for `size` bytes on `device`. All ranks must call it."""
+        shared = device.type == "cpu"
+
+        def table(length: int, kind: np.dtype) -> np.ndarray:
+            if shared:
+                return np.frombuffer(shared_by_machine(length * kind.itemsize), kind)
+            return np.zeros(length, kind)
+
+        lengths = {split: len(source) for split, source in dataset.sources.items()}
+        self.rows = {s: table(n, row_type(dataset.example_target)) for s, n in lengths.items()}
+        self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
+        self.admission, self.sharers = Admission(), world.local_size() if shared else 1
+        values = max(size // dataset.dtype.itemsize, 1)
+        padded = PAGE * math.ceil(values / PAGE)
+        if shared:
+            block = shared_by_machine(padded * dataset.dtype.itemsize)
+            self.memory = torch.frombuffer(block, dtype=dataset.dtype)
+            share = values // world.local_size()
+            self.used, self.end = share * world.local_rank(), share * (world.local_rank() + 1)
+        else:
+            self.memory = torch.empty(padded, dtype=dataset.dtype, device=device)
+            self.used, self.end = 0, values
+        self.lock = threading.Lock()
+
+    def find(self, job: Job) -> tuple[Decoded, Job]:
+        """Those of the job's samples that are here, and a job for the rest."""
+        here = self.states[job.split][job.indices] == PRESENT
+        found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
+        return found, replace(job, indices=job.indices[~here])
+
+    def keep(self, split: str, decoded: Decoded) -> None:
+        """Copy in those that are worth their room."""
+        if not decoded:
+            return
+        indices, states = decoded.rows["index"], self.states[split]
+        sizes, costs = decoded.lengths(), decoded.rows["cost"]
+        with self.lock:
+            unseen = states[indices] == UNSEEN
+            self.admission.observe(sizes[unseen], costs[unseen])
+            states[indices[unseen]] = SEEN
+            to_come = sum(len(each) - np.count_nonzero(each) for each in self.states.values())
+            # Not a stand-in, which must be reported each time; and not a sample that another
+            # thread has brought, since the loader reads ahead into the next epoch.
+            wanted = (states[indices] == SEEN) & ~np.isin(indices, list(decoded.skipped))
+            start, room = self.used, self.end - self.used
+            fits = self.admission.choose(sizes * wanted, costs, room, to_come / self.sharers)
+            decoded = decoded[wanted & fits]
+            states[decoded.rows["index"]] = ARRIVING
+            self.used += int(decoded.lengths().sum())
+            place = self.memory[start : self.used]
+        if decoded:
+            rows = write(decoded, place)
+            rows["offset"] += start
+            self.rows[split][rows["index"]] = rows
+            states[rows["index"]] = PRESENT
+
+
+def upload(found: Decoded, device: torch.device) -> Decoded:
+    """Images from a cache, on `device`."""
+    if not found or found.blocks[0].device == device:
+        return found
+    return gather(found, pin=True).to(device)
+
+
+def gather(found: Decoded, pin: bool) -> Decoded:
+    """A copy of the pages that hold these images, or the lines of them that their crops read.
+
+    That is more bytes than the crops themselves, but it is one call, and long runs copy fastest.
+    """
+    pages, rows = found.blocks[0].view(-1, PAGE), found.rows.copy()
+    last = rows["offset"] + ((rows["shape"] - 1) * rows["strides"]).sum(axis=1)
+    first = rows["offset"] // PAGE
+    counts = last // PAGE - first + 1
+    moves = counts.cumsum() - counts - first  # of each image, in pages
+    wanted = torch.from_numpy(np.arange(counts.sum()) - moves.repeat(counts))
+    rows["offset"] += PAGE * moves
+    block = pages.new_empty(len(wanted), PAGE, pin_memory=pin)
+    with record_function("cache read"):
+        return Decoded(rows, [torch.index_select(pages, 0, wanted, out=block).view(-1)])
+
+
+def write(decoded: Decoded, place: Tensor) -> np.ndarray:
+    """Pack the images into `place`, and wait for that: other streams and ranks will read it."""
+    if not decoded.blocks[0].is_cuda:
+        return decoded.packed_into(place).rows
+    packed = decoded.packed_into(place if place.is_cuda else decoded.new_block())
+    arrived = packed.blocks[0].to(place.device, non_blocking=True)  # in pinned memory, if it moves
+    wait_for_stream(packed.blocks[0].device)
+    if not place.is_cuda:
+        place.copy_(arrived)
+    return packed.rows
+
+
+def shared_by_machine(size: int) -> mmap.mmap:
+    """Zeroed memory that every rank on this machine sees. Pages are only taken once written.
+
+    It is a file with no name, so it goes when the last rank does, however that happens, and the
+    size of /dev/shm does not limit it.
+    """
+    if world.local_size() == 1:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only a hint, which not every system knows
+            memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
+        return memory
+    if not psutil.LINUX:
+        raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
+    # From the C library, since conda's builds of Python leave os.memfd_create out.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"feedline-cache", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise UserError(f"Cannot create the shared cache: {os.strerror(ctypes.get_errno())}.")
+    os.ftruncate(descriptor, size)
+    paths = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
+    with open(paths[world.rank() - world.local_rank()], "r+b") as file:
+        memory = mmap.mmap(file.fileno(), size)
+    world.gather(None)  # everyone has it
+    os.close(descriptor)
+    return memory
+
+
+def bytes_needed(dataset: Dataset, max_side: int | None) -> int:
+    """An estimate for the whole data set."""
+    each = min(dataset.decoded_bytes, dataset.survey.mean_bytes(max_side))
+    return each * sum(len(source) for source in dataset.sources.values())
+
+
+def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
+    """The size for a cache on `device`. All ranks must call it, and those that share it agree."""
+    if device.type == "cpu":
+        free = machine.free_memory()
+        safe = free // 2  # the rest is for batches in flight, and for the files' page cache
+    else:  # the model has taken its first steps by now, so its own needs are already met
+        sharing = math.ceil(world.local_size() / torch.cuda.device_count())
+        free = torch.cuda.mem_get_info(device)[0] // sharing
+        safe = max(0, free - 3 * GB) * 3 // 4
+    first = world.rank() - world.local_rank()
+    neighbours = world.gather((free, safe))[first : first + world.local_size()]
+    free, safe = min(neighbours)
+    if budget_gb is None:
+        return min(safe, needed * 3 // 2 + GB // 4)  # a margin, since `needed` is an estimate
+    if budget_gb * GB > free:
+        raise UserError(
+            f"loader.budget_gb={budget_gb}, but only {free / GB:.1f} GB of {device.type} memory "
+            "are free. Lower it, or leave it out."
+        )
+    return int(budget_gb * GB)

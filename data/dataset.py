@@ -1,0 +1,172 @@
+"""The stages of making a batch. Every loader is an arrangement of these, so all give the same one.
+
+decode  ->  prepare  ->  make_on_cpu   crop each sample on the CPU, then stack
+decode  ->  Decoded  ->  finish        crop the whole batch where its images are
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+from torch.utils.data import default_collate
+
+from feedline.data import plan
+from feedline.data.batch import Batch, Sample, Target
+from feedline.data.images import crops, resize
+from feedline.data.images.decode import decode_image
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.normalise import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Statistics,
+    normalisation,
+    usual_statistics,
+)
+from feedline.data.plan import Job
+from feedline.data.sources import Source
+from feedline.data.survey import Survey
+from feedline.data.transfer import to_device
+from feedline.errors import UserError
+
+PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
+STAND_INS = 100  # how many other samples to try in place of a bad one
+
+
+@dataclass
+class Dataset:
+    sources: dict[str, Source]  # by split
+    crops: dict[str, crops.Crop]  # by split
+    image_size: int | None  # None keeps the size of the images, which must then all be alike
+    val_image_size: int | None = None  # if it differs
+    interpolation: str = "bilinear"
+    seed: int = 0
+    skip_bad: bool = False
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
+    max_side: int | None = None  # larger images are shrunk to this as they are decoded
+
+    def __post_init__(self) -> None:
+        self.survey = survey = Survey(next(iter(self.sources.values())))
+        self.dtype, self.example_target = survey.dtype, survey.target
+        self.shape = survey.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
+        val_shape = survey.output_shape(self.val_image_size or self.image_size, self.max_side)
+        self.shapes = {"train": self.shape, "val": val_shape}
+        self.kind = self.kind_of(self.shape, self.dtype, survey.target)
+        mean, std = usual_statistics(self.shape[0], self.dtype, self.rgb_statistics)
+        self.mean = mean if self.mean is None else self.mean
+        self.std = std if self.std is None else self.std
+        self.affine = normalisation(self.shape[0], self.dtype, self.mean, self.std)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.survey.source.classes
+
+    @property
+    def output_bytes(self) -> int:
+        """The size of a cropped float32 image."""
+        return 4 * max(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def decoded_bytes(self) -> int:
+        """The mean size of a decoded image, roughly."""
+        return self.survey.mean_bytes(self.max_side)
+
+    @cached_property
+    def full_bytes(self) -> int:
+        """The same, before it is shrunk to `max_side`."""
+        return self.survey.mean_bytes(None)
+
+    def kind_of(self, shape: Sequence[int], dtype: torch.dtype, target: Target) -> str:
+        """What must be the same for samples to share a batch, in words."""
+        size = "" if self.image_size else f" of {shape[1]} x {shape[2]}"
+        goal = f"{len(target)} float target(s)" if isinstance(target, Tensor) else "a class"
+        return f"a {shape[0]}-channel {dtype} image{size} and {goal}"
+
+    def read(self, split: str, index: int) -> Sample:
+        """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
+        data, target = self.sources[split].read(index)
+        if isinstance(data, bytes):
+            image = decode_image(data, self.max_side)
+        else:
+            image = resize.shrink(data, self.max_side)
+        if (kind := self.kind_of(image.shape, image.dtype, target)) != self.kind:
+            raise UserError(
+                f"{self.sources[split].name(index)} has {kind}, but {self.survey.name} has "
+                f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
+                "differ, set image_size."
+            )
+        return Sample(image, target)
+
+    def decode(self, split: str, index: int) -> Sample:
+        """`read`, but a bad file is named or, with `skip_bad`, another sample stands in for it."""
+        source, attempt = self.sources[split], index
+        for tries in range(STAND_INS):
+            try:
+                sample = self.read(split, attempt)
+                return sample._replace(skipped=source.name(index)) if tries else sample
+            except (UserError, MemoryError):
+                raise
+            except Exception as error:  # decoders raise many kinds, and each means a bad file
+                if not self.skip_bad:
+                    raise UserError(
+                        f"Cannot read {source.name(index)}: {error}\n"
+                        "Mend or remove it, or pass data.on_error=skip. mode=check lists them all."
+                    ) from error
+            draw = plan.uniform(np.array([index]), 1, "stand-in", tries).item()
+            attempt = int(draw * len(source))
+        raise UserError(
+            f"Cannot read {source.name(index)}, or any of {STAND_INS - 1} others tried in its "
+            "place. Is data.root right, and its disk mounted?"
+        )
+
+    def decode_all(self, job: Job) -> Decoded:
+        return Decoded.of({i: self.decode(job.split, i) for i in job.indices.tolist()})
+
+    def views(self, job: Job, sizes: np.ndarray) -> np.ndarray:
+        """Each sample's crop and flip, [N, 9], from its height and width, [N, 2]. See crops.py."""
+        draws = plan.uniform(job.indices, crops.DRAWS, "crop", self.seed, job.epoch)
+        return self.crops[job.split](sizes, draws, self.shapes[job.split][1:])
+
+    def prepare(self, job: Job) -> Sample:
+        """Decode, crop and normalise the one sample of `job`, on the CPU."""
+        sample = self.decode(job.split, job.indices.item())
+        (view,) = self.views(job, np.array([sample.image.shape[1:]]))
+        out = self.shapes[job.split][1:]
+        image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)
+        return sample._replace(image=image)
+
+    def make_on_cpu(self, job: Job) -> Batch:
+        """A whole float batch: what a classic DataLoader worker makes."""
+        with record_function("decode and crop"):
+            samples = [self.prepare(one) for one in job.parts(1)]
+        # In a worker, default_collate stacks straight into shared memory.
+        images, targets = default_collate([sample[:2] for sample in samples])
+        skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}
+        return Batch(images, targets, skipped)
+
+    def finish(self, job: Job, decoded: Decoded) -> Batch:
+        """Crop and normalise a job's full-size images together, on the device that they are on."""
+        with record_function("crop"):
+            decoded, device = decoded.select(job.indices), decoded.blocks[0].device
+            views = self.views(job, decoded.rows["size"])
+            views[:, :2] -= decoded.rows["corner"]
+            out, affine = self.shapes[job.split][1:], to_device(self.affine, device)
+            images = resize.crop_many(decoded, views, out, affine, self.interpolation)
+            targets = to_device(torch.from_numpy(decoded.rows["target"].copy()), device)
+        rows = np.flatnonzero(np.isin(job.indices, list(decoded.skipped))).tolist()
+        return Batch(images, targets, {row: decoded.skipped[job.indices[row]] for row in rows})
+
+    def needed(self, job: Job, decoded: Decoded) -> Decoded:
+        """Those parts of whole images that the job's crops will read."""
+        held = replace(job, indices=decoded.rows["index"])
+        return decoded.cut(self.views(held, decoded.rows["size"])[:, :4])
+
+    def parts(self, job: Job, shrunk: bool = True) -> list[Job]:
+        """The job itself, or for large photos, parts of it that can be held uncropped."""
+        return job.parts(max(1, PART_BYTES // (self.decoded_bytes if shrunk else self.full_bytes)))

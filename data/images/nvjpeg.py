@@ -1,0 +1,127 @@
+"""Decodes JPEG files on the GPU, with the copy of nvJPEG that torchcodec ships.
+
+It is called through ctypes, for two things that torchcodec's own function does not offer. A whole
+list of files is decoded into one block of memory, with no Python work for each image. And a
+decoder's buffers are made large at the start: enlarging one makes CUDA wait for the whole GPU.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from ctypes import byref, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any
+
+import numpy as np
+import torch
+import torchcodec
+from torch.profiler import record_function
+
+from feedline.data.images.decode import upright
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.encoded import Jpegs
+from feedline.data.transfer import wait_for_stream
+
+HYBRID, ENGINES = 1, 3  # from nvjpeg.h: two backends,
+INTERLEAVED_RGB, FULL_CHROMA = 5, 0  # an output format and a subsampling,
+OUT_OF_MEMORY = 5  # and a status
+DECODERS = {ENGINES: 2, HYBRID: 64}  # at most, per GPU
+USUAL_SIDE = 2500  # the engines' buffers start out large enough for this
+PADDING = 16 << 20  # other buffers grow in steps of this many bytes
+
+
+class Refusal(Exception):
+    """nvJPEG returned an error."""
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """A library's symbols include those of the libraries that it links to."""
+    return ctypes.CDLL(str(Path(torchcodec.__file__).with_name("libtorchcodec_image.so")))
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Without the GIL, as ctypes always does."""
+    if (status := getattr(library(), f"nvjpeg{name}")(*arguments)) == OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("The GPU ran out of memory while decoding JPEG files.")
+    if status:
+        raise Refusal(f"nvjpeg{name} returned {status}")
+
+
+class Decoder:
+    """For one thread at a time. It lasts as long as the process."""
+
+    def __init__(self, backend: int) -> None:
+        self.handle, self.state = c_void_p(), c_void_p()
+        call("CreateEx", backend, None, None, 0, byref(self.handle))
+        call("SetDeviceMemoryPadding", c_size_t(PADDING), self.handle)
+        call("SetPinnedMemoryPadding", c_size_t(PADDING), self.handle)
+        call("JpegStateCreate", self.handle, byref(self.state))
+        if backend == ENGINES:
+            largest = 256, USUAL_SIDE, USUAL_SIDE, FULL_CHROMA, INTERLEAVED_RGB
+            call("DecodeBatchedPreAllocate", self.handle, self.state, *largest)
+
+    def decode(self, files: Jpegs, decoded: Decoded) -> None:
+        """Write the pixels to where `decoded` points, and wait until they are there."""
+        starts, lengths = (
+            files.rows["start"] + files.content.data_ptr(),
+            files.rows["length"].copy(),
+        )
+        outputs = np.zeros((len(files.rows), 8), np.int64)  # four planes' addresses, then pitches
+        outputs[:, 0], outputs[:, 4] = decoded.addresses(), decoded.rows["strides"][:, 1]
+        arrays = [c_void_p(array.ctypes.data) for array in (starts, lengths, outputs)]
+        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
+        call("DecodeBatchedInitialize", self.handle, self.state, len(outputs), 1, INTERLEAVED_RGB)
+        try:
+            call("DecodeBatched", self.handle, self.state, *arrays, stream)
+        finally:
+            wait_for_stream(decoded.blocks[0].device)
+
+
+@cache
+def idle_decoders(device: torch.device, backend: int) -> LifoQueue[Decoder | None]:
+    """None stands for one that has not been needed yet."""
+    idle: LifoQueue[Decoder | None] = LifoQueue()
+    for _ in range(DECODERS[backend]):
+        idle.put(None)
+    return idle
+
+
+@contextmanager
+def borrow(device: torch.device, backend: int) -> Iterator[Decoder]:
+    decoder = idle_decoders(device, backend).get()
+    try:
+        yield (decoder := decoder or Decoder(backend))
+    finally:
+        idle_decoders(device, backend).put(decoder)
+
+
+@cache
+def backends(device: torch.device) -> list[int]:
+    """Those that work here. Many GPUs have no engines, and some builds of torchcodec no nvJPEG."""
+    found = []
+    for backend in (HYBRID, ENGINES) if device.type == "cuda" else ():
+        with suppress(OSError, AttributeError, Refusal), borrow(device, backend):
+            found.append(backend)
+    return found
+
+
+def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
+    """Upright images. A file that nvJPEG refuses despite its ordinary header is left out."""
+    if not len(files.rows):
+        return Decoded.of({})
+    decoded = files.room_on(device)
+    # The engines write at once, whatever is still queued on the stream, and that may be the crop
+    # of the batch that had this memory before. See github.com/meta-pytorch/torchcodec/pull/1634.
+    wait_for_stream(device)
+    try:
+        with borrow(device, backend) as decoder, record_function("decode"):
+            decoder.decode(files, decoded)
+    except Refusal:  # one such file fails the whole list: halve it to find the file
+        halves = files.parts((len(files.rows) + 1) // 2) if len(files.rows) > 1 else []
+        return Decoded.joined(decode(half, backend, device) for half in halves)
+    turned = files.rows["orientation"] > 1
+    orientations = iter(files.rows["orientation"][turned].tolist())
+    return decoded[~turned] + decoded[turned].map(lambda image: upright(image, next(orientations)))

@@ -1,0 +1,264 @@
+"""feedline.Loader: Feedline's data path, for a training loop of your own. See docs/api.md.
+
+It is built from the parts that train.py uses, and gives the same batches. As a guest in another
+program, it changes nothing global, and never talks to the other ranks.
+"""
+
+import math
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, validate_call
+from torch import Tensor
+
+from feedline import machine, world
+from feedline.augment.stages import Augment, usual_stages
+from feedline.data import cache, loaders
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.images.crops import CentreCrop, RandomResizedCrop
+from feedline.data.plan import Plan
+from feedline.data.sources import Source, folder
+from feedline.data.sources.from_torch import FromTorch
+from feedline.data.sources.index import Files
+from feedline.data.stream import Stream
+from feedline.data.workers import MOST_WORKERS
+from feedline.errors import UserError
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Alpha = Annotated[float, Field(ge=0, le=1000)]
+CACHE_SHARE = 0.25  # of a rank's part of the free host memory, for each loader
+QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+class Loader:
+    """Yields (images, targets) on the device: this rank's share, cropped and normalised.
+
+    Each pass over it is the next epoch. The rank and the device are looked up when they are
+    needed, so it may be created before the process group is.
+    """
+
+    batch_sampler = None  # Lightning expects one beside `sampler`
+
+    @validate_call(config=ConfigDict(arbitrary_types_allowed=True))
+    def __init__(
+        self,
+        data: Any,
+        batch_size: PositiveInt = 64,
+        *,
+        split: Literal["train", "val"] = "train",
+        image_size: PositiveInt | None = 224,
+        strategy: str | None = None,
+        device: torch.device | str | int | None = None,
+        workers: NonNegativeInt | None = None,
+        seed: NonNegativeInt = 0,
+        rank: NonNegativeInt | None = None,
+        world_size: PositiveInt | None = None,
+        scale: tuple[float, float] | None = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: Share = 0.5,
+        fraction: Share = 0.875,
+        interpolation: Literal["bilinear", "bicubic"] = "bilinear",
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        max_side: PositiveInt | None = None,
+        pad: NonNegativeInt = 0,
+        trivial: bool = False,
+        erase: Share = 0.0,
+        mixup: Alpha = 0.0,
+        cutmix: Alpha = 0.0,
+        classes: list[str] | None = None,
+        holdout: Share = 0.1,
+        on_error: Literal["raise", "skip"] = "raise",
+        budget_gb: Annotated[float, Field(ge=0)] | None = None,
+    ) -> None:
+        names = ["resident", *(module.name for module in iter_modules(loaders.__path__))]
+        if strategy not in (None, "auto", *names):
+            raise UserError(f"There is no strategy {strategy}. There are: {', '.join(names)}.")
+        if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
+            raise UserError("Give both rank and world_size, with the rank below it, or neither.")
+        if split == "val":
+            crop: Any = CentreCrop(fraction if image_size else 1.0)
+        else:
+            crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
+        with world.alone():
+            source = open_source(data, split, classes, holdout)
+            self.dataset = Dataset(
+                {split: source},
+                {split: crop},
+                image_size,
+                interpolation=interpolation,
+                seed=seed,
+                skip_bad=on_error == "skip",
+                mean=mean,
+                std=std,
+                max_side=max_side,
+            )
+        self.batch_size, self.split, self.workers = batch_size, split, workers
+        self.strategy, self.budget_gb = strategy, budget_gb
+        self.skipped: set[str] = set()  # the unreadable files met so far, with on_error="skip"
+        self._ranks = None if rank is None or world_size is None else (rank, world_size)
+        self._device = None if device is None else torch.device(device)
+        self._augmentation = pad, trivial, erase, mixup, cutmix
+        self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
+        self._stream: Stream | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        return self.dataset.classes
+
+    @property
+    def sampler(self) -> Self:
+        """For `loader.sampler.set_epoch(epoch)`, as DDP scripts and Lightning call it."""
+        return self
+
+    @property
+    def plan(self) -> Plan:
+        rank, ranks = self._ranks or (world.rank(), world.size())
+        size = len(self.dataset.sources[self.split])
+        return Plan(size, size, self.batch_size * ranks, self.dataset.seed, rank, ranks)
+
+    @property
+    def device(self) -> torch.device:
+        """By default the GPU that the program has selected, or else the one for this rank."""
+        device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if device.type != "cuda" or device.index is not None:
+            return device
+        selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        local_rank = int(os.environ.get("LOCAL_RANK", self.plan.rank))
+        return torch.device("cuda", selected or local_rank % torch.cuda.device_count())
+
+    def __len__(self) -> int:
+        """This rank's batches in an epoch."""
+        plan = self.plan
+        if self.split == "val":
+            return math.ceil(
+                len(range(plan.rank, plan.val_size, plan.world_size)) / self.batch_size
+            )
+        if not plan.steps_per_epoch:
+            raise UserError(
+                f"There are {plan.train_size} samples, fewer than a batch of {self.batch_size} for "
+                f"each of {plan.world_size} rank(s). Lower batch_size."
+            )
+        return plan.steps_per_epoch
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        (epoch, first), length = self._next_pass, len(self)
+        self._next_pass = epoch + 1, 0
+        for number in range(first, length):
+            images, targets, skipped = self._batch(epoch * length + number)
+            self._position = epoch, number + 1
+            self.skipped.update(skipped.values())
+            if skipped and self.split == "val":  # a stand-in would be scored twice
+                kept = [row for row in range(len(images)) if row not in skipped]
+                images, targets = images[kept], targets[kept]
+            yield images, targets
+        self._position = self._next_pass
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. If it is the one just loaded, it still continues that."""
+        if epoch != self._next_pass[0]:
+            self._next_pass = epoch, 0
+        self._position = self._next_pass
+
+    def state_dict(self) -> dict[str, int]:
+        """How far the current pass has got. It is the same on every rank, in training."""
+        return {"epoch": self._position[0], "batches": self._position[1], **self._order()}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The next pass is the rest of the saved one."""
+        for key, value in self._order().items():
+            if state[key] != value and state["batches"]:
+                raise UserError(
+                    f"This state was saved inside an epoch, with {key}={state[key]}, and this "
+                    f"loader has {value}. Make them equal, or begin an epoch with set_epoch()."
+                )
+        self._next_pass = self._position = state["epoch"], state["batches"]
+
+    def close(self) -> None:
+        """End the workers and free any cache. Another pass would start them again."""
+        if self._stream:
+            self._stream.close()
+        self._stream = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is sent to a spawned rank starts its own workers."""
+        return vars(self) | {"_stream": None}
+
+    def _order(self) -> dict[str, int]:
+        """What decides which samples a batch has."""
+        plan = self.plan
+        return {"samples": plan.train_size, "global_batch": plan.batch_size, "seed": plan.seed}
+
+    def _batch(self, step: int) -> Batch:
+        plan, device = self.plan, self.device
+        if self._stream and (self._stream.plan, self._stream.device) != (plan, device):
+            self.close()
+        with world.alone(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            try:
+                self._stream = self._stream or self._start(plan, device)
+                return self._stream.get(step)
+            except BaseException:  # Ctrl-C in a notebook too: the next pass starts afresh
+                self.close()
+                raise
+
+    def _start(self, plan: Plan, device: torch.device) -> Stream:
+        gpus = torch.cuda.device_count() if device.type == "cuda" else plan.world_size
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(plan.world_size, gpus)))
+        cores = min(max(1, machine.cores() // neighbours), MOST_WORKERS)
+        room_gb = self.budget_gb
+        if room_gb is None and self.strategy != "resident":
+            room_gb = CACHE_SHARE * machine.free_memory() / neighbours / cache.GB
+        load = partial(
+            strategy_named(self.strategy, self.dataset, device, room_gb),
+            workers=cores if self.workers is None else self.workers,
+        )
+        stages = usual_stages(self.dataset, device, *self._augmentation)
+        stream = Stream(load, self.dataset, self.split, plan, device, Augment(stages, plan.seed))
+        weakref.finalize(self, stream.close)
+        return stream
+
+
+def open_source(data: Any, split: str, classes: list[str] | None, holdout: float) -> Source:
+    if isinstance(data, str | os.PathLike):
+        return folder.one_split(Path(data).expanduser().absolute(), split, classes, holdout)
+    if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
+        return data
+    return FromTorch(data, classes)
+
+
+def strategy_named(
+    name: str | None, dataset: Dataset, device: torch.device, room_gb: float | None
+) -> Callable[..., Iterator[Batch]]:
+    """A loader's `load`. By default: a cache if all the data fits, or else the fastest decoder."""
+    if name in (None, "auto"):
+        # Only plain files: any other source may give a new image each time that it is read.
+        fits = cache.bytes_needed(dataset, None) <= (room_gb or 0) * cache.GB
+        uncached = "gpu_decode" if device.type == "cuda" else "pinned"
+        name = "cached" if isinstance(dataset.survey.source, Files) and fits else uncached
+    nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
+    if nvjpeg and dataset.survey.has_jpegs and QUEUES not in os.environ:
+        warnings.warn(
+            f"Start this program with {QUEUES}=32 in its environment. CUDA reads it once, as it "
+            "starts. Without it, JPEG decoding waits behind your training step.",
+            stacklevel=5,
+        )
+    if name in ("cached", "resident"):
+        load = import_module(f"{loaders.__name__}.cached").load
+        return partial(load, on_gpu=name == "resident", budget_gb=room_gb)
+    return import_module(f"{loaders.__name__}.{name}").load

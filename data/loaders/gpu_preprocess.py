@@ -1,0 +1,36 @@
+"""Workers only decode. One fused kernel then crops, resizes, flips and normalises the batch.
+
+The images travel as uint8, at full resolution, end to end in one buffer: one copy moves them all.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import tee
+
+import torch
+from torch.utils.data import DataLoader
+
+from feedline.data.batch import Batch, join
+from feedline.data.dataset import Dataset
+from feedline.data.images.decoded import Decoded
+from feedline.data.plan import Job
+from feedline.data.workers import block_to_send, job_options
+from feedline.logs import without_gpu
+
+
+def load(
+    dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
+) -> Iterator[Batch]:
+    on_gpu = not without_gpu(device, "PyTorch does the fused kernel's work on the CPU")
+    jobs, ahead = tee(jobs)
+    parts = (part for job in ahead for part in dataset.parts(job))
+    options = job_options(partial(decode, dataset), parts, workers, dataset.decoded_bytes)
+    decoded = iter(DataLoader(**options, pin_memory=on_gpu))
+    for job in jobs:
+        yield join([dataset.finish(part, next(decoded).to(device)) for part in dataset.parts(job)])
+
+
+def decode(dataset: Dataset, job: Job) -> Decoded:
+    """All that a worker does."""
+    decoded = dataset.needed(job, dataset.decode_all(job))
+    return decoded.packed_into(block_to_send(int(decoded.lengths().sum()), dataset.dtype))

@@ -1,0 +1,94 @@
+"""Which samples each step takes, and the random numbers that go with each sample.
+
+Nothing here has state. Random numbers are hashes of (seed, epoch, sample index), so they cannot
+depend on the loader, the workers, the ranks or timing, and a run can start at any step.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+def random_bits(counters: np.ndarray, *key: int | str) -> np.ndarray:
+    """64 random bits per counter: SplitMix64's output at that position, seeded with `key`."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(int.from_bytes(digest, "little"))
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def uniform(indices: np.ndarray, count: int, *key: int | str) -> np.ndarray:
+    """[len(indices), count] draws from [0, 1). A row depends on its own index and `key` alone."""
+    counters = indices.astype(np.int64)[:, None] * count + np.arange(count)
+    return (random_bits(counters, *key) >> np.uint64(11)) / 2.0**53
+
+
+def shuffled(length: int, *key: int | str) -> np.ndarray:
+    """A permutation. Unlike NumPy's own shuffle, it is sure to be the same in every version."""
+    return np.argsort(random_bits(np.arange(length), *key))
+
+
+@dataclass(frozen=True)
+class Job:
+    """One batch for one rank to load."""
+
+    split: str  # "train" or "val"
+    epoch: int
+    indices: np.ndarray
+
+    def parts(self, size: int) -> list["Job"]:
+        """The same samples, as jobs of at most `size`."""
+        starts = range(0, len(self.indices), size)
+        return [replace(self, indices=self.indices[start : start + size]) for start in starts]
+
+
+@dataclass(frozen=True)
+class Plan:
+    train_size: int
+    val_size: int
+    batch_size: int  # global: all ranks together
+    seed: int
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """A last, short batch is dropped. It holds other samples in each epoch."""
+        return self.train_size // self.batch_size
+
+    def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
+        """This rank's slice of each global batch, for `stop - start` steps."""
+        order = np.empty(0)
+        for step in range(start, stop):
+            epoch, k = divmod(step, self.steps_per_epoch)
+            if k == 0 or step == start:
+                order = shuffled(self.train_size, "order", self.seed, epoch)
+            batch = order[k * self.batch_size : (k + 1) * self.batch_size]
+            yield Job("train", epoch, batch.reshape(self.world_size, -1)[self.rank])
+
+    def val_jobs(self) -> list[Job]:
+        """This rank's share of the validation set. There is no padding, so it may be empty."""
+        share = Job("val", 0, np.arange(self.rank, self.val_size, self.world_size))
+        return share.parts(self.batch_size // self.world_size)
+
+    def validates_after(self, step: int, stop: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == stop
+
+    def epochs(self, start: int, stop: int, validate_first: bool = False) -> Iterator[range]:
+        """The steps, cut at the end of each epoch. A validation follows each piece."""
+        if validate_first:  # the run was stopped between its last step and that step's validation
+            yield range(start, start)
+        while start < stop:
+            end = min(stop, (start // self.steps_per_epoch + 1) * self.steps_per_epoch)
+            yield range(start, end)
+            start = end
+
+    def jobs(self, start: int, stop: int, validate_first: bool = False) -> Iterator[Job]:
+        """Every batch of a run, in the order that the loop asks for them."""
+        for steps in self.epochs(start, stop, validate_first):
+            yield from self.train_jobs(steps.start, steps.stop)
+            yield from self.val_jobs()

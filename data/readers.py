@@ -1,0 +1,133 @@
+"""Processes that read files, or decode them, into memory that they share with the rank.
+
+Threads could do it, but they would pass the GIL to each other at each of a file's system calls,
+and hold it while Pillow converts pixels. Here a thread asks once for many samples, and sleeps until
+they are there.
+"""
+
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from multiprocessing.connection import Connection
+from queue import LifoQueue
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feedline.data.dataset import Dataset
+from feedline.data.images.decode import jpeg_frame
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.encoded import Jpegs, file_type
+from feedline.data.plan import Job
+from feedline.data.workers import start_worker
+from feedline.errors import UserError
+from feedline.processes import WORKERS
+
+BLOCK_BYTES = 64 << 20  # per reader: some 600 ImageNet photos as files, or 100 decoded
+
+
+Reply = tuple[Any, np.ndarray | None]  # a table; and its content, if the block was too small
+
+
+def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
+    """Runs in a reader: the job's ordinary JPEGs, end to end."""
+    rows, used = [], 0
+    memory: Any = block.numpy().data
+    for index in job.indices.tolist():
+        with suppress(Exception):  # `decode_samples` will meet the same fault, and deal with it
+            data, target = dataset.sources[job.split].read(index)
+            if isinstance(data, bytes) and (frame := jpeg_frame(data)):
+                if used + len(data) > len(block) and isinstance(memory, memoryview):
+                    memory = bytearray(memory[:used])  # which grows as it is written to
+                memory[used : used + len(data)] = data
+                rows.append((index, used, len(data), *frame, np.asarray(target)))
+                used += len(data)
+    overflow = np.frombuffer(memory, np.uint8) if used > len(block) else None
+    return np.array(rows, file_type(dataset.example_target)), overflow
+
+
+def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
+    """Runs in a reader: the job's images, end to end."""
+    decoded = dataset.decode_all(job)
+    fits = decoded.lengths().sum() * dataset.dtype.itemsize <= len(block)
+    packed = decoded.packed_into(block.view(dataset.dtype) if fits else decoded.new_block())
+    return (packed.rows, packed.skipped), None if fits else packed.blocks[0].numpy()
+
+
+def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
+    """All that a reader's process does."""
+    start_worker(0)
+    torch.set_num_threads(1)
+    block = torch.frombuffer(memory, dtype=torch.uint8)
+    with suppress(EOFError, ConnectionError):  # the rank has gone
+        while True:
+            function, job = pipe.recv()
+            try:
+                pipe.send(function(dataset, job, block))
+            except (UserError, MemoryError) as error:
+                pipe.send(error)
+
+
+class Reader:
+    """One process and its block of memory, for one thread at a time."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        # Memory that a child inherits takes no room in /dev/shm, of which a container has little.
+        inherits = WORKERS.start_method == "fork"
+        memory: Any = mmap.mmap(-1, BLOCK_BYTES) if inherits else WORKERS.RawArray("B", BLOCK_BYTES)
+        self.block, self.dtype = torch.frombuffer(memory, dtype=torch.uint8), dataset.dtype
+        self.pipe, theirs = WORKERS.Pipe()
+        with theirs:
+            arguments = dataset, theirs, memory
+            self.process = WORKERS.Process(target=serve, args=arguments, daemon=True)
+            self.process.start()
+
+    def read(self, job: Job) -> Jpegs:
+        """The job's ordinary JPEGs, undecoded. They last until the next call."""
+        return Jpegs(*self.call(read_jpegs, job))
+
+    def decode(self, job: Job, pin: bool) -> Decoded:
+        """The job's images, in a copy of their own."""
+        (rows, skipped), content = self.call(decode_samples, job)
+        pixels = content.view(self.dtype)[: rows["shape"].prod(axis=1).sum()]
+        return Decoded(rows, [pixels.pin_memory() if pin else pixels.clone()], skipped)
+
+    def call(
+        self, function: Callable[[Dataset, Job, Tensor], Reply], job: Job
+    ) -> tuple[Any, Tensor]:
+        try:
+            self.pipe.send((function, job))
+            reply = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise UserError(
+                "A process that reads the files has died. Did the machine run out of memory?"
+            ) from None
+        if isinstance(reply, Exception):
+            raise reply
+        table, overflow = reply
+        return table, self.block if overflow is None else torch.from_numpy(overflow)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class Readers(ExitStack):
+    """As many readers as there are threads to use them. They end with the `with` block."""
+
+    def __init__(self, dataset: Dataset, count: int) -> None:
+        super().__init__()
+        self.idle: LifoQueue[Reader] = LifoQueue()  # a block takes no memory until it is used
+        for _ in range(count):
+            self.idle.put(self.enter_context(closing(Reader(dataset))))
+
+    @contextmanager
+    def borrow(self) -> Iterator[Reader]:
+        reader = self.idle.get()
+        try:
+            yield reader
+        finally:
+            self.idle.put(reader)

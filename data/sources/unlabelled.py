@@ -1,0 +1,63 @@
+"""Sources for the modes that have no targets. A placeholder stands in for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from feedline.data.batch import Target
+from feedline.data.images import decode
+from feedline.data.sources import tensors
+from feedline.data.sources.index import Names, read_file, walk
+from feedline.errors import UserError
+
+
+@dataclass
+class Unlabelled:
+    folder: Path
+    names: Names
+    load: Callable[[str], bytes | Tensor]
+    placeholder: Target
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return f"{self.folder}/{self.names[index]}"
+
+    def read(self, index: int) -> tuple[bytes | Tensor, Target]:
+        return self.load(self.name(index)), self.placeholder
+
+
+def in_folder(
+    root: Path, placeholder: Target, classes: list[str], of_tensors: bool, image_key: str | None
+) -> Unlabelled:
+    """mode=predict: every image file, or every tensor file, at any depth."""
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+    extensions = tensors.EXTENSIONS if of_tensors else decode.EXTENSIONS
+    if not len(names := Names(walk(root, extensions))):
+        raise UserError(f"{root} has no {', '.join(extensions)} files. Check data and data.root.")
+    load = partial(tensors.read_image, key=image_key) if of_tensors else read_file
+    return Unlabelled(root, names, load, placeholder, classes)
+
+
+@dataclass
+class Blank:
+    """mode=export: one sample, which only shows what the model takes."""
+
+    image: Tensor
+    placeholder: Target
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return 1
+
+    def name(self, index: int) -> str:
+        return "a blank image"
+
+    def read(self, index: int) -> tuple[Tensor, Target]:
+        return self.image, self.placeholder

@@ -1,0 +1,1 @@
+"""From the command line and conf/ to one checked, read-only configuration."""

@@ -1,0 +1,74 @@
+"""From the command line and conf/ to a configuration that has been checked."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from feedline import compat
+from feedline.config import schema
+from feedline.config.nodes import CONF, plain, updated
+from feedline.errors import UserError
+
+PATHS = (
+    "run_dir",
+    "weights",
+    "data.root",
+    "data.classes",
+    "data.val_labels",
+    "augment.model.weights",
+    "model.pretrained_cfg_overlay.file",
+    "out",
+)
+
+
+def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
+    """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
+    if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    sys.argv[1:] = map(quote_path, sys.argv[1:])
+    hydra.main(str(CONF), name, version_base="1.3")(main)()
+
+
+def compose(*arguments: str) -> DictConfig:
+    """What train.py would make of these arguments, for scripts and tests."""
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        cfg = hydra.compose("config", list(map(quote_path, arguments)), return_hydra_config=True)
+    HydraConfig.instance().set_config(cfg)
+    return checked(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
+
+
+def quote_path(argument: str) -> str:
+    """Let a path be typed as it is. Hydra's grammar has no ~, brackets or accented letters."""
+    key, _, value = argument.partition("=")
+    sweeping = "," in value and {"-m", "--multirun"} & set(sys.argv)
+    if key.lstrip("+") not in PATHS or sweeping or re.match(r"""['"]|null$|$""", value):
+        return argument
+    return "{}='{}'".format(key, value.replace("'", r"\'"))
+
+
+def checked(cfg: DictConfig) -> DictConfig:
+    """A read-only copy with absolute paths. It has no ${...}, which a rank could not resolve."""
+    if missing := sorted(OmegaConf.missing_keys(cfg)):
+        raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
+    try:
+        cfg = DictConfig(compat.current_targets(plain(cfg)))
+    except OmegaConfBaseException as error:
+        raise UserError(str(error)) from error
+    job = HydraConfig.get()
+    schema.check(plain(cfg), job.job.config_name)
+
+    changes = {"loader.name": job.runtime.choices["loader"]}
+    for key in PATHS:
+        if (path := OmegaConf.select(cfg, key)) is not None:
+            changes[key] = str(Path(str(path)).expanduser().absolute())
+    if job.mode == RunMode.MULTIRUN and cfg.run_dir:
+        changes["run_dir"] += f"/{job.job.num}"
+    return updated(cfg, changes)

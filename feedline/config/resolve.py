@@ -1,0 +1,72 @@
+"""Gives a value to each key that was left null or auto. After this, nothing changes a key."""
+
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from feedline import checkpoint, world
+from feedline.config.nodes import updated
+from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg
+from feedline.errors import UserError
+from feedline.logs import log
+
+AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
+KEPT_BY_WEIGHTS = ("model", "task", "image_size", "val_image_size", "augment")
+
+
+def resolve(cfg: DictConfig) -> DictConfig:
+    """Every rank must call it, and gets the same result."""
+    for step in run_folder, from_checkpoint, preprocessing, max_side:
+        cfg = updated(cfg, step(cfg))
+    return cfg
+
+
+def run_folder(cfg: DictConfig) -> dict[str, Any]:
+    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    folder = world.from_rank_zero(lambda: cfg.run_dir or str(Path("runs", stamp).absolute()))
+    return {"run_dir": folder, "nproc": world.local_size()}
+
+
+def from_checkpoint(cfg: DictConfig) -> dict[str, Any]:
+    """A checkpoint that is used as it is brings its own model and preprocessing."""
+    if saved := checkpoint_in_use(cfg):
+        log.info(f"Using the model, classes and preprocessing that {cfg.weights} records.")
+        kept = {key: saved["config"][key] for key in KEPT_BY_WEIGHTS}
+        return kept | {"data.max_side": saved["config"]["data"]["max_side"]}
+    if not cfg.weights and not cfg.model.get("pretrained"):
+        needy = f"mode={cfg.mode}" if cfg.mode in INFERENCE else "freeze_backbone=true"
+        if cfg.mode in INFERENCE or cfg.freeze_backbone:
+            raise UserError(f"{needy} needs weights=RUN/best.pt, or model.pretrained=true.")
+    return {}
+
+
+def preprocessing(cfg: DictConfig) -> dict[str, Any]:
+    """What is not set follows the pretrained weights."""
+    expected, size, crop = pretrained_cfg(cfg), cfg.image_size, cfg.augment.val
+    if expected.approximate:
+        log.info("These weights expect a padded or oblong crop. A plain, square one is used.")
+    if size is None and cfg.data.image_size and cfg.mode != "export":
+        size = expected.shape[1] if expected.shape else cfg.data.image_size
+    changes = {
+        "image_size": size,
+        "val_image_size": cfg.val_image_size or size,
+        "augment.interpolation": cfg.augment.interpolation or expected.interpolation,
+    }
+    if "fraction" in crop and crop.fraction is None:
+        changes["augment.val.fraction"] = expected.fraction
+        changes["augment.val.squash"] = crop.get("squash", expected.squash)
+    return changes
+
+
+def max_side(cfg: DictConfig) -> dict[str, Any]:
+    """To a run that has begun, `auto` means whatever it began with."""
+
+    def choose() -> int | None:
+        if (last := Path(cfg.run_dir, "last.pt")).exists():
+            return checkpoint.describe(last)["config"]["data"]["max_side"]
+        return cfg.image_size and round(AUTO_MAX_SIDE * max(cfg.image_size, cfg.val_image_size))
+
+    return {"data.max_side": world.from_rank_zero(choose)} if cfg.data.max_side == "auto" else {}

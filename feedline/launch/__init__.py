@@ -1,0 +1,1 @@
+"""Starting the ranks, and stopping them: processes, devices and signals."""

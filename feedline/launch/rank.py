@@ -1,0 +1,63 @@
+"""Sets up a rank's process: its device, threads and logging."""
+
+import multiprocessing
+import os
+from functools import cache
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import machine, world
+from feedline.data.workers import quiet_warnings
+from feedline.errors import UserError
+from feedline.logs import start_logging
+from feedline.processes import DEFAULT_START_METHOD, WORKERS
+
+
+def usable_gpus(cfg: DictConfig) -> int:
+    gpus = 0 if cfg.device == "cpu" else torch.cuda.device_count()  # this does not start CUDA
+    if cfg.device == "cuda" and not gpus:
+        raise UserError(
+            "device=cuda, but PyTorch sees no GPU. Check nvidia-smi, or use device=cpu."
+        )
+    return gpus
+
+
+def check_gpus(cfg: DictConfig, ranks: int) -> None:
+    if 0 < (gpus := usable_gpus(cfg)) < ranks and cfg.backend != "gloo":
+        raise UserError(
+            f"{ranks} ranks need a GPU each, and this machine shows {gpus}. "
+            f"Use nproc={gpus}, or device=cpu, or backend=gloo to share."
+        )
+
+
+def prepare(cfg: DictConfig) -> torch.device:
+    """Apply the settings that hold for the whole process, and return the rank's device."""
+    start_logging()
+    quiet_warnings()
+    WORKERS.start_method = cfg.start_method or DEFAULT_START_METHOD
+    multiprocessing.set_start_method(WORKERS.start_method, force=True)  # for your own loaders too
+
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(cfg.deterministic)
+    torch.backends.cudnn.benchmark = not cfg.deterministic
+    torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"
+
+    if not (gpus := usable_gpus(cfg)):
+        # Half, since PyTorch's threads all wait for whichever shares its core with the loader.
+        # It ignores loader.workers and OMP_NUM_THREADS, which would then change the rounding.
+        torch.set_num_threads(max(1, machine.cores_per_rank() // 2))
+        return torch.device("cpu")
+    torch.set_num_threads(1)  # the cores are the loader's
+    device = torch.device("cuda", world.local_rank() % gpus)
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(training_stream(device))
+    return device
+
+
+@cache
+def training_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot record a CUDA graph, and DDP keeps to the one it was built on."""
+    return torch.cuda.Stream(device)

@@ -1,0 +1,43 @@
+"""Lines for the user. Rank 0 speaks for all; the other ranks show only warnings."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from tqdm import tqdm
+
+from feedline import world
+
+log = logging.getLogger("feedline")
+
+
+class AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
+        sys.stdout.flush()
+
+
+def start_logging() -> None:
+    handler = AboveTheBar()
+    if world.rank() > 0:
+        handler.setFormatter(logging.Formatter(f"[rank {world.rank()}] %(message)s"))
+    log.handlers, log.propagate, log.disabled = [handler], False, False
+    log.setLevel(logging.INFO if world.rank() == 0 else logging.WARNING)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
+
+
+def without_gpu(device: torch.device, consequence: str) -> bool:
+    """Whether a loader is running on the CPU. If so, it says which part of it has no effect."""
+    if device.type != "cuda":
+        log.info(f"No GPU in use: {consequence}.")
+    return device.type != "cuda"

@@ -1,0 +1,1 @@
+"""The run folder: resuming, metrics, progress and the summary."""

@@ -1,0 +1,230 @@
+"""A run's bookkeeping: how far it has got, what it logs and what it saves."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from itertools import repeat, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from feedline import checkpoint, world
+from feedline.config.nodes import plain
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.feed import Batches
+from feedline.data.plan import Plan
+from feedline.errors import UserError
+from feedline.launch import signals
+from feedline.logs import log
+from feedline.run import folder, resume
+from feedline.run.metrics import MetricsWriter
+from feedline.run.progress import Progress
+from feedline.run.summary import Totals, write_summary
+from feedline.speed import shortfall, timing
+from feedline.speed.clock import Clock
+from feedline.speed.profiler import Trace
+from feedline.training.inputs import last_step, start_loader
+from feedline.training.learner import Learner, Step
+from feedline.training.scores import Scores, in_words
+
+
+@contextmanager
+def open_run(cfg: DictConfig, dataset: Dataset, plan: Plan, learner: Learner) -> Iterator["Run"]:
+    with folder.claim(cfg):
+        yield Run(cfg, dataset, plan, learner)
+
+
+class Run:
+    """Every rank calls each method at the same step. Only rank 0 writes."""
+
+    def __init__(self, cfg: DictConfig, dataset: Dataset, plan: Plan, learner: Learner) -> None:
+        self.cfg = cfg = folder.as_used(cfg, dataset, cfg.loader)
+        self.dataset, self.plan, self.learner = dataset, plan, learner
+        self.folder = Path(cfg.run_dir)
+        self.step, self.totals = 0, Totals()
+        if saved := world.from_rank_zero(lambda: resume.find(self.folder, cfg, dataset)):
+            learner.load_state_dict(saved)
+            self.step, self.totals = saved["step"], Totals(**saved["record"])
+        self.start, self.stop = self.step, max(self.step, last_step(cfg, plan))
+        self.clock = Clock(learner.device)
+        self.losses: list[Tensor] = []  # on the device, since the last log
+        self.skipped: set[str] = set()  # by this rank
+        self.is_best = False
+        self.spent: list[dict[str, float]] = []  # seconds by cause, for each line logged
+        self.waited = np.zeros(world.size())  # for data, by rank
+        self.metrics: MetricsWriter | None = None
+        self.trace: Trace | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.totals.val_step == self.stop
+
+    @property
+    def owes_validation(self) -> bool:
+        """Whether one is due before any training: a stop may have cut it short."""
+        due = self.step > 0 and self.plan.validates_after(self.step, self.stop)
+        return due and self.totals.val_step != self.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last step taken, counted from 0."""
+        return (self.step - 1) // self.plan.steps_per_epoch
+
+    def time_ceiling(self, take_step: Step) -> None:
+        """Time the step with no loading, to compare the run with. It leaves no trace."""
+        self.ceiling = timing.ceiling(self.learner, take_step, self.dataset)
+        log.info(f"The ceiling, the speed with no loading, is {self.ceiling:,.0f} images/s.")
+
+    @contextmanager
+    def batches(self, loader: DictConfig) -> Iterator[tuple[Batches, Batches]]:
+        """The training and the validation batches, from one loader that lasts the whole run."""
+        rest = self.start, self.stop, self.owes_validation
+        jobs, ahead = tee(self.plan.jobs(*rest))
+        with (
+            start_loader(loader, self.dataset, ahead, self.learner) as batches,
+            self.recording(loader),
+        ):
+            stream = zip(jobs, batches)
+            yield (
+                Batches("train", stream, map(len, self.plan.epochs(*rest)), self.clock.waiting),
+                Batches("val", stream, repeat(len(self.plan.val_jobs()))),
+            )
+
+    @contextmanager
+    def recording(self, loader: DictConfig) -> Iterator[None]:
+        """Open the logs. Inside this block, SIGTERM and Ctrl-C lead to a checkpoint."""
+        self.cfg = folder.as_used(self.cfg, self.dataset, loader)
+        with ExitStack() as stack:
+            stack.enter_context(signals.deferred())
+            if world.rank() == 0:
+                folder.write_config(self.cfg)
+                (self.folder / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
+                self.metrics = MetricsWriter(
+                    self.folder, self.start, self.totals.val_step == self.start
+                )
+                stack.callback(self.metrics.close)
+                if self.cfg.profile:
+                    self.trace = Trace(self.folder, self.start, self.stop)
+                    stack.callback(self.trace.close)
+            if self.start:
+                log.info(f"Continuing from step {self.start}.")
+            self.progress = Progress(self.start, self.stop)
+            stack.enter_context(self.progress.bar)
+            try:
+                yield
+            except signals.Stopped:
+                self.save()
+                log.info(f"Stopped at step {self.step}. To continue, add run_dir={self.folder}")
+                raise
+        self.summarise()
+
+    def count(self, batch: Batch, loss: Tensor) -> None:
+        """Note a step that has been queued on the device."""
+        self.step += 1
+        self.losses.append(loss)
+        self.skipped.update(batch.skipped.values())
+        self.progress.bar.update()
+        if self.trace:
+            self.trace.after_step(self.step)
+        if self.metrics and self.step == self.start + 1:
+            self.metrics.show(self.step, batch.images)
+
+    def log_training(self) -> None:
+        """Log the steps since the last call. The host waits here for the GPU."""
+        if not (steps := len(self.losses)):
+            return
+        mine = self.clock.read(), torch.stack(self.losses).mean().item()
+        self.losses.clear()
+        ranks, losses = map(list, zip(*world.gather(mine)))
+        loss = sum(losses) / len(losses)
+        self.require_finite(math.isfinite(loss), f"The loss became {loss}")
+
+        seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
+        images = steps * self.plan.batch_size
+        self.spent.append(shortfall.split(ranks, self.plan.batch_size / self.ceiling))
+        self.waited += [sum(rank.waits) for rank in ranks]
+        self.totals.add(images, seconds, wait, self.spent[-1])
+
+        speed, shares = images / seconds, shortfall.shares(self.spent[-1])
+        timings = {"images_per_s": speed, "data_wait": wait, **shares}
+        self.write("train", {"loss": loss, "lr": self.learner.schedule(self.step), **timings})
+        figures = f"loss {loss:.3f}, {speed:,.0f} images/s, {shares['of_ceiling']:.0%} of ceiling"
+        self.progress.show(self.step, f"{figures}, data wait {wait:.0%}", seconds / steps)
+
+    def log_validation(self, scores: Scores) -> None:
+        val = scores.means()
+        self.require_finite(math.isfinite(val["loss"]), f"The validation loss became {val['loss']}")
+        self.skipped |= scores.skipped
+        self.totals.val, self.totals.val_step = val, self.step
+        merit = self.learner.task.merit(val)
+        self.is_best = self.totals.best is None or merit >= self.totals.best
+        if self.is_best:
+            self.totals.best = merit
+        self.write("val", val)
+        log.info(f"Validation after step {self.step} (epoch {self.epoch + 1}): {in_words(val)}")
+
+    def write(self, group: str, values: dict[str, float]) -> None:
+        if self.metrics:
+            tagged = {f"{group}/{name}": value for name, value in values.items()}
+            self.metrics.write(self.step, self.epoch, tagged)
+
+    def require_finite(self, finite: bool, what: str) -> None:
+        if not finite:
+            raise UserError(
+                f"{what} by step {self.step}, so the run stopped. Any checkpoint in {self.folder} "
+                "is from before that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
+            )
+
+    def save(self) -> None:
+        self.log_training()  # which stops the run if the loss is NaN
+        self.totals.skipped = sorted(set(self.totals.skipped).union(*world.gather(self.skipped)))
+        world.from_rank_zero(self.write_checkpoints)
+        self.is_best = False
+
+    def write_checkpoints(self) -> None:
+        state = self.learner.state_dict()
+        weights = (state["model"].get(name) for name, _ in self.learner.module.named_parameters())
+        self.require_finite(all(w.isfinite().all() for w in weights), "The weights became NaN")
+        state |= {
+            "step": self.step,
+            "config": plain(self.cfg),
+            "classes": self.dataset.classes,
+            "sample": describe_samples(self.dataset),
+            "train_size": self.plan.train_size,
+            "record": asdict(self.totals),
+        }
+        # last.pt goes last: if we die between the two, the next run makes best.pt again.
+        names = ["best.pt", "last.pt"] if self.is_best else ["last.pt"]
+        checkpoint.save(state, *(self.folder / name for name in names))
+
+    def report_finished(self) -> None:
+        log.info(f"This run is finished, at step {self.step}. Raise epochs or max_steps to go on.")
+        if not (self.folder / "summary.json").exists():  # killed just after its last checkpoint
+            self.summarise()
+
+    def summarise(self) -> None:
+        write_summary(self.cfg, self.dataset.classes, self.step, self.totals)
+        if self.spent:
+            # Warming up and filling a cache are slow, and no advice changes that.
+            later = shortfall.total(self.spent[len(self.spent) // 2 :])
+            log.info(shortfall.in_words(self.totals.spent, later))
+            on_gpu, graphed = self.learner.device.type == "cuda", self.learner.graphed
+            late_rank = int(self.waited.argmax())
+            for line in shortfall.advice(later, self.cfg.loader.name, on_gpu, graphed, late_rank):
+                log.info(line)
+
+
+def describe_samples(dataset: Dataset) -> dict[str, Any]:
+    """For a checkpoint, so that its model can be built again without the data."""
+    target = dataset.example_target
+    return {
+        "shape": dataset.shapes["val"],
+        "dtype": str(dataset.dtype).removeprefix("torch."),
+        "float_targets": len(target) if isinstance(target, Tensor) else 0,
+    }

@@ -1,1 +1,0 @@
-"""What the loop calls: launching, optimisation, checkpoints, metrics and logs."""

@@ -1,0 +1,1 @@
+"""What a training step works on: the model, the optimiser, the task and the CUDA graph."""

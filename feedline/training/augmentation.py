@@ -1,0 +1,48 @@
+"""From the `augment` keys to the stages that follow the loader."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import checkpoint
+from feedline.augment.frozen import Frozen
+from feedline.augment.stages import Augment, usual_stages
+from feedline.config.nodes import instantiate
+from feedline.data.dataset import Dataset
+from feedline.errors import UserError
+
+Autocast = Callable[[], torch.autocast]
+
+
+def make_augment(
+    cfg: DictConfig, dataset: Dataset, device: torch.device, autocast: Autocast
+) -> Augment:
+    keys = cfg.augment
+    stages = usual_stages(
+        dataset, device, keys.pad, keys.trivial, keys.erase, keys.mixup, keys.cutmix
+    )
+    if keys.model:
+        stages["model"] = frozen(keys.model, dataset.shape[0], device, autocast)
+    return Augment(stages, cfg.seed)
+
+
+def frozen(node: DictConfig, channels: int, device: torch.device, autocast: Autocast) -> Frozen:
+    draws = node.get("draws", 0)
+    torch.manual_seed(0)  # without weights, it is then the same network on every rank and run
+    network = instantiate(node, channels=channels, without=("weights", "draws", "validate"))
+    try:
+        inspect.signature(network.forward).bind("images", *["draws"] * bool(draws))
+    except TypeError:
+        raise UserError(
+            f"With augment.model.draws={draws}, {node._target_} needs "
+            f"forward(images{', draws' * bool(draws)})."
+        ) from None
+    if path := node.get("weights"):
+        try:
+            network.load_state_dict(checkpoint.read(Path(path)))
+        except (RuntimeError, TypeError) as error:
+            raise UserError(f"{path} is not a state dict of {node._target_}.\n{error}") from error
+    return Frozen(network.to(device), autocast, draws, bool(node.get("validate")))

@@ -1,0 +1,105 @@
+"""From the configuration to the data set, the plan and a running loader."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import machine
+from feedline.config.nodes import instantiate, plain
+from feedline.config.pretrained import INFERENCE, pretrained_cfg
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.feed import feed
+from feedline.data.plan import Job, Plan
+from feedline.data.sources import Source, unlabelled
+from feedline.data.sources.layout import read_classes
+from feedline.data.workers import MOST_WORKERS
+from feedline.errors import UserError
+from feedline.logs import log
+from feedline.training.learner import Learner
+
+
+def make_dataset(cfg: DictConfig) -> Dataset:
+    keys = cfg.augment
+    dataset = Dataset(
+        make_sources(cfg),
+        crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
+        image_size=cfg.image_size,
+        val_image_size=cfg.val_image_size,
+        interpolation=keys.interpolation,
+        seed=cfg.seed,
+        skip_bad=cfg.data.on_error == "skip",
+        mean=plain(keys)["mean"],
+        std=plain(keys)["std"],
+        rgb_statistics=pretrained_cfg(cfg).statistics,
+        max_side=cfg.data.max_side,
+    )
+    if cfg.mode != "export":
+        sizes = " and ".join(f"{len(each):,} {split}" for split, each in dataset.sources.items())
+        task = f"{len(dataset.classes)} classes" if dataset.classes else "float targets"
+        log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
+        if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
+            log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
+    return dataset
+
+
+def make_sources(cfg: DictConfig) -> dict[str, Source]:
+    expected = pretrained_cfg(cfg)
+    root, classes = Path(cfg.data.root), expected.classes
+    if classes is None and cfg.data.classes:
+        classes = read_classes(Path(cfg.data.classes))
+    no_target = torch.zeros(expected.float_targets) if expected.float_targets else 0
+    try:
+        if cfg.mode == "export":
+            image = torch.zeros(expected.shape or (3, 1, 1), dtype=getattr(torch, expected.dtype))
+            return {"val": unlabelled.Blank(image, no_target, classes or [])}
+        if cfg.mode == "predict":
+            tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
+            return {"val": unlabelled.in_folder(root, no_target, classes or [], tensors, key)}
+        options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
+        return instantiate(cfg.data, without=("on_error", "image_size", "max_side"), **options)
+    except OSError as error:
+        raise UserError(f"Cannot open the data: {error}") from error
+
+
+def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> Plan:
+    sizes = {split: len(source) for split, source in dataset.sources.items()}
+    if cfg.batch_size % (parts := world_size * cfg.accumulate):
+        raise UserError(
+            f"batch_size={cfg.batch_size} cannot be shared equally by {world_size} rank(s) with "
+            f"accumulate={cfg.accumulate}. Use a multiple of {parts}."
+        )
+    if "train" in sizes and sizes["train"] < cfg.batch_size:
+        raise UserError(
+            f"There are {sizes['train']} training samples, fewer than one batch of "
+            f"{cfg.batch_size}. Lower batch_size."
+        )
+    return Plan(sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, rank, world_size)
+
+
+def last_step(cfg: DictConfig, plan: Plan) -> int:
+    steps = cfg.epochs * plan.steps_per_epoch
+    return min(steps, cfg.max_steps or steps)
+
+
+def workers_of(loader: DictConfig) -> int:
+    return min(machine.cores_per_rank(), MOST_WORKERS) if loader.workers is None else loader.workers
+
+
+@contextmanager
+def start_loader(
+    loader: DictConfig, dataset: Dataset, jobs: Iterator[Job], learner: Learner
+) -> Iterator[Iterator[Batch]]:
+    """The loader's batches, augmented. The end of the block stops its threads and workers."""
+    load = partial(instantiate, loader, workers=workers_of(loader), without=("name",))
+    gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
+    try:
+        with closing(feed(load, dataset, jobs, learner.device, learner.augment)) as batches:
+            yield batches
+    finally:
+        gc.unfreeze()

@@ -1,0 +1,64 @@
+"""From the configuration to a Learner, and to a step that is ready to be timed."""
+
+from functools import partial
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import machine, world
+from feedline.config.nodes import instantiate
+from feedline.data.dataset import Dataset
+from feedline.data.plan import Plan
+from feedline.logs import log
+from feedline.training import cuda_graph
+from feedline.training.augmentation import make_augment
+from feedline.training.ema import ModelEma
+from feedline.training.learner import Learner, Step
+from feedline.training.network import make_network
+from feedline.training.optimizer import make_optimizer
+from feedline.training.rehearsal import random_batch, warm_up
+from feedline.training.schedule import Schedule
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.device) -> Learner:
+    precision = default_precision(device) if cfg.precision == "auto" else cfg.precision
+    log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {precision}.")
+    autocast = partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
+    layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
+    task = instantiate(cfg.task, dataset)
+    augment = make_augment(cfg, dataset, device, autocast)
+    # The model is built for what it will really get: augment.model may change the images' shape.
+    inputs = random_batch((2, *dataset.shape), task, augment, device).images
+    module = make_network(cfg, inputs, task.outputs).to(device, memory_format=layout)  # type: ignore[call-overload]
+    return Learner(
+        cfg=cfg,
+        device=device,
+        shape=dataset.shape,
+        augment=augment,
+        module=module,
+        model=module,
+        ema=ModelEma(module, cfg.ema_decay) if cfg.ema_decay else None,
+        task=task,
+        optimizer=make_optimizer(cfg, module),
+        schedule=Schedule(cfg.optim.lr, plan.steps_per_epoch, cfg.epochs, **cfg.schedule),
+        scaler=torch.amp.GradScaler(device.type, enabled=precision == "fp16"),
+        precision=precision,
+        autocast=autocast,
+        layout=layout,
+    )
+
+
+def default_precision(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def prepare_step(learner: Learner, train_step: Step) -> Step:
+    """`train_step`, warmed up; or, with cuda_graph, a replay of it."""
+    if learner.cfg.compile:
+        log.info("Compiling the model, which can take a minute or two.")
+    warm_up(learner, train_step)
+    return cuda_graph.record_if_safe(learner, train_step)

@@ -1,0 +1,119 @@
+"""What earlier releases wrote, and the code that was written for them, still work.
+
+tools/write_fixtures.py made fixtures/format1 with the first release, which gave the results there.
+"""
+
+import importlib
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from running import REPO, assert_same_weights, command, curve, rows, run, summary, weights
+
+from feedline import compat
+
+RELEASE = REPO / "tests" / "fixtures" / "format1"
+
+
+def assert_the_releases_results(name, train):
+    """Score, export and continue one of its stopped runs."""
+    saved = RELEASE / "runs" / name
+    keys = (saved / "keys.txt").read_text().split()
+    shutil.copytree(saved / "stopped", "run")
+    logged = curve("run", "train/loss")
+
+    train(*keys, "mode=eval", "weights=run/last.pt", "run_dir=scored")
+    for row, expected in zip(rows("scored"), rows(saved), strict=True):
+        for column, cell in expected.items():
+            number = re.fullmatch(r"-?\d+\.\d+(e-\d+)?", cell)
+            assert row[column] == cell or float(row[column]) == pytest.approx(
+                float(number[0]), abs=1e-4
+            )
+
+    train("mode=export", "weights=run/last.pt", "run_dir=exported")
+    about, expected = (json.loads(Path(p, "model.json").read_text()) for p in ("exported", saved))
+    assert about.items() >= expected.items() and about["max_side"] is None
+    exported = torch.export.load("exported/model.pt2").state_dict
+    torch.testing.assert_close(dict(exported), dict(weights("run", key="ema") or weights("run")))
+
+    train(*keys, "run_dir=run")
+    assert curve("run", "train/loss")[:3] == logged
+    for key in "model", "ema":
+        expected = weights(saved, "finished.pt", key)
+        torch.testing.assert_close(weights("run", key=key), expected, atol=1e-4, rtol=0)
+    expected = weights(saved, "finished.pt", "record")["val"]
+    assert {k: summary("run")["val"][k] for k in expected} == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["augmented", "finetune", "sharded"])
+def test_a_stopped_run_is_scored_exported_and_continued(name):
+    for data in "photos", "shards":
+        shutil.copytree(RELEASE / data, data)
+    assert_the_releases_results(name, run)
+
+
+def fork(page):
+    """A copy of the project, with the files of a docs/extending.md. Returns the page's commands."""
+    shutil.copy(REPO / "train.py", ".")
+    for folder in "feedline", "data", "models", "conf":
+        shutil.copytree(REPO / folder, folder, symlinks=True)
+    for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(content)
+    return re.findall(r"^python (.*)", page.read_text(), re.MULTILINE)
+
+
+def python(*arguments):
+    subprocess.run([sys.executable, *arguments], check=True)
+
+
+@pytest.mark.slow
+def test_a_run_of_the_users_own_model_and_task_opens():
+    python(fork(RELEASE / "extending.md")[0])
+    assert_the_releases_results("own", lambda *keys: python("train.py", *keys))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("docs", [REPO / "docs", RELEASE], ids=["today", "format1"])
+def test_the_worked_examples_work(docs):
+    for line in fork(docs / "extending.md"):
+        python(*line.split(), "device=cpu")
+    assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
+    assert curve("runs/grid", "val/top1")[-1][1] > 35  # of six classes
+    assert summary("runs/threads")["loader"] == "threads"
+    assert_same_weights("runs/threads", "runs/grid")
+    assert summary("runs/labels")["val"]["exact"] > 95
+    assert summary("runs/scored")["val"]["exact"] > 95
+    first = rows("runs/scored")[0]
+    assert first["file"] == "val_images.npy:0"
+    assert round(float(first["predicted_3"])) == float(first["target_3"])
+
+
+def test_the_first_releases_scripts_run_on_this_package(tiny, photos):
+    arguments = *tiny, "accumulate=2", "ema_decay=0.9"
+    command(*arguments, "nproc=2", "loader=auto", "loader.seconds=0", script=RELEASE / "train.py")
+    (folder,) = Path("runs").iterdir()
+    assert_same_weights(folder, run(*arguments), 1e-5)
+    assert summary(folder)["loader"] == "resident"
+
+    brief = "steps=1", "repeats=1", "warmup_steps=1", "loaders=[naive]", "run_dir=raced"
+    command(*tiny, *brief, script=RELEASE / "bench.py")
+    assert json.loads(Path("raced/bench.json").read_text())["rows"]["naive"]["images_per_s"] > 0
+    command(f"data.root={photos}", "out=packed", script=RELEASE / "pack.py")
+    assert Path("packed/train/000000.tar").exists()
+
+
+@pytest.mark.parametrize("old", compat.MOVED)
+def test_an_old_name_gives_what_took_its_place(old):
+    module, _, name = old.partition(":")
+    found, new = importlib.import_module(f"feedline.{module}"), compat.current(compat.MOVED[old])
+    if name:
+        assert getattr(found, name) is new
+    else:
+        kept = [n for n in dir(new) if n[0] != "_" and f"{old}:{n}" not in compat.MOVED]
+        assert kept and all(getattr(found, name) is getattr(new, name) for name in kept)
