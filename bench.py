@@ -43,7 +43,9 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         if world.rank() == 0:
             report.save(results, run_dir)
 
-    with folder.claim_for_results(folder.as_used(cfg, dataset, cfg.loader)) as run_dir:
+    with folder.claim_for_results(
+        folder.as_used(cfg, dataset, cfg.loader), "bench.json", "bench.png"
+    ) as run_dir:
         race = Race(cfg, dataset, plan, learner, take_step)
         ceilings = race.ceiling()
         for name, loader in loaders.items():

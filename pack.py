@@ -17,6 +17,7 @@ from feedline import world
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
 from feedline.data.sources.index import Files
+from feedline.data.sources.layout import few, numbers_disagree
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
 from feedline.launch.launcher import launch
@@ -39,6 +40,11 @@ def pack(cfg: DictConfig, _device: torch.device) -> None:
 
     with writing(out):
         world.from_rank_zero(lambda: create_once(out, fill))
+    if numbers_disagree(classes := sources["val"].classes):
+        log.warning(
+            f"The class numbers in these shards count from 0 in classes.txt ({few(classes)}), and "
+            "differ from the folders' names. data.classes=FILE sets another order."
+        )
     log.info(f"Train on them with: data=shards data.root={out}")
 
 
@@ -59,8 +65,8 @@ def write_shards(source: Source, into: Path, shard_bytes: float) -> int:
 def add_sample(tar: tarfile.TarFile, source: Files, index: int) -> None:
     try:
         data, label = source.read(index)
-    except OSError as error:
-        raise UserError(f"Cannot read {source.name(index)}: {error.strerror}.") from error
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {source.name(index)}: {error}.") from error
     stem, _, extension = source.names[index].rpartition(".")
     key = f"{index:09}_{re.sub('[^A-Za-z0-9-]+', '_', stem)[-80:]}"  # a key may not hold a dot
     extension = re.sub("jpeg|jpe|jfif", "jpg", extension.lower())

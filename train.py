@@ -28,7 +28,7 @@ from feedline.training.setup import make_learner, prepare_step
 
 
 def ddp_setup(cfg: DictConfig, store: dist.Store, rank: int, world_size: int) -> None:
-    """Join the process group. Every rank starts here, unless it is a single, plain process."""
+    """Join the process group. A run in one process, without torchrun, needs none."""
     # Gradients go over NCCL. Flags and metrics go over gloo, and so never wait for a GPU.
     nccl = cfg.device != "cpu" and cfg.backend == "auto" and torch.cuda.device_count() > 0
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
@@ -91,10 +91,11 @@ def train(cfg: DictConfig, device: torch.device) -> None:
 
     with open_run(cfg, dataset, plan, learner) as run:  # continues from run_dir/last.pt, if any
         if run.finished:
-            return run.report_finished()
+            run.report_finished()
+            return
         take_step = prepare_step(learner, train_step)  # replayed as a CUDA graph, where it can be
         run.time_ceiling(take_step)
-        loader = auto.choose(cfg.loader, dataset, plan, learner, take_step)  # settles loader=auto
+        loader = auto.choose(cfg.loader, dataset, plan, learner, take_step)  # if loader=auto
 
         with run.batches(loader) as (train_batches, val_batches):
             while not run.finished:  # once for each epoch

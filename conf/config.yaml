@@ -20,7 +20,7 @@ epochs: 10  # passes over the training set
 max_steps: null  # stop at this step, validate and save; the schedule stays the same
 batch_size: 64  # global: the ranks share it
 accumulate: 1  # passes that each rank splits its share into, to save memory
-image_size: null  # the side of a crop; by default, the pretrained weights' or data.image_size
+image_size: null  # a crop's side, or [H,W]; by default, the pretrained weights' or data.image_size
 val_image_size: null  # the same for validation; by default, image_size
 seed: 0  # decides the order, the crops, the first weights and dropout
 label_smoothing: 0.0  # from 0 to 1
@@ -32,11 +32,15 @@ sync_batchnorm: false  # batch norm over the batches of all ranks
 
 data:  # beside the keys in conf/data/
   max_side: null  # shrink larger images to this longer side as they are decoded; auto: 2.5 crops
+  background: auto  # [R, G, B] behind transparent pixels, or null to drop the alpha; auto: white
+  max_value: null  # the value that becomes white in files of over 8 bits, such as 4095 for 12
+  max_skipped: 0.5  # with on_error=skip, stop once more than this share cannot be read
 
 augment:  # beside the crops in conf/augment/. See docs/augmentation.md
   mean: null  # per channel, from 0 to 1; by default the pretrained weights', or ImageNet's
   std: null  # likewise: a pixel becomes (pixel - mean) / std
   interpolation: null  # bilinear or bicubic; by default the pretrained weights', or bilinear
+  min_area: 0.08  # the least share of an image that a random crop takes
   pad: 0  # pad-and-crop: shift each image by up to this many pixels
   trivial: false  # TrivialAugment: one random operation for each image
   erase: 0.0  # the chance that a random box is erased
@@ -59,6 +63,7 @@ compile: false  # torch.compile the model
 cuda_graph: auto  # replay the step in one launch; auto: for timm's models, or if model.static
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
+stall_timeout: 600  # seconds without progress, after which the run says where it is stuck, and ends
 
 log_every: 50  # steps; each time, the host waits for the GPU to catch up
 profile: false  # write trace.json, a torch.profiler trace of a few steps

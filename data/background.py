@@ -30,7 +30,7 @@ def in_background(
     def make(job: Job, turn: Event | None) -> tuple[Batch, Event | None]:
         if turn:  # the host queues steps long before they run: keep pace with the GPU instead
             turn.synchronize()
-        batch = join([dataset.finish(part, fetch(part)) for part in dataset.parts(job)])
+        batch = join([dataset.finish(part, fetch(part.distinct())) for part in dataset.parts(job)])
         return batch, mark(device)
 
     def hand_over(batch: Batch, ready: Event | None) -> Batch:

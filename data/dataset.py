@@ -18,8 +18,9 @@ from torch.utils.data import default_collate
 from feedline.data import plan
 from feedline.data.batch import Batch, Sample, Target
 from feedline.data.images import crops, resize
-from feedline.data.images.decode import decode_image
+from feedline.data.images.decode import decode_image, fast_decoders, with_pillow
 from feedline.data.images.decoded import Decoded
+from feedline.data.images.levels import WHITE, Options
 from feedline.data.images.normalise import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -28,8 +29,8 @@ from feedline.data.images.normalise import (
     usual_statistics,
 )
 from feedline.data.plan import Job
-from feedline.data.sources import Source
-from feedline.data.survey import Survey
+from feedline.data.sources import Source, read
+from feedline.data.survey import Size, Survey
 from feedline.data.transfer import to_device
 from feedline.errors import UserError
 
@@ -41,8 +42,8 @@ STAND_INS = 100  # how many other samples to try in place of a bad one
 class Dataset:
     sources: dict[str, Source]  # by split
     crops: dict[str, crops.Crop]  # by split
-    image_size: int | None  # None keeps the size of the images, which must then all be alike
-    val_image_size: int | None = None  # if it differs
+    image_size: Size | None  # None keeps the size of the images, which must then all be alike
+    val_image_size: Size | None = None  # if it differs
     interpolation: str = "bilinear"
     seed: int = 0
     skip_bad: bool = False
@@ -50,8 +51,12 @@ class Dataset:
     std: Sequence[float] | None = None
     rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
     max_side: int | None = None  # larger images are shrunk to this as they are decoded
+    background: Sequence[int] | None = WHITE  # these two are explained in images/levels.py
+    max_value: float | None = None
 
     def __post_init__(self) -> None:
+        self.options = Options(self.max_side, self.background, self.max_value)
+        fast_decoders()  # now, and not in each worker
         self.survey = survey = Survey(next(iter(self.sources.values())))
         self.dtype, self.example_target = survey.dtype, survey.target
         self.shape = survey.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
@@ -90,11 +95,13 @@ class Dataset:
 
     def read(self, split: str, index: int) -> Sample:
         """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
-        data, target = self.sources[split].read(index)
-        if isinstance(data, bytes):
-            image = decode_image(data, self.max_side)
-        else:
+        data, target = read(self.sources[split], index)
+        if isinstance(data, Tensor):
             image = resize.shrink(data, self.max_side)
+        elif isinstance(data, bytes):
+            image = decode_image(data, self.options)
+        else:
+            image = with_pillow(data, self.options)
         if (kind := self.kind_of(image.shape, image.dtype, target)) != self.kind:
             raise UserError(
                 f"{self.sources[split].name(index)} has {kind}, but {self.survey.name} has "

@@ -8,6 +8,7 @@ from itertools import tee
 
 import torch
 
+from feedline import heartbeat
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
@@ -21,11 +22,16 @@ def feed(
     augment: Callable[[Batch, Job], Batch],
 ) -> Generator[Batch, None, None]:
     """A finished batch for each job. Closing this generator ends the loader's workers."""
+
+    def finish(batch: Batch, job: Job) -> Batch:
+        heartbeat.beat()
+        return augment(batch, job)
+
     ahead, behind = tee(jobs)  # the loader takes a job some time before its batch arrives
     # A DataLoader stops its workers once nothing refers to it. So no variable holds the loader
     # (on Python 3.12.3, closing a generator frees nothing), and an error's frames are emptied.
     try:
-        yield from map(augment, load(dataset, ahead, device), behind)
+        yield from map(finish, load(dataset, ahead, device), behind)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)
         raise

@@ -17,7 +17,7 @@ from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, validate_call
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch import Tensor
 
 from feedline import machine, world
@@ -26,6 +26,8 @@ from feedline.data import cache, loaders
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, RandomResizedCrop
+from feedline.data.images.levels import WHITE
+from feedline.data.images.normalise import check_scale
 from feedline.data.plan import Plan
 from feedline.data.sources import Source, folder
 from feedline.data.sources.from_torch import FromTorch
@@ -33,6 +35,7 @@ from feedline.data.sources.index import Files
 from feedline.data.stream import Stream
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
+from feedline.logs import log
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Alpha = Annotated[float, Field(ge=0, le=1000)]
@@ -56,8 +59,8 @@ class Loader:
         batch_size: PositiveInt = 64,
         *,
         split: Literal["train", "val"] = "train",
-        image_size: PositiveInt | None = 224,
-        strategy: str | None = None,
+        image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = 224,
+        strategy: str | Callable[..., Iterator[Batch]] | None = None,
         device: torch.device | str | int | None = None,
         workers: NonNegativeInt | None = None,
         seed: NonNegativeInt = 0,
@@ -71,6 +74,8 @@ class Loader:
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         max_side: PositiveInt | None = None,
+        background: tuple[int, int, int] | None = WHITE,
+        max_value: PositiveFloat | None = None,
         pad: NonNegativeInt = 0,
         trivial: bool = False,
         erase: Share = 0.0,
@@ -82,7 +87,7 @@ class Loader:
         budget_gb: Annotated[float, Field(ge=0)] | None = None,
     ) -> None:
         names = ["resident", *(module.name for module in iter_modules(loaders.__path__))]
-        if strategy not in (None, "auto", *names):
+        if isinstance(strategy, str) and strategy not in ("auto", *names):
             raise UserError(f"There is no strategy {strategy}. There are: {', '.join(names)}.")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise UserError("Give both rank and world_size, with the rank below it, or neither.")
@@ -91,8 +96,8 @@ class Loader:
         else:
             crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
         with world.alone():
-            source = open_source(data, split, classes, holdout)
-            self.dataset = Dataset(
+            self.dataset = source = open_source(data, split, classes, holdout)
+            self._dataset = Dataset(
                 {split: source},
                 {split: crop},
                 image_size,
@@ -102,7 +107,12 @@ class Loader:
                 mean=mean,
                 std=std,
                 max_side=max_side,
+                background=background,
+                max_value=max_value,
             )
+        check_scale(self._dataset.dtype, self._dataset.mean, self._dataset.std)
+        if self._dataset.dtype.is_floating_point and mean is None:
+            log.warning("Float images are not normalised unless you pass mean and std.")
         self.batch_size, self.split, self.workers = batch_size, split, workers
         self.strategy, self.budget_gb = strategy, budget_gb
         self.skipped: set[str] = set()  # the unreadable files met so far, with on_error="skip"
@@ -114,7 +124,7 @@ class Loader:
 
     @property
     def classes(self) -> list[str]:
-        return self.dataset.classes
+        return self._dataset.classes
 
     @property
     def sampler(self) -> Self:
@@ -124,8 +134,8 @@ class Loader:
     @property
     def plan(self) -> Plan:
         rank, ranks = self._ranks or (world.rank(), world.size())
-        size = len(self.dataset.sources[self.split])
-        return Plan(size, size, self.batch_size * ranks, self.dataset.seed, rank, ranks)
+        size = len(self.dataset)
+        return Plan(size, size, self.batch_size * ranks, self._dataset.seed, rank, ranks)
 
     @property
     def device(self) -> torch.device:
@@ -161,7 +171,8 @@ class Loader:
             if skipped and self.split == "val":  # a stand-in would be scored twice
                 kept = [row for row in range(len(images)) if row not in skipped]
                 images, targets = images[kept], targets[kept]
-            yield images, targets
+            if len(images):
+                yield images, targets
         self._position = self._next_pass
 
     def set_epoch(self, epoch: int) -> None:
@@ -225,11 +236,11 @@ class Loader:
         if room_gb is None and self.strategy != "resident":
             room_gb = CACHE_SHARE * machine.free_memory() / neighbours / cache.GB
         load = partial(
-            strategy_named(self.strategy, self.dataset, device, room_gb),
+            strategy_named(self.strategy, self._dataset, device, room_gb),
             workers=cores if self.workers is None else self.workers,
         )
-        stages = usual_stages(self.dataset, device, *self._augmentation)
-        stream = Stream(load, self.dataset, self.split, plan, device, Augment(stages, plan.seed))
+        stages = usual_stages(self._dataset, device, *self._augmentation)
+        stream = Stream(load, self._dataset, self.split, plan, device, Augment(stages, plan.seed))
         weakref.finalize(self, stream.close)
         return stream
 
@@ -238,14 +249,18 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
     if isinstance(data, str | os.PathLike):
         return folder.one_split(Path(data).expanduser().absolute(), split, classes, holdout)
     if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
+        if classes not in (None, data.classes):
+            raise UserError("A source has its own classes. Leave `classes` out.")
         return data
     return FromTorch(data, classes)
 
 
 def strategy_named(
-    name: str | None, dataset: Dataset, device: torch.device, room_gb: float | None
+    name: Any, dataset: Dataset, device: torch.device, room_gb: float | None
 ) -> Callable[..., Iterator[Batch]]:
     """A loader's `load`. By default: a cache if all the data fits, or else the fastest decoder."""
+    if callable(name):
+        return name
     if name in (None, "auto"):
         # Only plain files: any other source may give a new image each time that it is read.
         fits = cache.bytes_needed(dataset, None) <= (room_gb or 0) * cache.GB

@@ -40,6 +40,11 @@ class Job:
     epoch: int
     indices: np.ndarray
 
+    def distinct(self) -> "Job":
+        """Each of its samples once, in the same order."""
+        firsts = np.sort(np.unique(self.indices, return_index=True)[1])
+        return replace(self, indices=self.indices[firsts])
+
     def parts(self, size: int) -> list["Job"]:
         """The same samples, as jobs of at most `size`."""
         starts = range(0, len(self.indices), size)

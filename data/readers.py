@@ -21,8 +21,10 @@ from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import Jpegs, file_type
 from feedline.data.plan import Job
+from feedline.data.sources import read
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
+from feedline.heartbeat import Pulse
 from feedline.processes import WORKERS
 
 BLOCK_BYTES = 64 << 20  # per reader: some 600 ImageNet photos as files, or 100 decoded
@@ -37,7 +39,7 @@ def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
     memory: Any = block.numpy().data
     for index in job.indices.tolist():
         with suppress(Exception):  # `decode_samples` will meet the same fault, and deal with it
-            data, target = dataset.sources[job.split].read(index)
+            data, target = read(dataset.sources[job.split], index)
             if isinstance(data, bytes) and (frame := jpeg_frame(data)):
                 if used + len(data) > len(block) and isinstance(memory, memoryview):
                     memory = bytearray(memory[:used])  # which grows as it is written to
@@ -56,9 +58,9 @@ def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
     return (packed.rows, packed.skipped), None if fits else packed.blocks[0].numpy()
 
 
-def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
+def serve(dataset: Dataset, pipe: Connection, memory: Any, reads: Any) -> None:
     """All that a reader's process does."""
-    start_worker(0)
+    start_worker(reads)
     torch.set_num_threads(1)
     block = torch.frombuffer(memory, dtype=torch.uint8)
     with suppress(EOFError, ConnectionError):  # the rank has gone
@@ -80,7 +82,7 @@ class Reader:
         self.block, self.dtype = torch.frombuffer(memory, dtype=torch.uint8), dataset.dtype
         self.pipe, theirs = WORKERS.Pipe()
         with theirs:
-            arguments = dataset, theirs, memory
+            arguments = dataset, theirs, memory, Pulse.reads
             self.process = WORKERS.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
 

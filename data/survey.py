@@ -1,22 +1,30 @@
 """What a few samples, taken from all over a source, show about the rest."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data import plan
 from feedline.data.batch import Target
-from feedline.data.images.decode import jpeg_frame, read_header
+from feedline.data.images import png, tiff
+from feedline.data.images.decode import decode_image, jpeg_frame
+from feedline.data.images.formats import open_image
+from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrunk_size
-from feedline.data.sources import Source
+from feedline.data.sources import Content, Source, read
 from feedline.errors import UserError
 
 SAMPLES = 64
+DEEP = *tiff.STARTS, b"P5"  # other files that may have 16 bits
+Size = int | Sequence[int]  # a side, or a height and a width
 
 
 class Survey:
@@ -28,23 +36,24 @@ class Survey:
         image = data if isinstance(data, Tensor) else torch.empty(3, 1, 1, dtype=torch.uint8)
         self.dtype, self.shape = image.dtype, tuple(image.shape)
 
-    def samples(self) -> Iterator[tuple[str, bytes | Tensor, Target]]:
+    def samples(self) -> Iterator[tuple[str, Content, Target]]:
         """Undecoded, with their names."""
         source, faults = self.source, []
         indices = np.unique(plan.uniform(np.arange(SAMPLES), 1, "survey") * len(source) // 1)
         for index in map(int, indices):
             try:
-                yield source.name(index), *source.read(index)
+                yield source.name(index), *read(source, index)
             except Exception as error:  # a bad file is reported when its batch comes,
                 faults.append(f"{source.name(index)}: {error}")
         if len(faults) == len(indices):  # unless there seem to be no others
             raise UserError(f"None of {len(faults)} files tried can be read.\n{faults[0]}")
 
-    def output_shape(self, image_size: int | None, max_side: int | None) -> tuple[int, int, int]:
+    def output_shape(self, image_size: Size | None, max_side: int | None) -> tuple[int, int, int]:
         """[C, H, W] in a batch. With no `image_size`, tensors keep the size that they have."""
         channels, height, width = self.shape
         if image_size:
-            return channels, image_size, image_size
+            height, width = np.broadcast_to(image_size, 2).tolist()
+            return channels, height, width
         if self.of_files:
             raise UserError("These images need a size to be cropped to. Set image_size.")
         return channels, *shrunk_size(height, width, max_side)
@@ -58,10 +67,41 @@ class Survey:
         sizes: list[Sequence[int]] = []
         for _, data, _ in self.samples():
             with suppress(Exception):
-                sizes.append(read_header(data).size if isinstance(data, bytes) else data.shape[1:])
+                image = header_of(data) if isinstance(data, bytes) else data
+                sizes.append(image.shape[1:] if isinstance(image, Tensor) else image.size)
         return sizes or [(1, 1)]
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether reading a sample again gives another image, as a random transform would."""
+        with suppress(Exception):
+            indices = np.unique(np.linspace(0, len(self.source) - 1, 16).astype(int)).tolist()
+            return any(checksum(self.source, i) != checksum(self.source, i) for i in indices)
+        return False
+
+    def looks_dark(self) -> bool:
+        """Whether there are 16-bit files, and all use at most a quarter of their range."""
+        brightest = []
+        for _, data, _ in islice(self.samples(), 16):
+            with suppress(Exception):
+                if isinstance(data, bytes) and (png.has_16_bits(data) or data.startswith(DEEP)):
+                    default, scaled = (decode_image(data, Options(max_value=v)) for v in (None, 1))
+                    if not torch.equal(default, scaled):  # max_value leaves 8-bit files alone
+                        brightest.append(int(default.max()))
+        return bool(brightest) and max(brightest) <= 64
 
     def mean_bytes(self, max_side: int | None) -> int:
         """An estimate of the mean size of a decoded image, if it is shrunk to `max_side`."""
         pixels = [math.prod(shrunk_size(a, b, max_side)) for a, b in self.sizes]
         return int(np.mean(pixels) * self.shape[0] * self.dtype.itemsize)
+
+
+def header_of(data: bytes) -> Image:
+    return open_image(data, Options(max_value=1) if data.startswith(tiff.STARTS) else Options())
+
+
+def checksum(source: Source, index: int) -> tuple[int, int]:
+    """Of a sample's image as it is stored; and its size in bytes."""
+    data, _ = read(source, index)
+    content = data if isinstance(data, bytes) else np.asarray(data).tobytes()
+    return zlib.crc32(content), len(content)

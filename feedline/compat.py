@@ -15,6 +15,7 @@ from typing import Any
 IMAGES = "crops", "decode", "decoded", "jpeg", "kernel", "normalise", "nvjpeg", "resize"
 MOVED = {  # within the package. A colon comes between a module and a name in it
     **{f"data.{name}": f"data.images.{name}" for name in IMAGES},
+    "data.decode:EXTENSIONS": "data.images.formats:EXTENSIONS",
     "data.sources.once": "files",
     "notes": "logs",
     "modes.tables": "report.tables",
@@ -120,8 +121,13 @@ def current_targets(tree: Any) -> Any:
 def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint as this release would have written it."""
     config = current_targets(checkpoint["config"])
-    config["data"].setdefault("max_side", None)  # images used to be decoded whole
-    return checkpoint | {"config": config}
+    if checkpoint["format"] == 1:  # these settings give the files and the pixels that it had
+        old = {"max_side": None, "background": None, "max_value": None, "max_skipped": 1.0}
+        config["data"] = old | config["data"]
+        if config["data"]["_target_"] == "feedline.data.sources.folder.splits":
+            config["data"]["listing"] = 1
+        config["augment"]["min_area"] = config["augment"]["train"].get("scale", [0.08])[0]
+    return {"data": None} | checkpoint | {"config": config}
 
 
 # The first release's train.py, bench.py and pack.py run on the functions below. They could change

@@ -5,6 +5,10 @@ class UserError(Exception):
     """A mistake in the command or the data. The message names the cause and the fix."""
 
 
+class Diverged(UserError):
+    """Every rank raises this at the same step, so a sweep can go on to its next job."""
+
+
 def message_of(error: Exception) -> str:
     """An error's own words, without the worker's traceback that a DataLoader puts before them."""
     kind = type(error).__name__

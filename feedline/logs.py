@@ -1,6 +1,7 @@
 """Lines for the user. Rank 0 speaks for all; the other ranks show only warnings."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,13 @@ log = logging.getLogger("feedline")
 
 class AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
-        sys.stdout.flush()
+        try:
+            tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
+            sys.stdout.flush()
+        except (
+            OSError
+        ):  # the terminal has closed, or Ctrl-C has ended `tee`: the run must still save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def start_logging() -> None:

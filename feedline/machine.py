@@ -3,6 +3,8 @@
 import gc
 import math
 import os
+import socket
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,19 +18,39 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def cores() -> int:
-    """The cores that this process may run on, or its CPU quota if that is smaller."""
-    allowed = len(os.sched_getaffinity(0)) if psutil.LINUX else psutil.cpu_count() or 1
+class Sharing:
+    cores: float | None = None  # this rank's part of those that it may run on
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if psutil.LINUX else set(range(psutil.cpu_count() or 1))
+
+
+def quota() -> float:
+    """A container's limit, in cores."""
     quotas = [
         *cgroup_files("cpu", "cpu.max"),
         *cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     ]
     limits = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
-    return math.ceil(min([allowed, *limits]))
+    return min(limits, default=math.inf)
+
+
+def cores() -> int:
+    """The cores that this process may run on, or its CPU quota if that is smaller."""
+    return math.ceil(min(len(allowed_cores()), quota()))
+
+
+def share_cores() -> None:
+    """All ranks must call it. A scheduler may already have bound each to cores of its own."""
+    everyone = world.gather((socket.gethostname(), allowed_cores()))
+    users = Counter(core for host, own in everyone if host == socket.gethostname() for core in own)
+    Sharing.cores = round(sum(1 / users[core] for core in allowed_cores()), 6)
 
 
 def cores_per_rank() -> int:
-    return max(1, cores() // world.local_size())
+    mine = Sharing.cores or len(allowed_cores()) / world.local_size()
+    return max(1, int(min(mine, quota() / world.local_size())))
 
 
 def free_memory() -> int:

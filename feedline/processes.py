@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
@@ -63,6 +64,7 @@ def exit_with_parent() -> None:
 
 def leave(status: int) -> NoReturn:
     """Exit at once. An orderly exit could wait for ever on a collective that a peer has left."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)

@@ -2,10 +2,16 @@
 
 from torch import Tensor, nn
 
+from feedline.errors import UserError
+
 
 class ResNet9(nn.Module):
-    def __init__(self, channels: int, outputs: int, width: int = 64) -> None:
+    def __init__(
+        self, channels: int, outputs: int, width: int = 64, pretrained: bool = False
+    ) -> None:
         super().__init__()
+        if pretrained:
+            raise UserError("model=resnet9 has no pretrained weights. Add model.pretrained=false.")
         self.features = nn.Sequential(
             block(channels, width),
             block(width, 2 * width),

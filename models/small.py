@@ -22,7 +22,7 @@ class SmallNet(nn.Module):
     ) -> None:
         super().__init__()
         if pretrained:
-            raise UserError("model=small has no pretrained weights. Try model=resnet18.")
+            raise UserError("model=small has no pretrained weights. Add model.pretrained=false.")
         self.features = nn.Sequential(
             block(channels, width, stride=1),
             block(width, 2 * width, stride=2),

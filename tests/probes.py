@@ -1,10 +1,12 @@
 """Models, sources and loaders that report on, or upset, the run that they are in."""
 
+import multiprocessing
 import os
 import random
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -13,6 +15,7 @@ from feedline.data.batch import Batch
 from feedline.data.sources.folder import splits
 from feedline.data.sources.index import Files
 from feedline.models.small import SmallNet
+from feedline.processes import Worker
 
 
 class FailsOnRankOne(SmallNet):
@@ -20,7 +23,7 @@ class FailsOnRankOne(SmallNet):
 
     def forward(self, images):
         self.calls += 1
-        if os.environ["RANK"] == "1" and self.calls == 5:
+        if os.environ["RANK"] == "1" and self.calls == 6:
             raise ZeroDivisionError("the first cause")
         return super().forward(images)
 
@@ -54,7 +57,8 @@ class Slow(SmallNet):
     """Each forward pass takes long enough for a test to act in the middle of a run."""
 
     def forward(self, images):
-        Path("training" if self.training else "validating").touch()
+        if Path("run/metrics.jsonl").exists():  # not in a rehearsal
+            Path("training" if self.training else "validating").touch()
         time.sleep(0.1)
         return super().forward(images)
 
@@ -68,11 +72,12 @@ class Heavy(SmallNet):
 
 
 class CountingFiles(Files):
-    """Logs every read, from whichever process."""
+    """Logs every read by a worker, and so none of those that a rank makes to survey the data."""
 
     def read(self, index):
-        with open("reads.txt", "a") as file:
-            print(self.name(index), file=file)
+        if isinstance(multiprocessing.current_process(), Worker):
+            with open("reads.txt", "a") as file:
+                print(self.name(index), file=file)
         return super().read(index)
 
 
@@ -186,3 +191,75 @@ class Noisy(SmallNet):
 class Branches(SmallNet):
     def forward(self, images):
         return super().forward(images if images.mean() > 0 else -images)
+
+
+class NeverReturns(Files):
+    def read(self, index):
+        if Path("run/metrics.jsonl").exists() and self.name(index).endswith("train/bee/004.jpg"):
+            time.sleep(600)
+        return super().read(index)
+
+
+def splits_that_hang(**options):
+    return {split: NeverReturns(**vars(files)) for split, files in splits(**options).items()}
+
+
+def slow_to_index(**options):
+    time.sleep(5)
+    return splits(**options)
+
+
+def fewer_on_rank_one(**options):
+    sources = splits(**options)
+    train = sources["train"]
+    return sources | {"train": train.subset(np.arange(len(train)) >= world.rank())}
+
+
+class RandomFiles(Files):
+    def read(self, index):
+        return torch.randint(256, (3, 20, 20), dtype=torch.uint8), 0
+
+
+def random_splits(**options):
+    return {split: RandomFiles(**vars(files)) for split, files in splits(**options).items()}
+
+
+def ignores_classes(classes, **options):
+    return splits(classes=None, **options)
+
+
+class HangsOnRankOne(SmallNet):
+    def forward(self, images):
+        while world.rank() == 1 and Path("hang").exists():
+            time.sleep(1)
+        return super().forward(images)
+
+
+class Buggy(SmallNet):
+    def forward(self, images):
+        return super().forward(images[[][0]])
+
+
+def for_one_size(channels, outputs, **_):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(channels * 16 * 16, outputs))
+
+
+def ignores_outputs(channels, **_):
+    return SmallNet(channels, 7)
+
+
+class Homemade(torch.optim.Optimizer):
+    """It keeps Python numbers for its state, in both of the usual places, and has two rates."""
+
+    def __init__(self, groups, lr, **_):
+        first, *rest = groups[0]["params"]
+        super().__init__([{"params": [first], "lr": 0.0}, {"params": rest}], {"lr": lr, "k": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for weight in group["params"]:
+                norms = self.state[weight].setdefault("norms", [])
+                norms.append(weight.grad.norm().item())
+                weight -= group["lr"] * weight.grad / (1 + sum(norms) + group["k"])

@@ -57,7 +57,9 @@ def test_preprocessing_may_change_the_shape(device, tiny):
     for before, after in zip(all_batches(*tiny), all_batches(*tiny, *own), strict=True):
         torch.testing.assert_close(after.images, F.conv2d(before.images, **state, stride=2))
     trained = run(*tiny, *own, f"device={device}", "cuda_graph=true", "loader=auto")
-    scored = run(*tiny, f"device={device}", "mode=eval", "weights=run/last.pt", run_dir="scored")
+    scored = run(
+        *tiny, f"device={device}", "mode=eval", "weights=run/last.pt", *FEATURES, run_dir="scored"
+    )
     assert summary(scored)["val"] == pytest.approx(summary(trained)["val"], rel=1e-3)
 
 

@@ -36,8 +36,7 @@ def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photo
     sizes = {str(path): len(pillow(path).tobytes()) for path in photos.rglob("*.jpg")}
     room = share * sum(sizes.values())
     budget = f"loader.budget_gb={room / 1e9:.9f}"
-    with loading(*arguments, f"loader={loader}", budget, COUNTING) as (dataset, _, batches):
-        assert dataset.decoded_bytes and dataset.survey.has_jpegs and reads()  # those of the survey
+    with loading(*arguments, f"loader={loader}", budget, COUNTING) as (*_, batches):
         batches = list(batches)
     counts = Counter(reads())
     assert (min(counts.values()), max(counts.values())) == {0: (6, 6), 0.5: (1, 6), 2: (1, 1)}[
@@ -106,11 +105,8 @@ def test_the_ranks_of_a_machine_share_one_cache(tiny, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     command(*tiny, "loader=cached", "nproc=2", "epochs=8", COUNTING, "run_dir=two")
     counts = Counter(name for name in reads() if "/train/" in name)
-    # Each rank's survey reads up to 48 files, and a rank that runs ahead may repeat a few. With
-    # a cache each, the ranks would decode 96.
-    surveyed = all_batches(*tiny, "loader=cached", "epochs=1", COUNTING) and reads()
-    survey = sum("/train/" in name for name in surveyed) - 48
-    assert counts.total() - 2 * survey < 80
+    # A rank that runs ahead may repeat a few. With a cache each, the ranks would decode 96.
+    assert 48 <= counts.total() < 80
     assert_same_weights("two", run(*tiny, "epochs=8"), 1e-3)
 
 

@@ -20,11 +20,13 @@ from running import (
     refusal,
     run,
     summary,
+    weights,
 )
 from test_files import encoded, odd_files, turned
 
 from feedline.data.dataset import Dataset
 from feedline.data.images import decode, nvjpeg
+from feedline.data.images.levels import Options
 
 PICTURE = photo(5, 90, 70)
 RGBA = Image.merge("RGBA", [*PICTURE.split(), photo(6, 90, 70).convert("L")])
@@ -70,16 +72,16 @@ def test_odd_files_are_shrunk_upright(max_side):
     for name, (data, picture) in odd_files().items():
         size = [round(side * max_side / max(picture.size)) for side in picture.size]
         expected = np.asarray(picture.resize(size, Image.Resampling.BILINEAR), float)
-        found = decode.decode_image(data, max_side).permute(1, 2, 0).numpy()
+        found = decode.decode_image(data, Options(max_side)).permute(1, 2, 0).numpy()
         assert np.abs(found - expected).mean() < 2.5, name
 
 
 def test_a_large_jpeg_is_never_decoded_at_full_size(monkeypatch):
     sizes, load = [], Image.Image.load
     data = encoded(photo(0, 1603, 1201), exif=b"Exif\0\0 faulty")
-    monkeypatch.delattr(decode, "decode_jpeg")
+    monkeypatch.delattr(decode.fast_decoders(), "decode_jpeg")
     monkeypatch.setattr(Image.Image, "load", lambda self: sizes.append(self.size) or load(self))
-    assert decode.decode_image(data, 100).shape == (3, 75, 100)
+    assert decode.decode_image(data, Options(100)).shape == (3, 75, 100)
     assert max(sizes) == (201, 151)
 
 
@@ -146,12 +148,7 @@ def test_a_checkpoint_keeps_max_side(tiny, large):
 def test_finetune_shrinks_but_not_in_a_run_that_began_without(tiny, large):
     model = "experiment=finetune", "model=small", "model.pretrained=false"
     arguments = *tiny, *model, f"data.root={large}"
-    begun = torch.load(run(*arguments, run_dir="new") / "last.pt", weights_only=True)
-    assert begun["config"]["data"]["max_side"] == 40
-
+    assert weights(run(*arguments, run_dir="new"), key="config")["data"]["max_side"] == 40
     whole = *arguments, "data.max_side=null", "loader=pinned"
-    path = run(*whole, "max_steps=1") / "last.pt"
-    begun = torch.load(path, weights_only=True)
-    del begun["config"]["data"]["max_side"], begun["record"]["spent"]  # as format 1 was at first
-    torch.save(begun, path)
+    run(*whole, "max_steps=1")
     assert_same_weights(run(*arguments), run(*whole, run_dir="unbroken"))

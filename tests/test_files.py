@@ -147,6 +147,7 @@ def spoilt(root, tiny):
     (root / "train/cat/gone.jpg").symlink_to("nowhere")
     bad = [root / split / "bee" / name for split in ("train", "val") for name in bad_files()]
     arguments = [*tiny, "data.root=data", "data.on_error=skip", "batch_size=22"]
+    arguments.append("data.max_skipped=0.8")
     return arguments, sorted(map(str, [*bad, root / "train/cat/gone.jpg"]))
 
 
@@ -232,7 +233,7 @@ def wrap_val(root):
     ("spoil", "expected"),
     [
         (lambda root: save(photo(0), root / "val/dog/a.jpg"), "not among the 3 classes: dog"),
-        (lambda root: (root / "train/dog").mkdir(), "train/dog has no .jpg"),
+        (lambda root: (root / "train/dog").mkdir(), "train/dog has no image"),
         (flatten_val, "val has no class folders.*data.val_labels"),
         (lambda root: flatten_val(root, "val/images"), "val holds only images/"),
         (wrap_val, "val holds only images/"),
@@ -301,9 +302,9 @@ def test_a_flat_val_is_labelled_by_a_list(text, tiny):
     assert "extra.jpg" in refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
 
 
-@pytest.mark.parametrize("blank", ["1,001.jpg,", "1,001.jpg", "1,001.jpg,,2"])
+@pytest.mark.parametrize("blank", ["b,001.jpg,", "b,001.jpg", "b,001.jpg,,x"])
 def test_a_blank_class_is_not_taken_from_another_column(blank, tiny):
     flatten_val(make_folder(Path("data"), 12, 3, ["0", "1", "2"]))
-    Path("labels.csv").write_text(f"0,000.jpg,2\n{blank}\n2,002.jpg,0")
+    Path("labels.csv").write_text(f"a,000.jpg,2\n{blank}\nc,002.jpg,0")
     message = refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
     assert "0 classes" in message and "001.jpg" in message

@@ -16,6 +16,7 @@ LAYERS = [
     "world",
     "machine",
     "logs",
+    "heartbeat",
     "files",
     "processes",
     "checkpoint",

@@ -104,10 +104,10 @@ def test_the_manuals_snippet_runs_an_exported_model_without_feedline(tiny, photo
     recipe = "model=resnet9", "model.width=4", "ema_decay=0.9", "val_image_size=24"
     encoder = "+augment.model={_target_:probes.to_features,validate:true}"
     run(*tiny, *recipe, encoder, "augment.interpolation=bicubic", "augment.mean=[0.3]")
-    run("mode=export", "weights=run/last.pt", run_dir="EXPORT")
+    run("mode=export", "weights=run/last.pt", encoder, run_dir="EXPORT")
     Path("new").mkdir()
     shutil.copy(shutil.copy(photos / "val/ant/000.jpg", "photo.jpg"), "new")
-    (row,) = rows(run(*USE, "mode=predict", "data.root=new", run_dir="labels"))
+    (row,) = rows(run(*USE, "mode=predict", "data.root=new", encoder, run_dir="labels"))
     (snippet,) = re.findall(r"```python\n(.*?)```", (REPO / "docs/models.md").read_text(), re.S)
     script = f"import sys\nsys.modules['feedline'] = None\n{snippet}"
     name, confidence = subprocess.check_output([sys.executable, "-c", script], text=True).split()
@@ -122,11 +122,11 @@ def test_the_manuals_snippet_runs_an_exported_model_without_feedline(tiny, photo
         ("model._target_=probes.Branches", "mode=export", "cannot trace"),
         ("augment=model augment.model.validate=true", "mode=export", "takes random draws"),
         ("", "mode=export weights=null", "mode=export needs weights="),
-        ("", "mode=predict data.root=run", "has no .jpg"),
+        ("", "mode=predict data.root=run", "has no image files"),
         ("", "mode=predict data.root=absent", "absent is not a folder"),
     ],
 )
 def test_what_cannot_be_done_is_explained(trained, used, expected, tiny):
     run(*tiny, "max_steps=1", *trained.split())
-    assert expected in refusal(*USE, *used.split(), run_dir="out")
+    assert expected in refusal(*USE, *trained.split(), *used.split(), run_dir="out")
     assert not Path("out/model.pt2").exists()

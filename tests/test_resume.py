@@ -67,14 +67,14 @@ def test_a_run_continues_bit_for_bit(recipe, device, tiny):
 
 
 def test_other_ranks_see_each_remaining_sample_once(tiny):
-    arguments = *tiny, COUNTING, "epochs=1"
+    arguments = *tiny, COUNTING, "epochs=1", "loader.workers=1"
     run(*arguments, run_dir="unbroken")
-    survey, *order = [name for name in reads() if "/train/" in name]
+    order = [name for name in reads() if "/train/" in name]
     run(*arguments, "max_steps=1")
     reads()
     command(*arguments, "nproc=3", "run_dir=run")
     seen = [name for name in reads() if "/train/" in name]
-    assert sorted(seen) == sorted(order[12:] + 3 * [survey])
+    assert sorted(seen) == sorted(order[12:])
     assert_same_weights("run", "unbroken", 1e-5)
 
 

@@ -9,6 +9,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
+from photos import make_folder
 from running import (
     LOADERS,
     ONE_LEVEL,
@@ -143,3 +144,46 @@ def test_imagenette_is_downloaded_once_by_one_rank(photos, tiny, tmp_path):
         server.shutdown()
         server.server_close()
     assert requests == one_download
+
+
+def tar_of(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as tar:
+        for name, content in members.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def test_a_zeroed_end_or_a_second_tar_file_is_refused(packed, tiny):
+    with tarfile.open(shard := packed / "train/000001.tar") as tar:
+        data, header = shard.read_bytes(), tar.getmembers()[4].offset
+    for spoilt in data[:header].ljust(len(data), b"\0"), data + data:
+        shard.write_bytes(spoilt)
+        assert "zeroed, or two tar files joined" in refusal(*tiny, *SHARDS)
+
+
+def test_fields_are_grouped_as_webdataset_groups_them(webdataset):
+    fields = {"seg.png": b"mask", "jpg": b"photo", "output.cls": b"7", "cls": b"2"}
+    shard = tar_of(Path("a.tar"), {f"{k}.{f}": data for k in "ab" for f, data in fields.items()})
+    theirs = webdataset.WebDataset(str(shard), shardshuffle=False).to_tuple("__key__", "cls", "jpg")
+    ours = [
+        (k.decode(), b"%d" % n, shard.read_bytes()[at:][:size])
+        for k, n, at, size in tar_index.scan(shard)
+    ]
+    assert ours == list(theirs)
+
+
+def test_numbered_class_folders_agree_with_other_shards_or_say_so(tiny, capsys):
+    root = make_folder(Path("digits"), 24, 12, list(map(str, range(12))))
+    run("data.root=digits", "out=ours", script=pack, run_dir=None)
+    assert "differ from the folders' names" in capsys.readouterr().out
+    trained = summary(run(*tiny, "data.root=digits"))["val"]
+    members = {}
+    for path in root.glob("val/*/*"):
+        members |= {path.name: path.read_bytes(), f"{path.stem}.cls": path.parent.name.encode()}
+    tar_of(Path("packed/val/0.tar"), members)
+    scoring = *tiny, *SHARDS, "mode=eval", "weights=run/last.pt"
+    assert "could be a name, or a place" in refusal(*scoring, run_dir="out")
+    Path("packed/classes.txt").write_text("\n".join(map(str, range(12))))
+    assert summary(run(*scoring, run_dir="out"))["val"] == pytest.approx(trained)

@@ -1,7 +1,7 @@
 # The standard ImageNet crops.
 train:
   _target_: feedline.data.images.crops.RandomResizedCrop
-  scale: [0.08, 1.0]  # the crop's share of the image's area
+  scale: ['${augment.min_area}', 1.0]  # the crop's share of the image's area
   ratio: [0.75, 1.3333333333333333]  # its width over its height
   flip: 0.5  # the chance that it is mirrored
 val:

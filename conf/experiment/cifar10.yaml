@@ -5,6 +5,7 @@ defaults:
   - override /data: folder
   - override /loader: resident
   - override /model: resnet9
+  - override /optim: nesterov
 
 epochs: 30  # 20 only just reach 90 %
 batch_size: 512  # small images need a large batch to fill a GPU
@@ -14,7 +15,6 @@ decay_norms_and_biases: false  # only the other weights decay
 log_every: 500  # each epoch's end is logged too
 optim:
   lr: 0.4  # for that batch
-  nesterov: true  # Nesterov's form of momentum
   weight_decay: 5.0e-4  # the usual one for CIFAR
 schedule:
   warmup_epochs: 3  # then cosine

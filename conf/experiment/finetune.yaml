@@ -19,5 +19,4 @@ optim:
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
-  train:
-    scale: [0.35, 1.0]  # milder than ImageNet's crops, which often miss the subject
+  min_area: 0.35  # milder than ImageNet's crops, which often miss the subject

@@ -1,4 +1,5 @@
 # For images of about 32 px, written out in models/resnet9.py.
 _target_: feedline.models.resnet9.ResNet9
 width: 64  # channels in the first layer
+pretrained: false  # there are no pretrained weights for it
 static: true  # it runs the same kernels at every step, so cuda_graph=auto records it

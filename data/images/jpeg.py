@@ -6,6 +6,7 @@ files are sorted here before it gets any.
 """
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from PIL import ExifTags, Image
 
 START, END, EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
 BASELINE_FRAME, PROGRESSIVE_FRAME, SCAN, METADATA, ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
+APPLICATIONS = set(range(0xE1, 0xF0)) - {ADOBE}
+ORIENTATION = ExifTags.Base.Orientation
 TABLES = {0xC4, 0xDB}  # Huffman and quantisation; nvJPEG does not notice if they are missing
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of all kinds. A file has one
 # Each component's sampling factors: gray, 4:4:4, 4:2:2 and 4:2:0.
@@ -27,16 +30,22 @@ class Frame(NamedTuple):
     progressive: bool  # or in several scans for another reason
 
 
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each one's marker, start and end, up to the first scan. It is: FF, marker, length, body."""
+    at, marker = 2, 0
+    while data.startswith(START) and at + 4 <= len(data) and data[at] == 0xFF and marker != SCAN:
+        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
+        yield marker, at, end
+        at = end
+
+
 def ordinary_frame(data: bytes) -> Frame | None:
     """What a whole, gray or YCbCr JPEG holds, if it is baseline or progressive. Otherwise None."""
-    if not data.startswith(START):
-        return None
-    frame, exif, at, seen = b"", b"", 2, set[int]()
-    while at + 4 <= len(data) and data[at] == 0xFF:  # a segment: FF, marker, length, body
-        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
+    frame, exif, seen = b"", b"", set[int]()
+    for marker, at, end in segments(data):
         if marker == SCAN:
             # Compressed data never contains END. Phones append things after it.
-            if not (frame and seen >= TABLES and data.rfind(END, end) >= 0):
+            if not (frame and seen >= TABLES and data.rfind(END, max(end, at + 5)) >= 0):
                 return None
             height, width = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
             in_scans = PROGRESSIVE_FRAME in seen or data[at + 4] != frame[5]
@@ -54,8 +63,23 @@ def ordinary_frame(data: bytes) -> Frame | None:
         elif marker == METADATA and TURNED_BY_XMP.search(data, at, end):
             return None
         seen.add(marker)
-        at = end
     return None
+
+
+def without_metadata(data: bytes) -> bytes | None:
+    """The file with only the segments that decide its pixels."""
+    kept = bytearray(START)
+    for marker, at, end in segments(data):
+        if marker == SCAN:
+            return bytes(kept) + data[at:]
+        if marker not in APPLICATIONS:
+            kept += data[at:end]
+    return None
+
+
+def orientation_of_file(data: bytes) -> int:
+    bodies = (data[at + 4 : end] for marker, at, end in segments(data) if marker == METADATA)
+    return orientation_in(next((body for body in bodies if body.startswith(EXIF)), b""))
 
 
 def orientation_in(exif: bytes) -> int:
@@ -67,5 +91,5 @@ def orientation_in(exif: bytes) -> int:
 
 
 def orientation_of(tags: Image.Exif) -> int:
-    value = tags.get(ExifTags.Base.Orientation, 1)
+    value = tags.get(ORIENTATION, 1)
     return int(value) if value in range(1, 9) else 1

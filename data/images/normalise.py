@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,3 +34,12 @@ def normalisation(
         raise UserError(f"augment.std must be above 0, not {std}.")
     top = 1 if dtype.is_floating_point else 255
     return torch.stack([1 / (top * spread), -shift / spread])
+
+
+def check_scale(dtype: torch.dtype, mean: Any, std: Any) -> None:
+    """Statistics from 0 to 255 would train, badly and without a word."""
+    for name, values in ("mean", mean), ("std", std):
+        if dtype == torch.uint8 and torch.tensor(values).abs().max() > 1:
+            raise UserError(
+                f"augment.{name}={values}: it is on a scale from 0 to 1. Divide it by 255."
+            )

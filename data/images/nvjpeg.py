@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchcodec
 from torch.profiler import record_function
 
-from feedline.data.images.decode import upright
+from feedline.data.images.decode import fast_decoders, upright
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import Jpegs
 from feedline.data.transfer import wait_for_stream
@@ -39,7 +38,9 @@ class Refusal(Exception):
 @cache
 def library() -> ctypes.CDLL:
     """A library's symbols include those of the libraries that it links to."""
-    return ctypes.CDLL(str(Path(torchcodec.__file__).with_name("libtorchcodec_image.so")))
+    if not (decoders := fast_decoders()):
+        raise OSError("torchcodec does not load")
+    return ctypes.CDLL(str(Path(decoders.__path__[0]).with_name("libtorchcodec_image.so")))
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -1,26 +1,38 @@
-"""Picks out the PNG files that libpng decodes to the same pixels as Pillow."""
+"""Reads a PNG file's chunks: to see whether libpng gives Pillow's pixels, and to drop metadata."""
+
+from collections.abc import Iterator
 
 START = b"\x89PNG\r\n\x1a\n"
-PIXELS = {b"IHDR", b"PLTE", b"IDAT", b"IEND"}
+PIXELS = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND"}
 TEXT = {b"tEXt", b"zTXt", b"iTXt"}
 MAY_TURN = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")  # keywords of a text
 
 
-def bare(data: bytes) -> bytes | None:
-    """The file without its metadata, about which libpng would print a warning for each image.
-
-    None if it is cut short, has 16 bits, or may say that the image is to be turned.
-    """
-    if not data.startswith(START) or data[24:25] > b"\x08":
-        return None
-    chunks, at, view = [memoryview(START)], len(START), memoryview(data)
-    while at + 12 <= len(data):  # a chunk: length, kind, body, checksum
+def chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's kind, start and end. A chunk is a length, a kind, a body and a checksum."""
+    at, kind = len(START), b""
+    while data.startswith(START) and at + 12 <= len(data) and kind != b"IEND":
         kind, end = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
-        if kind == b"eXIf" or (kind in TEXT and data.startswith(MAY_TURN, at + 8)):
-            return None
-        if kind in PIXELS:
-            chunks.append(view[at:end])
-        if kind == b"IEND":
-            return b"".join(chunks)
+        yield kind, at, end
         at = end
-    return None
+
+
+def has_16_bits(data: bytes) -> bool:
+    return data.startswith(START) and data[24:25] > b"\x08"
+
+
+def is_plain(data: bytes) -> bool:
+    """Whether it has at most 8 bits, and nothing that may say that the image is to be turned."""
+    return not has_16_bits(data) and not any(
+        kind == b"eXIf" or (kind in TEXT and data.startswith(MAY_TURN, at + 8))
+        for kind, at, _ in chunks(data)
+    )
+
+
+def without_metadata(data: bytes) -> bytes | None:
+    """libpng would print a warning for each faulty profile. None if the file is cut short."""
+    kept, kind, view = bytearray(START), b"", memoryview(data)
+    for kind, at, end in chunks(data):
+        if kind in PIXELS:
+            kept += view[at:end]
+    return bytes(kept) if kind == b"IEND" else None

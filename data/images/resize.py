@@ -1,15 +1,18 @@
 """Applies views (see crops.py) to pixels, and normalises them."""
 
-from importlib.util import find_spec
+from functools import cache
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feedline.data.batch import Sample
 from feedline.data.images.decoded import Decoded
+from feedline.logs import log
 
-HAS_TRITON = find_spec("triton") is not None
+Pair = tuple[int, int]  # along the height, and along the width
+LARGEST_ENLARGEMENT = 4_000_000  # pixels. Beyond it, only the part that is kept is computed
 
 
 def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
@@ -47,19 +50,61 @@ def crop_one(
 ) -> Tensor:
     """float32 [C, *out], in plain PyTorch. `affine` is [2, C]: each channel's scale and shift."""
     left, top, width, height, new_width, new_height, x, y, flip = view.tolist()
-    image = resize(image[:, top : top + height, left : left + width], new_height, new_width, mode)
-    image = image[:, y : y + out[0], x : x + out[1]].contiguous()
+    image = image[:, top : top + height, left : left + width]
+    enlarging = new_height >= height and new_width >= width
+    if enlarging and new_height * new_width > LARGEST_ENLARGEMENT:  # as for a long, thin strip
+        image = enlarged_part(image, (new_height, new_width), (y, x), out, mode)
+    else:
+        image = resize(image, new_height, new_width, mode)[:, y : y + out[0], x : x + out[1]]
+    image = image.contiguous()
     if flip:
         image = image.flip(2)
     scale, shift = affine[:, :, None, None]
     return (image.float() * scale).add_(shift)
 
 
+def enlarged_part(image: Tensor, size: Pair, corner: Pair, out: Pair, mode: str) -> Tensor:
+    """The `out` pixels from `corner` of what `resize` to a larger `size` would give."""
+    part, radius = image, 2 if mode == "bicubic" else 1
+    for axis in sorted((0, 1), key=lambda axis: -size[axis]):  # the long side first
+        length = image.shape[axis + 1]
+        centres = (corner[axis] + np.arange(out[axis]) + 0.5) * length / size[axis] - 0.5
+        taps = np.arange(
+            max(0, int(centres[0]) - radius), min(length, int(centres[-1]) + radius + 1)
+        )
+        d = np.abs(taps[:, None] - centres)
+        cubic = np.where(d < 1, 1 + d * d * (1.5 * d - 2.5), (1 - d) * (2 - d).clip(0) ** 2 / 2)
+        weights = cubic if mode == "bicubic" else (1 - d).clip(0)
+        lines = part.movedim(axis + 1, 2)[..., taps[0] : taps[-1] + 1].float()
+        part = (lines @ torch.from_numpy(weights / weights.sum(0)).to(lines)).movedim(2, axis + 1)
+    return part.clamp(0, 255) if image.dtype == torch.uint8 else part
+
+
+@cache
+def kernel_works(device: torch.device) -> bool:
+    """Triton may be absent. It also needs a C compiler and Python's headers when it first runs."""
+    try:
+        from feedline.data.images.kernel import fused_crop
+
+        pixel = Decoded.of({0: Sample(torch.empty(1, 1, 1, device=device), 0)})
+        whole = np.array([[0, 0, 1, 1, 1, 1, 0, 0, 0]])
+        fused_crop(pixel, whole, (1, 1), torch.empty(2, 1, device=device), "bilinear")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning(
+            "Triton cannot run here, so plain PyTorch crops the images, which is slower. It needs "
+            f"a C compiler and Python.h. ({str(error).splitlines()[0]:.200})"
+        )
+        return False
+    return True
+
+
 def crop_many(
     decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
 ) -> Tensor:
     """float32 [N, C, *out] from images of any sizes, on the device that they are on."""
-    if affine.is_cuda and HAS_TRITON:
+    if affine.is_cuda and kernel_works(affine.device):
         from feedline.data.images.kernel import fused_crop
 
         return fused_crop(decoded, views, out, affine, mode)

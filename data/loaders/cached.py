@@ -18,6 +18,7 @@ from feedline.data.images.decoded import Decoded
 from feedline.data.images.resize import shrink_all
 from feedline.data.loaders.gpu_decode import STREAMS, decoding
 from feedline.data.plan import Job
+from feedline.errors import UserError
 from feedline.logs import log, without_gpu
 
 
@@ -32,6 +33,11 @@ def load(
     max_side: int | None = None,
 ) -> Iterator[Batch]:
     without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
+    if dataset.survey.is_random:
+        raise UserError(
+            "This source gives another image each time that a sample is read, and a cache would "
+            "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
+        )
     home = device if on_gpu else torch.device("cpu")
     needed = bytes_needed(dataset, max_side)
     size = budget(home, budget_gb, needed)

@@ -6,9 +6,15 @@ Each file here has `splits(root, classes, training, ...)`, which returns the sou
 
 from typing import Protocol
 
+import numpy as np
+from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.batch import Target
+from feedline.errors import UserError
+from feedline.heartbeat import reading
+
+Content = bytes | Tensor | Image
 
 
 class Source(Protocol):
@@ -19,8 +25,23 @@ class Source(Protocol):
     def name(self, index: int) -> str:
         """Where sample `index` is, for messages."""
 
-    def read(self, index: int) -> tuple[bytes | Tensor, Target]:
-        """An image file's bytes, or a contiguous uint8 or float32 [C, H, W]; and its target.
+    def read(self, index: int) -> tuple[Content, Target]:
+        """The image and its target.
 
+        The image is a file's bytes, a Pillow image, or a contiguous uint8 or float32 [C, H, W].
         Called from many threads and processes at once. Any exception marks the sample as bad.
         """
+
+
+def read(source: Source, index: int) -> tuple[Content, Target]:
+    """`source.read`, such that a read that never returns can be named."""
+    with reading(source.name(index)):
+        content, target = source.read(index)
+    if isinstance(content, bytearray | memoryview):
+        content = bytes(content)
+    if not isinstance(content, Content):
+        raise UserError(
+            f"{type(source).__name__}.read gave a {type(content).__name__}. An image must be "
+            "bytes, a tensor or a Pillow image."
+        )
+    return content, int(target) if isinstance(target, np.integer) else target

@@ -8,8 +8,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from feedline.data.images.decode import EXTENSIONS
-from feedline.data.sources.index import Files, Names, walk
+from feedline.data.sources.index import Files, Listing, Names
 from feedline.data.sources.layout import few, read_lines
 from feedline.errors import UserError
 
@@ -17,9 +16,10 @@ BOXES = re.compile(r"^(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv follows the 
 Row = dict[int, str]  # cells by column
 
 
-def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files:
+def by_list(folder: Path, labels_file: Path, classes: list[str] | None, finder: Listing) -> Files:
     """Each line gives a file's name, with or without its extension, and its class."""
-    names, labels = list(walk(folder, EXTENSIONS)), list[str]()
+    names, labels = list(finder.walk(folder)), list[str]()
+    finder.report(folder)
     paths = [PurePosixPath(normalize("NFC", name)) for name in names]
     in_full = {spelling for path in paths for spelling in (str(path), path.name)}
     stems = {path.stem for path in paths}
@@ -39,7 +39,7 @@ def by_list(folder: Path, labels_file: Path, classes: list[str] | None) -> Files
             )
         labels.extend(found)
     if not names:
-        raise UserError(f"{folder} has no {', '.join(EXTENSIONS)} files.")
+        raise UserError(f"{folder} has no image files.")
     classes = classes or sorted(set(labels))
     numbers = {name: number for number, name in enumerate(classes)}
     if unknown := sorted(set(labels) - set(classes)):
@@ -73,4 +73,7 @@ def class_column(rows: list[Row], beside: int, classes: list[str]) -> int:
     known = set(classes)
     filled = {column for column, cell in cells if cell}
     likely = {column for column, cell in cells if BOXES.sub(r"\1", cell) in known}
+    if len({tuple(row.get(column) for row in rows) for column in likely}) > 1:
+        columns = " and ".join(str(column + 1) for column in sorted(likely))
+        raise UserError(f"In data.val_labels, columns {columns} could each be the class. Keep one.")
     return min(likely or filled, key=lambda c: (c < beside, abs(c - beside)), default=-1)

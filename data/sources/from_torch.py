@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from feedline.data.batch import Target
-from feedline.data.images.decode import with_pillow
+from feedline.data.sources import Content
 from feedline.data.sources.layout import check_label
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
@@ -32,14 +31,14 @@ class FromTorch:
     def name(self, index: int) -> str:
         return f"{type(self.dataset).__name__}[{index}]"
 
-    def read(self, index: int) -> tuple[bytes | Tensor, Target]:
+    def read(self, index: int) -> tuple[Content, Target]:
         if not isinstance(item := self.dataset[index], tuple | list) or len(item) != 2:
             raise ValueError(f"it is a {type(item).__name__}, not a pair of an image and a target")
         image, target = item[0], as_target(item[1])
         if isinstance(target, int) and self.classes:
             check_label(target, self.classes)
         if isinstance(image, Image.Image):
-            return with_pillow(image, None).contiguous(), target
+            return image.copy(), target  # decoding it may change it
         if isinstance(image, np.ndarray):  # [H, W] or [H, W, C], as NumPy's image libraries have it
             image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
         return image if isinstance(image, bytes) else as_image(image), target

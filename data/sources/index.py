@@ -5,12 +5,18 @@ each page of it as it touches the reference counts. Packed into arrays, it is sm
 """
 
 import os
+import stat
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
+
+from feedline.errors import UserError
+from feedline.logs import log
 
 
 class Names:
@@ -58,11 +64,13 @@ class Files:
 
 def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:
     """Like open().read(), with half the system calls. Each of them hands over the GIL."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would wait for ever
     try:
-        return os.pread(
-            descriptor, os.fstat(descriptor).st_size if length is None else length, start
-        )
+        if length is None:
+            if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                raise ValueError("it is a pipe, a device or a folder, not a file")
+            length = status.st_size
+        return os.pread(descriptor, length, start)
     finally:
         os.close(descriptor)
 
@@ -77,23 +85,55 @@ def subfolders(folder: Path) -> list[str]:
         return sorted(e.name for e in entries if e.is_dir() and not is_clutter(e.name))
 
 
-def walk(
-    folder: Path, extensions: tuple[str, ...], prefix: str = "", above: tuple[Path, ...] = ()
-) -> Iterator[str]:
-    """The files at any depth in `folder`, in an order that is the same on every file system."""
-    if (real := folder.resolve()) in above:  # a link back to a folder that we are inside
-        return
-    files, folders = [], []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if is_clutter(entry.name):
-                continue
-            # Following a link costs a system call, so one with a sample's name is taken on trust.
-            wanted = entry.name.lower().endswith(extensions)
-            if entry.is_dir(follow_symlinks=not wanted):
-                folders.append(entry.name)
-            elif wanted:
-                files.append(entry.name)
-    yield from (prefix + name for name in sorted(files))
-    for name in sorted(folders):
-        yield from walk(folder / name, extensions, f"{prefix}{name}/", (*above, real))
+def composed(name: str) -> str:
+    """macOS stores an accented letter as two characters, and other systems as one."""
+    return name if name.isascii() else normalize("NFC", name)
+
+
+@dataclass
+class Listing:
+    """Finds the files of some kinds, in an order that is the same on every file system."""
+
+    extensions: tuple[str, ...]
+    spell: Callable[[str], str] = composed  # the form of a name that decides its place
+    left_out: Counter[str] = field(default_factory=Counter)  # the other files, by extension
+
+    @property
+    def kinds(self) -> str:
+        """For a message."""
+        return "image" if ".jpg" in self.extensions else " or ".join(self.extensions)
+
+    def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+        """Their names, at any depth."""
+        if (real := folder.resolve()) in above:  # a link back to a folder that we are inside
+            return
+        if above and real in above[0].parents:
+            raise UserError(f"{folder} is a link to {real}, which holds other data too. Remove it.")
+        files, folders = [], []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_clutter(entry.name):
+                    continue
+                # Following a link costs a system call, so one with a sample's name is trusted.
+                wanted = entry.name.lower().endswith(self.extensions)
+                if entry.is_dir(follow_symlinks=not wanted):
+                    folders.append(entry.name)
+                elif wanted:
+                    files.append(entry.name)
+                else:
+                    self.left_out[os.path.splitext(entry.name)[1].lower() or "no extension"] += 1
+        yield from (prefix + name for name in sorted(sorted(files), key=self.spell))
+        for name in sorted(sorted(folders), key=self.spell):
+            yield from self.walk(folder / name, f"{prefix}{name}/", (*above, real))
+
+    def report(self, folder: Path) -> None:
+        if counts := [f"{count:,} {kind}" for kind, count in self.left_out.most_common()]:
+            listed = ", ".join(counts[:8]) + (", and others" if counts[8:] else "")
+            log.info(f"Left out of {folder}, as they are not of a kind that is read: {listed}.")
+        self.left_out.clear()
+
+
+def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[str]:
+    """The files of these kinds. It logs how many others there are."""
+    yield from (listing := Listing(extensions)).walk(folder)
+    listing.report(folder)

@@ -1,5 +1,6 @@
 """What every layout has in common: a folder per split, and perhaps a file of class names."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,21 +10,38 @@ import charset_normalizer
 
 from feedline.data.sources.index import subfolders
 from feedline.errors import UserError
+from feedline.logs import log
 
 MAX_CLASSES = 1_000_000
-SPLIT_NAMES = {"train": ("train",), "val": ("val", "valid", "validation")}
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+FILLERS = re.compile(r"([\W_\d]|set|data|images|split)+$")
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as Training, test_set, seg_train or val2017 stands for."""
+    word = re.split(r"[\W_]", FILLERS.sub("", name.lower()))[-1]
+    return next((split for split, words in SPLIT_NAMES.items() if word in words), None)
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """Those of "train" and "val" that `root` has."""
+    """Those of "train", "val" and "test" that `root` has."""
     if not root.is_dir():
         raise UserError(f"data.root={root} is not a folder.")
     inside, folders = subfolders(root), {}
     for split, names in SPLIT_NAMES.items():
-        if len(found := [name for name in inside if name.lower() in names]) > 1:
-            raise UserError(f"{root} has both {' and '.join(found)}. Keep one of them.")
+        found = [name for name in inside if name.lower() in names]
+        # A class may be named bullet_train or test_tube. A split has class folders inside it.
+        found = found or [n for n in inside if split_named(n) == split and subfolders(root / n)]
+        if len(found) > 1 and split != "test":
+            raise UserError(f"{root} has both {' and '.join(found[:2])}. Keep one of them.")
         if found:
             folders[split] = root / found[0]
+    if len(folders) == 1 and len(inside) > 2 and not subfolders(*folders.values()):
+        return {}  # bus/, car/ and train/
     return folders
 
 
@@ -32,10 +50,18 @@ def find_splits(root: Path, training: bool, optional: bool = False) -> dict[str,
     folders, wanted = split_folders(root), ("train", "val") if training else ("val",)
     if optional and not folders:
         return {}
+    if "val" not in folders and "test" in folders:
+        folders["val"] = folders["test"]
+        chosen = ", and it chooses best.pt, so that score is no longer a fair test" * training
+        log.info(f"There is no val/, so {folders['val']} is used for validation{chosen}.")
+    if others := [
+        n for n in subfolders(root) if training and root / n not in map(folders.get, wanted)
+    ]:
+        log.info(f"Not used, in {root}: {few(others)}.")
     for split in wanted:
         if split not in folders:
             hint = f"Create it, or rename a folder: it has {few(subfolders(root)) or 'none'}."
-            if optional and split == "val":
+            if optional and "train" in folders:
                 hint += f"\nOr pass data.root={folders['train']} to hold a share out."
             raise UserError(f"{root} has no {split}/ folder. {hint}")
     return {split: folders[split] for split in wanted}
@@ -64,6 +90,11 @@ def numbered_classes(largest: int, where: Path) -> list[str]:
     if largest >= MAX_CLASSES:
         raise UserError(f"{where} has class number {largest:,}; the limit is {MAX_CLASSES - 1:,}.")
     return [str(number) for number in range(max(largest, 0) + 1)]
+
+
+def numbers_disagree(classes: list[str]) -> bool:
+    """Whether the names are numbers, but not their own labels. As text, 10 sorts before 2."""
+    return all(map(str.isdecimal, classes)) and list(map(int, classes)) != list(range(len(classes)))
 
 
 def check_label(label: int, classes: list[str]) -> None:

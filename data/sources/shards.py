@@ -13,7 +13,7 @@ from numpy.lib.recfunctions import repack_fields
 
 from feedline import machine, world
 from feedline.data.sources import layout, tar_index
-from feedline.data.sources.index import Names, read_file, walk
+from feedline.data.sources.index import Listing, Names, read_file
 from feedline.errors import UserError
 
 EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
@@ -52,16 +52,33 @@ def splits(
     sources = {split: load(shards, cache) for split, shards in find_shards(root, training).items()}
     if (root / "classes.txt").exists():
         packed = layout.read_classes(root / "classes.txt")
-        if classes and classes != packed:  # the numbers in the shards would get the wrong names
-            raise UserError(
-                f"The shards are numbered by {root / 'classes.txt'}, which differs from "
-                "data.classes or the checkpoint's classes. Pack them again with that list."
-            )
-        classes = packed
+        if classes and classes != packed:
+            for source in sources.values():
+                renumber(source, packed, classes, root)
+        classes = classes or packed
+    elif classes and not training and layout.numbers_disagree(classes):
+        raise UserError(
+            f"The model's classes are named {layout.few(classes)}, so a class number in these "
+            "shards could be a name, or a place in that list. List the shards' classes, in the "
+            f"order of their numbers, in {root / 'classes.txt'}."
+        )
     largest = int(next(iter(sources.values())).places["label"].max())
     for source in sources.values():
         source.classes = classes or layout.numbered_classes(largest, root)
     return sources
+
+
+def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) -> None:
+    """Go by the classes' names, where the shards number them in another order."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unknown := [name for name in packed if name not in numbers]:
+        raise UserError(
+            f"{root / 'classes.txt'} has classes that data.classes or the checkpoint lacks: "
+            f"{layout.few(unknown)}."
+        )
+    labels = source.places["label"]
+    new = np.array([*map(numbers.get, packed), layout.MAX_CLASSES])  # the last is for a bad label
+    labels[labels >= 0] = new[labels[labels >= 0].clip(max=len(packed))]
 
 
 def find_shards(root: Path, training: bool) -> dict[str, list[Path]]:
@@ -71,7 +88,7 @@ def find_shards(root: Path, training: bool) -> dict[str, list[Path]]:
         folder, words = folders.get(split, root), set(layout.SPLIT_NAMES[split])
         found[split] = [
             folder / name
-            for name in walk(folder, EXTENSIONS)
+            for name in Listing(EXTENSIONS, spell=str).walk(folder)
             if folders or words & set(re.split("[^a-z]", name.lower()))
         ]
         if not found[split]:

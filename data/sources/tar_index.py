@@ -10,15 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline.data.images.decode import EXTENSIONS
+from feedline.data.images.formats import COMMON, EXTENSIONS
 from feedline.data.sources.index import is_clutter
 from feedline.errors import UserError
 from feedline.files import lock_for, write_atomically
 from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
-VERSION = 1
+VERSION = 2
+LONGEST_KEY = 512  # bytes
+MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts at the end
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start
+Sample = dict[str, tuple[int, int]]  # by extension: the label or the start, and the size
 
 
 def index_of(shard: Path, cache: Path | None) -> np.ndarray:
@@ -52,49 +55,84 @@ def write_index(shard: Path, path: Path) -> None:
 
 
 def scan(shard: Path) -> np.ndarray:
-    samples: list[list] = []  # key, label, start, length
-    latest: dict[str, tuple[list, set[str]]] = {}  # by key: the sample, and its extensions so far
-    for tar, member in members(shard):
-        # WebDataset's rule: the key ends at the first dot of the file's own name.
+    keys, samples = group(shard)
+    # Beside a.jpg, a.seg.png is not the image. But a shard may hold only input.jpg and output.cls.
+    fields = {field for sample in samples for field in sample}
+    images = fields & {*EXTENSIONS} or {field for field in fields if not field.endswith(".cls")}
+    labels = {".cls"} & fields or {field for field in fields if field.endswith(".cls")}
+
+    def record(key: bytes, sample: Sample) -> tuple[bytes, int, int, int]:
+        label = [sample[field][0] for field in sample if field in labels]
+        places = [sample[f] for f in sample if f in COMMON] or [
+            sample[f] for f in sample if f in images
+        ]
+        start, length = (
+            places[0] if len(places) == 1 else (SEVERAL_IMAGES if places else NO_IMAGE, 0)
+        )
+        return key, label[0] if len(label) == 1 else NO_LABEL, start, length
+
+    longest = max(map(len, keys), default=1)
+    kind = [("key", f"S{longest}"), ("label", "i8"), ("start", "i8"), ("length", "i8")]
+    return np.array(list(map(record, keys, samples)), kind)
+
+
+def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
+    """The shard's images and labels, by WebDataset's rule: a key ends at the name's first dot."""
+    keys, samples, latest = list[bytes](), list[Sample](), dict[bytes, Sample]()
+    for member, label in members(shard):
         folder, slash, name = member.name.rpartition("/")
         stem, _, extension = name.partition(".")
-        key, extension = folder + slash + stem, f".{extension.lower()}"
-        if extension != ".cls" and not extension.endswith(EXTENSIONS):
-            continue
-        if key not in latest or extension in latest[key][1]:  # a key may be used again
-            latest[key] = [os.fsencode(key), NO_LABEL, NO_IMAGE, 0], set()
-            samples.append(latest[key][0])
-        sample, seen = latest[key]
-        seen.add(extension)
-        if extension != ".cls":
-            sample[2:] = (
-                member.offset_data if sample[2] == NO_IMAGE else SEVERAL_IMAGES,
+        key, field = os.fsencode(folder + slash + stem), f".{extension.lower()}"
+        if len(key) > LONGEST_KEY:
+            raise UserError(f"{shard} has a key of over {LONGEST_KEY} bytes: {name:.60}")
+        if field.endswith((".cls", *EXTENSIONS)):
+            if key not in latest or field in latest[key]:  # a key may be used again
+                latest[key] = {}
+                keys.append(key)
+                samples.append(latest[key])
+            latest[key][field] = (
+                label if field.endswith(".cls") else member.offset_data,
                 member.size,
             )
-        elif file := tar.extractfile(member):
-            text = file.read(18).strip()
-            sample[1] = int(text) if text.isdigit() else NO_LABEL
-    longest = max((len(sample[0]) for sample in samples), default=1)
-    kind = [("key", f"S{longest}"), ("label", "i8"), ("start", "i8"), ("length", "i8")]
-    return np.array(list(map(tuple, samples)), kind)
+    return keys, samples
 
 
-def members(shard: Path) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
+    """Each file in the shard, with the class number that it holds, if it is a .cls file."""
+    if not shard.is_file():
+        raise UserError(f"{shard} is not a file.")
     try:
         with open(shard, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
-                parts = member.name.removeprefix("./").split("/")
-                if member.isfile() and not any(map(is_clutter, parts)):
-                    yield tar, member
-                elif member.islnk() or member.issym():
+                if member.size < 0 or member.issparse() or tar.offset <= member.offset:
+                    raise tarfile.ReadError(f"{member.name:.60} is sparse, or has no size")
+                if member.islnk() or member.issym():
                     raise UserError(
                         f"{shard} holds a link, {member.name}, in place of a file. "
                         "Make it with tar --dereference --hard-dereference."
                     )
-            file.seek(tar.offset)  # tarfile stops at a damaged header as if it were the end
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError(f"no end mark at byte {tar.offset:,}")
-    except tarfile.TarError as error:
+                parts = member.name.removeprefix("./").split("/")
+                if member.isfile() and not any(map(is_clutter, parts)):
+                    is_label = member.name.lower().endswith(".cls")
+                    text = os.pread(
+                        file.fileno(), min(member.size, 18) * is_label, member.offset_data
+                    ).strip()
+                    yield member, int(text) if text.isdigit() else NO_LABEL
+            # tarfile stops without a word at a damaged header, and at any block of zeros.
+            rest = os.pread(file.fileno(), MOST_PADDING + 1, tar.offset)
+            if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= MOST_PADDING:
+                raise tarfile.ReadError(
+                    f"it does not end properly at byte {tar.offset:,}. Its end may have been "
+                    "zeroed, or two tar files joined"
+                )
+    except (
+        tarfile.TarError,
+        ValueError,
+        OverflowError,
+        MemoryError,
+        RecursionError,
+        IndexError,
+    ) as error:
         raise UserError(
             f"{shard} is cut short, damaged, or not an uncompressed tar file ({error}). "
             "Copy it again, or decompress it."

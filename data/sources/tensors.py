@@ -4,6 +4,7 @@ A file holds a bare image tensor (inside a class folder), an (image, target) pai
 Whole-number targets are classes; float targets mean regression.
 """
 
+import io
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,10 +18,16 @@ from torch import Tensor
 
 from feedline import world
 from feedline.data.batch import Target
-from feedline.data.images.decode import MAX_PIXELS
+from feedline.data.images.formats import MAX_PIXELS
 from feedline.data.sources.folder import by_class
-from feedline.data.sources.index import Names, walk
-from feedline.data.sources.layout import check_label, find_splits, numbered_classes
+from feedline.data.sources.index import Listing, Names, read_file
+from feedline.data.sources.layout import (
+    check_label,
+    few,
+    find_splits,
+    numbered_classes,
+    numbers_disagree,
+)
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -75,10 +82,11 @@ def splits(
 ) -> dict[str, Tensors]:
     sources: dict[str, Tensors] = {}
     for split, folder in find_splits(root, training).items():
-        source = Tensors(str(folder), Names(walk(folder, EXTENSIONS)), image_key, target_key, [])
+        finder = Listing(EXTENSIONS, spell=str)
+        source = Tensors(str(folder), Names(finder.walk(folder)), image_key, target_key, [])
         target = first_target(source)
         if target is None:
-            files = by_class(folder, classes, EXTENSIONS, split == "train")
+            files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
             source.names, source.labels, classes = files.names, files.labels, files.classes
         elif isinstance(target, Tensor):
             classes = classes if sources else []
@@ -87,6 +95,12 @@ def splits(
             share = source.targets(range(world.rank(), len(source), world.size()))
             largest = max((target for target in share if isinstance(target, int)), default=0)
             classes = numbered_classes(world.largest(largest), folder)
+        if target is not None:
+            finder.report(folder)
+            if isinstance(target, int) and numbers_disagree(classes or []):
+                log.warning(
+                    f"Targets count from 0 in this list, and are not names: {few(classes or [])}"
+                )
         source.classes = classes or []
         sources[split] = source
     return sources
@@ -107,7 +121,7 @@ def first_target(source: Tensors) -> Target | None:
 def load(path: str) -> Any:
     try:
         # A CUDA tensor would otherwise load onto the GPU that saved it.
-        return torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(io.BytesIO(read_file(path)), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, EOFError):
         raise ValueError(
             "it is damaged, or holds objects other than tensors and plain values (NumPy "

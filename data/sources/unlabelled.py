@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from feedline.data.batch import Target
-from feedline.data.images import decode
+from feedline.data.images import formats
 from feedline.data.sources import tensors
 from feedline.data.sources.index import Names, read_file, walk
 from feedline.errors import UserError
@@ -35,14 +35,15 @@ class Unlabelled:
 def in_folder(
     root: Path, placeholder: Target, classes: list[str], of_tensors: bool, image_key: str | None
 ) -> Unlabelled:
-    """mode=predict: every image file, or every tensor file, at any depth."""
-    if not root.is_dir():
-        raise UserError(f"data.root={root} is not a folder.")
-    extensions = tensors.EXTENSIONS if of_tensors else decode.EXTENSIONS
-    if not len(names := Names(walk(root, extensions))):
-        raise UserError(f"{root} has no {', '.join(extensions)} files. Check data and data.root.")
+    """mode=predict: every image file or every tensor file, at any depth; or just one."""
+    if not root.exists():
+        raise UserError(f"data.root={root} is not a folder or a file.")
+    extensions = tensors.EXTENSIONS if of_tensors else formats.EXTENSIONS
+    if not len(names := Names(walk(root, extensions) if root.is_dir() else [root.name])):
+        kind = "tensor" if of_tensors else "image"
+        raise UserError(f"{root} has no {kind} files. Check data and data.root.")
     load = partial(tensors.read_image, key=image_key) if of_tensors else read_file
-    return Unlabelled(root, names, load, placeholder, classes)
+    return Unlabelled(root if root.is_dir() else root.parent, names, load, placeholder, classes)
 
 
 @dataclass

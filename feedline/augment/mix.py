@@ -20,7 +20,7 @@ from feedline.data.transfer import to_device
 class Mix:
     mixup: float  # alpha; 0 is off
     cutmix: float
-    classes: int  # 0 for float targets, which are mixed as they are
+    classes: int
     draws = 4  # which of the two; the share; and the centre of the box
     validate = False
 
@@ -42,7 +42,8 @@ class Mix:
         of_pixels, of_target = to_device(shares, images.device)
         neighbour = (torch.arange(count, device=images.device) ^ 1).clamp(max=count - 1)
         images = images.lerp(images[neighbour], of_pixels[:, None, None, None] + box)
-        targets = F.one_hot(targets, self.classes).float() if self.classes else targets
+        if not targets.is_floating_point():  # float targets are mixed as they are
+            targets = F.one_hot(targets, self.classes).float()
         return Batch(images, targets.lerp(targets[neighbour], of_target[:, None]), skipped)
 
 

@@ -1,10 +1,12 @@
 """From the command line and conf/ to a configuration that has been checked."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -13,9 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline import compat
-from feedline.config import schema
+from feedline.config import saved, schema
 from feedline.config.nodes import CONF, plain, updated
 from feedline.errors import UserError
+from feedline.files import is_filled
+from feedline.logs import log
 
 PATHS = (
     "run_dir",
@@ -56,19 +60,43 @@ def quote_path(argument: str) -> str:
 
 def checked(cfg: DictConfig) -> DictConfig:
     """A read-only copy with absolute paths. It has no ${...}, which a rank could not resolve."""
-    if missing := sorted(OmegaConf.missing_keys(cfg)):
-        raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
     try:
+        if missing := sorted(OmegaConf.missing_keys(cfg)):
+            raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
         cfg = DictConfig(compat.current_targets(plain(cfg)))
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
     job = HydraConfig.get()
     schema.check(plain(cfg), job.job.config_name)
 
-    changes = {"loader.name": job.runtime.choices["loader"]}
+    changes: dict[str, Any] = {"loader.name": job.runtime.choices["loader"]}
     for key in PATHS:
         if (path := OmegaConf.select(cfg, key)) is not None:
-            changes[key] = str(Path(str(path)).expanduser().absolute())
+            changes[key] = str(Path(os.path.expanduser(str(path))).absolute())
     if job.mode == RunMode.MULTIRUN and cfg.run_dir:
         changes["run_dir"] += f"/{job.job.num}"
-    return updated(cfg, changes)
+    folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
+    if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
+        changes["conf_dirs"] = own
+    cfg, overrides = updated(cfg, changes), list(job.overrides.task)
+
+    if job.job.config_name == "config":
+        if as_saved := saved.continued(cfg, overrides, list(job.runtime.choices)):
+            schema.check(plain(as_saved), "config")
+            return as_saved
+        check_root(cfg, overrides)
+    return cfg
+
+
+def check_root(cfg: DictConfig, overrides: list[str]) -> None:
+    """The default source draws its images wherever data.root points, even after a typing error."""
+    keys = {override.partition("=")[0] for override in overrides}
+    by_default = "data" not in keys and cfg.data._target_.endswith(".demo.splits")
+    if by_default and "data.root" in keys and cfg.mode not in ("predict", "export"):
+        if not is_filled(Path(cfg.data.root)):
+            raise UserError(
+                f"data.root={cfg.data.root} holds no data. Check the path, and add data=folder. "
+                "To have the demo images drawn there instead, add data=demo."
+            )
+        if cfg.image_size is None and cfg.mode == "train" and os.environ.get("RANK", "0") == "0":
+            log.warning("Without data=folder, the images are cropped to the demo's 32 pixels.")

@@ -35,8 +35,8 @@ def instantiate(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **k
     hydra.utils.log.disabled = True  # it would print the error below a second time
     try:
         target = hydra.utils.get_object(options.pop("_target_"))
-    except (ImportError, ValueError) as error:
-        raise UserError(f"Cannot import _target_={node._target_}: {error}") from error
+    except (ImportError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot import _target_={node.get('_target_')}: {error}") from error
     try:
         inspect.signature(target).bind(*args, **options)
     except TypeError as error:

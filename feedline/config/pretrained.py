@@ -58,6 +58,14 @@ def checkpoint_in_use(cfg: DictConfig) -> checkpoint.Checkpoint | None:
     return world.from_rank_zero(lambda: checkpoint.describe(Path(cfg.weights)))
 
 
+def run_in_progress(cfg: DictConfig) -> checkpoint.Checkpoint | None:
+    """What run_dir/last.pt says of itself, if this command is to continue from it."""
+    if cfg.mode != "train" or not cfg.run_dir:
+        return None
+    last = Path(cfg.run_dir, "last.pt")
+    return world.from_rank_zero(lambda: checkpoint.describe(last) if last.exists() else None)
+
+
 @cache
 def timm_description(model_keys: str) -> dict[str, Any] | None:
     """timm describes its weights in the model's `pretrained_cfg`. This downloads none of them."""

@@ -5,21 +5,27 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import DictConfig
 
-from feedline import checkpoint, world
-from feedline.config.nodes import updated
-from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg
+from feedline import world
+from feedline.config import schema
+from feedline.config.nodes import plain, updated
+from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
+from feedline.config.saved import trusted
+from feedline.data.images.levels import WHITE
 from feedline.errors import UserError
 from feedline.logs import log
 
 AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
 KEPT_BY_WEIGHTS = ("model", "task", "image_size", "val_image_size", "augment")
+AUTO_KEYS = "max_side", "background", "listing"
+PIXEL_KEYS = "max_side", "background", "max_value"
 
 
 def resolve(cfg: DictConfig) -> DictConfig:
     """Every rank must call it, and gets the same result."""
-    for step in run_folder, from_checkpoint, preprocessing, max_side:
+    for step in run_folder, from_checkpoint, preprocessing, reading:
         cfg = updated(cfg, step(cfg))
     return cfg
 
@@ -35,7 +41,9 @@ def from_checkpoint(cfg: DictConfig) -> dict[str, Any]:
     if saved := checkpoint_in_use(cfg):
         log.info(f"Using the model, classes and preprocessing that {cfg.weights} records.")
         kept = {key: saved["config"][key] for key in KEPT_BY_WEIGHTS}
-        return kept | {"data.max_side": saved["config"]["data"]["max_side"]}
+        kept |= {f"data.{key}": saved["config"]["data"][key] for key in PIXEL_KEYS}
+        schema.check(plain(updated(cfg, trusted(kept, cfg, cfg.weights))), None)
+        return kept
     if not cfg.weights and not cfg.model.get("pretrained"):
         needy = f"mode={cfg.mode}" if cfg.mode in INFERENCE else "freeze_backbone=true"
         if cfg.mode in INFERENCE or cfg.freeze_backbone:
@@ -48,8 +56,9 @@ def preprocessing(cfg: DictConfig) -> dict[str, Any]:
     expected, size, crop = pretrained_cfg(cfg), cfg.image_size, cfg.augment.val
     if expected.approximate:
         log.info("These weights expect a padded or oblong crop. A plain, square one is used.")
-    if size is None and cfg.data.image_size and cfg.mode != "export":
-        size = expected.shape[1] if expected.shape else cfg.data.image_size
+    if size is None and cfg.mode != "export" and cfg.data.image_size:
+        height, width = expected.shape[1:] if expected.shape else (None, None)
+        size = (height if height == width else [height, width]) or cfg.data.image_size
     changes = {
         "image_size": size,
         "val_image_size": cfg.val_image_size or size,
@@ -61,12 +70,14 @@ def preprocessing(cfg: DictConfig) -> dict[str, Any]:
     return changes
 
 
-def max_side(cfg: DictConfig) -> dict[str, Any]:
-    """To a run that has begun, `auto` means whatever it began with."""
-
-    def choose() -> int | None:
-        if (last := Path(cfg.run_dir, "last.pt")).exists():
-            return checkpoint.describe(last)["config"]["data"]["max_side"]
-        return cfg.image_size and round(AUTO_MAX_SIDE * max(cfg.image_size, cfg.val_image_size))
-
-    return {"data.max_side": world.from_rank_zero(choose)} if cfg.data.max_side == "auto" else {}
+def reading(cfg: DictConfig) -> dict[str, Any]:
+    """How files are found and decoded. To a run that has begun, `auto` is what it began with."""
+    sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0])
+    usual = {
+        "max_side": round(AUTO_MAX_SIDE * sides.max()) or None,
+        "background": WHITE,
+        "listing": 2,
+    }
+    if begun := run_in_progress(cfg):
+        usual |= begun["config"]["data"]
+    return {f"data.{key}": usual[key] for key in AUTO_KEYS if cfg.data.get(key) == "auto"}

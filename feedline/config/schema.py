@@ -3,6 +3,7 @@
 A key that you add to conf/ works without an entry here. Give it one to have it checked.
 """
 
+import re
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal
 
@@ -13,11 +14,14 @@ from feedline.errors import UserError
 
 Count = Annotated[int, Field(ge=1, lt=2**63)]
 Side = Annotated[int, Field(ge=1, le=8192)]
+Size = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]
+Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelow1 = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, le=1e12)]
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
+Signed = Annotated[float, Field(ge=-1e12, le=1e12)]
 Alpha = Annotated[float, Field(ge=0, le=1000)]
 Text = Annotated[str, Field(min_length=1)]
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
@@ -38,8 +42,11 @@ class Data(Node):
     root: Text
     classes: Text | None
     on_error: Literal["raise", "skip"]
-    image_size: Side | None
+    image_size: Size | None
     max_side: Count | Literal["auto"] | None
+    background: Colour | Literal["auto"] | None
+    max_value: Positive | None
+    max_skipped: Share
 
 
 class Loader(Keys):
@@ -63,9 +70,10 @@ class FrozenNetwork(Node):
 class Augment(Keys):
     train: Node
     val: Node
-    mean: float | list[float] | None
+    mean: Signed | list[Signed] | None
     std: Positive | list[Positive] | None
     interpolation: Literal["bilinear", "bicubic"] | None
+    min_area: Annotated[float, Field(gt=0, le=1)]
     pad: Annotated[int, Field(ge=0, le=256)]
     trivial: bool
     erase: Share
@@ -83,6 +91,8 @@ class Optim(Node):
 
 
 class Schedule(Keys):
+    model_config = ConfigDict(extra="forbid")
+
     warmup_epochs: Amount
     decay: Literal["cosine", "step"]
     step_epochs: Positive
@@ -97,9 +107,9 @@ class Train(Keys):
     max_steps: Count | None
     batch_size: Count
     accumulate: Count
-    image_size: Side | None
-    val_image_size: Side | None
-    seed: Annotated[int, Field(ge=0, le=2**63)]
+    image_size: Size | None
+    val_image_size: Size | None
+    seed: Annotated[int, Field(ge=0, lt=2**64)]
     label_smoothing: Share
     clip_grad: Positive | None
     decay_norms_and_biases: bool
@@ -122,6 +132,7 @@ class Train(Keys):
     cuda_graph: bool | Literal["auto"]
     deterministic: bool
     start_method: Literal["fork", "forkserver", "spawn"] | None
+    stall_timeout: Annotated[float, Field(ge=1)] | None
     log_every: Count
     profile: bool
     checkpoint_every: Count
@@ -146,6 +157,7 @@ class BuiltInKeys(Keys):
     """The keys of Feedline's own sources, crops, models and tasks, and of PyTorch's optimisers."""
 
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    listing: Literal["auto", 1, 2] = 2
     val_labels: Text | None = None
     index_dir: Text | None = None
     image_key: str | int | None = None
@@ -204,10 +216,9 @@ def in_words(faults: list[Any], value: Any, path: tuple[str, ...]) -> str:
         where, value = (*where, name), value[name]
     if faults[0]["type"] == "missing":
         return f"{'.'.join((*path, *faults[0]['loc']))} is missing from the configuration."
-    allowed = dict.fromkeys(
-        fault["msg"].partition(" should ")[2].partition(" or instance of ")[0].split(" after ")[0]
-        for fault in faults
-        if fault["loc"][: len(where)] == where
-    )
+    if faults[0]["type"] == "extra_forbidden":
+        return f"There is no key {'.'.join((*path, *where))}."
+    needs = (f["msg"].partition(" should ")[2] for f in faults if f["loc"][: len(where)] == where)
+    allowed = dict.fromkeys(re.split(" or instance of | after ", need)[0] for need in needs)
     subject = "its items" if isinstance(faults[-1]["loc"][-1], int) else "it"
     return f"{'.'.join((*path, *where))}={value}: {subject} must {', or '.join(allowed)}."

@@ -6,11 +6,12 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from feedline.errors import UserError, message_of
+from feedline.errors import Diverged, UserError, message_of
 from feedline.launch.signals import Stopped
 from feedline.processes import leave
 
@@ -22,16 +23,21 @@ def reporting_to(store: dist.Store, speak: bool) -> Iterator[None]:
         yield
     except (Stopped, KeyboardInterrupt) as stop:
         leave(stop_status(stop))
+    except Diverged:
+        raise  # the ranks have left their group in good order
     except Exception as error:
-        try:
-            if store.add("failures", 1) == 1:  # the others only saw that rank vanish
-                report = describe(error, f"Rank {os.environ['RANK']} failed.\n")
-                if speak:
-                    print(report, file=sys.stderr)
-                store.set("failure", report.encode(errors="backslashreplace"))  # type: ignore[arg-type]
-            store.wait(["failure"])  # once we exit, the first rank may be killed in mid-report
-        finally:
-            leave(1)
+        fail(store, describe(error, f"Rank {os.environ['RANK']} failed.\n"), speak)
+
+
+def fail(store: dist.Store, report: str, speak: bool) -> NoReturn:
+    try:
+        if store.add("failures", 1) == 1:  # the others only saw that rank vanish
+            if speak:
+                print(report, file=sys.stderr)
+            store.set("failure", report.encode(errors="backslashreplace"))  # type: ignore[arg-type]
+        store.wait(["failure"])  # once we exit, the first rank may be killed in mid-report
+    finally:
+        leave(1)
 
 
 def describe(error: Exception, heading: str = "") -> str:

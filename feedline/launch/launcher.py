@@ -1,32 +1,29 @@
-"""Runs a function on every rank: in this process, in spawned ones, or under torchrun."""
+"""Runs a function on every rank: in this process, in spawned ones, or under torchrun or srun."""
 
-import itertools
 import os
-import signal
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from feedline.config import command_line
 from feedline.config.resolve import resolve
-from feedline.errors import UserError
-from feedline.launch import watchdog
+from feedline.errors import Diverged
+from feedline.launch import cluster, stall, watchdog
 from feedline.launch.failures import describe, reporting_to, stop_status
 from feedline.launch.rank import check_gpus, prepare, usable_gpus
-from feedline.launch.signals import STOP_SIGNALS, Stopped
-from feedline.processes import exit_with_parent
+from feedline.launch.signals import Stopped
+from feedline.launch.spawn import spawn
 from feedline.training import cuda_graph
 
 Entry = Callable[[DictConfig, torch.device], None]  # train, in train.py
 Setup = Callable[[DictConfig, dist.Store, int, int], None]  # ddp_setup, in train.py
-STOP_STATUSES = [128 + number for number in STOP_SIGNALS]
-JOB_NUMBERS = itertools.count()  # under torchrun, the jobs of a sweep share one store
 
 
 def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
@@ -38,86 +35,68 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
     # wait behind whole training steps. It reads this once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
+    failed = []
+
     def main(cfg: DictConfig) -> None:
         try:
             start(entry, ddp_setup, cfg)
         except (Stopped, KeyboardInterrupt) as stop:
             sys.exit(stop_status(stop))
-        except Exception as error:
-            sys.exit(describe(error))
+        except (Exception, SystemExit) as error:
+            report = str(error.code) if isinstance(error, SystemExit) else describe(error)
+            job, speak = (
+                HydraConfig.get(),
+                os.environ.get("RANK", "0") == "0" or not isinstance(error, Diverged),
+            )
+            if job.mode != RunMode.MULTIRUN:
+                sys.exit(report if speak else 1)
+            if speak:
+                print(report, file=sys.stderr)
+            failed.append(f"#{job.job.num}")
 
     command_line.with_hydra(main, name)
+    if failed:  # the other jobs of a sweep have still run
+        sys.exit(f"Error: these jobs of the sweep failed: {', '.join(failed)}")
 
 
 def start(entry: Entry, ddp_setup: Setup, cfg: DictConfig) -> None:
-    if dist.is_torchelastic_launched():
-        store, _, _ = next(dist.rendezvous("env://"))
-        # After a restart, the store still holds the addresses of the ranks that died.
-        attempt = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}/{next(JOB_NUMBERS)}"
-        store = dist.PrefixStore(attempt, store)
-        with reporting_to(store, speak=True):
-            run_in_group(entry, ddp_setup, command_line.checked(cfg), store)
+    if dist.is_torchelastic_launched() or cluster.under_srun():
+        with reporting_to(store := cluster.meet(), speak=True):
+            cluster.survey_machines(store)
+            run_in_group(entry, ddp_setup, command_line.checked(cfg), store, speak=True)
         return
     cfg = command_line.checked(cfg)
-    if (ranks := cfg.nproc or max(usable_gpus(cfg), 1)) == 1:
-        run(entry, cfg)
-    else:
+    if (ranks := cfg.nproc or max(usable_gpus(cfg), 1)) > 1:
         check_gpus(cfg, ranks)
-        spawn(entry, ddp_setup, cfg, ranks)
+        spawn(partial(run_in_group, entry, ddp_setup, cfg, speak=False), ranks)
+    else:
+        run(entry, cfg, dist.HashStore(), speak=True)
 
 
-def run(entry: Entry, cfg: DictConfig) -> None:
-    if cfg.mode != "train":
-        entry = import_module(f"feedline.modes.{cfg.mode}").run
-    device = prepare(cfg)
-    entry(resolve(cfg), device)
-
-
-def run_in_group(entry: Entry, ddp_setup: Setup, cfg: DictConfig, store: dist.Store) -> None:
-    check_gpus(cfg, int(os.environ["LOCAL_WORLD_SIZE"]))
+def run_in_group(
+    entry: Entry, ddp_setup: Setup, cfg: DictConfig, store: dist.Store, speak: bool
+) -> None:
+    if not cluster.under_srun():  # srun may show each task only its own GPU
+        check_gpus(cfg, int(os.environ["LOCAL_WORLD_SIZE"]))
     ddp_setup(cfg, store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    with watchdog.watched():
-        run(entry, cfg)
+    try:
+        with watchdog.watched():
+            run(entry, cfg, store, speak)
+    except Diverged:
+        leave_group()
+        raise
+    leave_group()
+
+
+def leave_group() -> None:
     cuda_graph.release_all()
     dist.destroy_process_group()
 
 
-def spawn(entry: Entry, ddp_setup: Setup, cfg: DictConfig, count: int) -> None:
-    """Start the ranks and watch them. If one fails, end the others and show the first cause."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # a free port
-    arguments = entry, ddp_setup, cfg, count, store.port
-    ranks = mp.spawn(spawned_rank, arguments, count, join=False).processes
-
-    def forward(number: int, _frame: object) -> None:
-        for rank in ranks:
-            if rank.is_alive():
-                os.kill(rank.pid, number)
-
-    handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
-    fine = {None, 0, *STOP_STATUSES}
-    while None in (statuses := [rank.exitcode for rank in ranks]) and fine.issuperset(statuses):
-        time.sleep(0.05)
-    for rank in ranks:
-        rank.kill()  # it may be stuck in a collective, waiting for the one that failed
-        rank.join()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-    for which, status in enumerate(statuses):
-        if status and status < 0:
-            hint = " Did the machine run out of memory?" if status == -signal.SIGKILL else ""
-            raise UserError(f"Rank {which} was ended by {signal.Signals(-status).name}.{hint}")
-    if store.check(["failure"]):
-        sys.exit(store.get("failure").decode())
-    if any(statuses):
-        sys.exit(max(status or 0 for status in statuses))
-
-
-def spawned_rank(
-    rank: int, entry: Entry, ddp_setup: Setup, cfg: DictConfig, count: int, port: int
-) -> None:
-    exit_with_parent()
-    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)  # as torchrun would
-    os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(count)
-    with reporting_to(store := dist.TCPStore("127.0.0.1", port), speak=False):
-        run_in_group(entry, ddp_setup, cfg, store)
+def run(entry: Entry, cfg: DictConfig, store: dist.Store, speak: bool) -> None:
+    """`speak` is false where a launcher of ours will print any failure."""
+    if cfg.mode != "train":
+        entry = import_module(f"feedline.modes.{cfg.mode}").run
+    device = prepare(cfg)
+    with stall.watched(store, cfg.stall_timeout, speak):
+        entry(resolve(cfg), device)

@@ -35,6 +35,7 @@ def prepare(cfg: DictConfig) -> torch.device:
     """Apply the settings that hold for the whole process, and return the rank's device."""
     start_logging()
     quiet_warnings()
+    machine.share_cores()
     WORKERS.start_method = cfg.start_method or DEFAULT_START_METHOD
     multiprocessing.set_start_method(WORKERS.start_method, force=True)  # for your own loaders too
 

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a stop at a step that all ranks agree on."""
+"""Turns SIGTERM, SIGHUP and Ctrl-C into a stop at a step that all ranks agree on."""
 
 import signal
 import time
@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 from feedline import world
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# SIGHUP means that the terminal has closed. Under nohup it stays ignored.
+STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+STOP_SIGNALS += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
 PATIENCE = 5  # seconds. One Ctrl-C can arrive twice: from the terminal, and through the launcher
 
 received: dict[int, float] = {}  # the signals that came, and when

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from feedline import world
+from feedline.errors import Diverged
 from feedline.launch.signals import Stopped
 from feedline.processes import leave
 
@@ -50,7 +51,7 @@ def watched() -> Iterator[None]:
     watcher.start()
     try:
         yield
-    except Stopped:
+    except (Stopped, Diverged):
         say_goodbye()
         raise
     say_goodbye()

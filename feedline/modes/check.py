@@ -1,45 +1,65 @@
-"""mode=check: decodes every sample, and reports. It writes nothing."""
+"""mode=check: decodes every sample, and reports what would stop a run or spoil its result.
 
-from collections import Counter
+It writes nothing.
+"""
+
+import hashlib
+import os
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from feedline import world
+from feedline import heartbeat, world
 from feedline.config.nodes import updated
-from feedline.data.background import thread_pool
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
+from feedline.data.workers import job_options
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.training.inputs import make_dataset, workers_of
 
+NARROW = 32  # levels of 255, between an image's darkest and brightest pixels
+LISTED = 20  # examples of each warning
+
+
+class Finding(NamedTuple):
+    split: str
+    number: int  # of the sample
+    fault: str = ""
+    label: str = ""
+    digest: bytes = b""  # of the pixels
+    spread: float = np.inf  # between the darkest and the brightest of them
+
 
 def run(cfg: DictConfig, device: torch.device) -> None:
-    dataset = make_dataset(
-        updated(cfg, {"data.index_dir": None} if "index_dir" in cfg.data else {})
-    )
-    counts: dict[str, Counter[str]] = {}
-    faults = []
-    with thread_pool(workers_of(cfg.loader)) as pool:
-        for split, source in dataset.sources.items():
-            log.info(f"Reading the {len(source):,} samples of {split}.")
-            share = Job(split, 0, np.arange(world.rank(), len(source), world.size()))
-            counts[split] = Counter()
-            mine = list(pool.map(partial(inspect, dataset), share.parts(256)))
-            for results in world.gather(mine):
-                for good, bad in results:
-                    counts[split].update(good)
-                    faults += bad
+    changes = {"data.index_dir": None} if "index_dir" in cfg.data else {}
+    # Whole images, since the decoder that shrinks them does not report damage.
+    whole = {"data.max_side": None} if cfg.image_size else {}
+    dataset = make_dataset(updated(cfg, changes | whole))
+    sizes = {split: len(source) for split, source in dataset.sources.items()}
+    log.info(f"Reading all {sum(sizes.values()):,} samples.")
+    shares = (Job(s, 0, np.arange(world.rank(), size, world.size())) for s, size in sizes.items())
+    jobs = (part for share in shares for part in share.parts(32))
+    options = job_options(partial(inspect_all, dataset), jobs, workers_of(cfg.loader), 0)
+    mine = []
+    with heartbeat.expecting_beats():
+        for findings in DataLoader(**options, collate_fn=list):
+            mine += findings
+            heartbeat.beat()
+    findings = sorted(finding for share in world.gather(mine) for finding in share)
 
-    names = dataset.classes or ["(regression)"]
-    width = max(map(len, ["class", *names]))
-    log.info("class".ljust(width) + "".join(f"{split:>10}" for split in counts))
-    for name in names:
-        log.info(name.ljust(width) + "".join(f"{count[name]:>10,}" for count in counts.values()))
-    for fault in sorted(faults):
+    show_counts([each for each in findings if not each.fault], dataset)
+    warnings = show_warnings([each for each in findings if not each.fault], dataset)
+    for fault in (faults := sorted(each.fault for each in findings if each.fault)):
         log.info(f"Bad: {fault}")
     world.gather(None)  # rank 0 has printed it all
     if faults:
@@ -47,18 +67,88 @@ def run(cfg: DictConfig, device: torch.device) -> None:
             f"{len(faults):,} bad file(s), listed above. Mend or remove them, or, for those that "
             "cannot be read, pass data.on_error=skip."
         )
-    log.info("Every sample can be read.")
+    log.info("Every sample can be read" + ", but see the warnings above" * bool(warnings) + ".")
 
 
-def inspect(dataset: Dataset, job: Job) -> tuple[Counter[str], list[str]]:
-    """The count of good samples by class, and a line for each bad one."""
-    good, bad = Counter[str](), []
-    for index in job.indices.tolist():
+def inspect_all(dataset: Dataset, job: Job) -> list[Finding]:
+    """Runs in a worker."""
+    with captured_stderr() as complaints:
+        return [inspect(dataset, job.split, index, complaints) for index in job.indices.tolist()]
+
+
+def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> Finding:
+    name, start = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
+    try:
+        image, target, _ = dataset.read(split, index)
+    except UserError as error:  # it names the file itself
+        return Finding(split, index, str(error).splitlines()[0])
+    except Exception as error:
+        return Finding(split, index, f"{name}: {error}")
+    complaints.seek(start)
+    if damage := [line for line in complaints if line.startswith(b"Corrupt JPEG data")]:
+        return Finding(
+            split, index, f"{name}: it decodes, but is damaged ({damage[0].decode().strip()})"
+        )
+    if not image.isfinite().all():
+        return Finding(split, index, f"{name}: it has values that are NaN or infinite")
+    pixels = image.contiguous().numpy()
+    spread = float(np.ptp(pixels, axis=(1, 2)).max())
+    return Finding(
+        split,
+        index,
+        label=str(target.tolist()) if isinstance(target, Tensor) else dataset.classes[target],
+        digest=hashlib.sha256(pixels.data).digest()[:16],
+        spread=spread if image.dtype == torch.uint8 or not spread else np.inf,
+    )
+
+
+@contextmanager
+def captured_stderr() -> Iterator[IO[bytes]]:
+    """libjpeg forgives damage in the middle of a file, and only prints that it found some."""
+    original = os.dup(2)
+    with tempfile.TemporaryFile(buffering=0) as file:
+        os.dup2(file.fileno(), 2)
         try:
-            target = dataset.read(job.split, index).target
-            good[dataset.classes[target] if dataset.classes else "(regression)"] += 1
-        except UserError as error:  # it names the file itself
-            bad.append(str(error).splitlines()[0])
-        except Exception as error:
-            bad.append(f"{dataset.sources[job.split].name(index)}: {error}")
-    return good, bad
+            yield file
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+
+
+def show_counts(findings: list[Finding], dataset: Dataset) -> None:
+    by_class = not isinstance(dataset.example_target, Tensor)
+    counts = Counter((each.split, each.label if by_class else "all") for each in findings)
+    names = dataset.classes if by_class else ["all"]
+    width = max(map(len, ["class", *names]))
+    log.info("class".ljust(width) + "".join(f"{split:>10}" for split in dataset.sources))
+    for name in names:
+        log.info(name.ljust(width) + "".join(f"{counts[s, name]:>10,}" for s in dataset.sources))
+
+
+def show_warnings(findings: list[Finding], dataset: Dataset) -> int:
+    """What can be read, but would make a result mislead. Returns the number of cases."""
+    alike = defaultdict(list)
+    for each in findings:
+        alike[each.digest].append(each)
+    groups = [group for group in alike.values() if len(group) > 1]
+    cases = {
+        "identical in training and validation": [
+            g for g in groups if len({f.split for f in g}) > 1
+        ],
+        "identical, but with different labels": [
+            g for g in groups if len({f.label for f in g}) > 1
+        ],
+        "blank": [[each] for each in findings if each.spread == 0],
+        f"within a range of under {NARROW} levels (for 16-bit files, see data.max_value)": [
+            [each] for each in findings if 0 < each.spread < NARROW
+        ],
+    }
+    for what, found in cases.items():
+        if found:
+            log.info(f"Warning: {len(found):,} image(s) are {what}:")
+        for group in found[:LISTED]:
+            shown = {(each.split, each.label): each for each in group}.values()
+            log.info("  " + " = ".join(dataset.sources[f.split].name(f.number) for f in shown))
+        if found[LISTED:]:
+            log.info(f"  and {len(found) - LISTED:,} more")
+    return sum(map(len, cases.values()))

@@ -1,3 +1,76 @@
-"""mode=eval: mode=predict on the validation set, whose targets it also scores against."""
+"""mode=eval: mode=predict on labelled samples, with scores.
 
-from feedline.modes.predict import run as run
+A folder that has no splits is scored whole, unless it is the one that the model was trained on.
+Then only the files that its run held out are scored.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+
+from feedline.checkpoint import Checkpoint
+from feedline.config.pretrained import checkpoint_in_use
+from feedline.data.fingerprint import relative_name
+from feedline.data.sources import folder
+from feedline.data.sources.index import Files
+from feedline.data.survey import checksum
+from feedline.errors import UserError
+from feedline.logs import log, silenced
+from feedline.modes import predict
+from feedline.training.inputs import make_sources
+
+
+def run(cfg: DictConfig, device: torch.device) -> None:
+    sources, saved = make_sources(cfg), checkpoint_in_use(cfg)
+    if saved and isinstance(files := sources["val"], Files) and files.folder == cfg.data.root:
+        sources["val"] = unseen(files, saved) if saved["data"] else unseen_in_format_1(files, saved)
+    predict.run(cfg, device, sources)
+
+
+def unseen(files: Files, saved: Checkpoint) -> Files:
+    numbers = {relative_name(files, index, files.folder): index for index in range(len(files))}
+    probes, found = saved["data"]["train"]["probes"], 0
+    for name, content in probes:
+        with suppress(KeyError, OSError, ValueError):
+            inside = name if saved["data"]["held_out"] else name.partition("/")[2]  # of train/
+            found += checksum(files, numbers[inside])[0] == content
+    if saved["data"]["held_out"] and found > len(probes) / 2:
+        names = saved["data"]["held_out"].split("\0")
+        if not (present := [numbers[name] for name in names if name in numbers]):
+            raise UserError(
+                f"{files.folder} has the run's training files, but none that it held out."
+            )
+        log.info(
+            f"The model was trained on this folder, so only the {len(present):,} files of the "
+            f"{len(names):,} that its run held out are scored."
+        )
+        return files.subset(np.isin(np.arange(len(files)), present))
+    if found:
+        log.info(
+            f"Warning: the model was trained on files in this folder ({found} of {len(probes)} "
+            "that were tried are here), so these scores flatter it."
+        )
+    return files
+
+
+def unseen_in_format_1(files: Files, saved: Checkpoint) -> Files:
+    """That format lists no files. But its holdout can be drawn again, and its size checked."""
+    keys, splits = saved["config"]["data"], {}
+    with silenced(), suppress(UserError):
+        splits = folder.splits(
+            Path(files.folder), files.classes, True, keys.get("holdout", 0.1), listing=1
+        )
+    if splits and len(splits["train"]) == saved["train_size"]:
+        log.info(
+            "This folder matches the run's own, so only the files that it held out are scored."
+        )
+        return splits["val"]
+    if keys["root"] == files.folder:
+        raise UserError(
+            f"The model was trained on {files.folder}, which has changed since, so the files that "
+            "its run held out cannot be told. Score it on a folder that it has not seen."
+        )
+    return files

@@ -31,7 +31,7 @@ def run(cfg: DictConfig, device: torch.device) -> None:
     learner = make_learner(cfg, dataset, make_plan(cfg, dataset, 0, 1), torch.device("cpu"))
     module, shape = whole_network(learner).eval(), dataset.shapes["val"]
     about = json.dumps(describe(dataset), indent=2)
-    with folder.claim_for_results(cfg) as run_dir:
+    with folder.claim_for_results(cfg, "model.pt2", "model.json") as run_dir:
         if world.rank() == 0:
             program = trace(module, shape, about)
             difference = compare(program, module, shape)
@@ -60,7 +60,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     return {
         "classes": dataset.classes,
         "channels": channels,
-        "max_side": dataset.max_side,
+        **dataset.options._asdict(),
         "resize": resize if crop.squash or size[0] != size[1] else resize[0],
         "interpolation": dataset.interpolation,
         "crop": size,

@@ -12,6 +12,7 @@ from torch import Tensor
 from feedline import world
 from feedline.data.batch import Batch
 from feedline.data.plan import Job
+from feedline.data.sources import Source
 from feedline.logs import log
 from feedline.report import tables
 from feedline.report.tables import Columns
@@ -26,16 +27,17 @@ from feedline.training.scores import Scores, in_words
 from feedline.training.setup import make_learner
 
 
-def run(cfg: DictConfig, device: torch.device) -> None:
-    dataset = make_dataset(cfg)
+def run(cfg: DictConfig, device: torch.device, sources: dict[str, Source] | None = None) -> None:
+    dataset = make_dataset(cfg, sources)
     plan = make_plan(cfg, dataset, world.rank(), world.size())
     learner = make_learner(cfg, dataset, plan, device)
     cfg = folder.as_used(cfg, dataset, auto.choose(cfg.loader, dataset, plan, learner, None))
-    with folder.claim_for_results(cfg) as run_dir:
+    names = "predictions.csv", "per_class.csv", "metrics.jsonl", "summary.json"
+    with folder.claim_for_results(cfg, *names) as run_dir:
         jobs = plan.val_jobs()
         with start_loader(cfg.loader, dataset, iter(jobs), learner) as batches:
             mine, scores = run_over(learner, jobs, batches, labelled=cfg.mode == "eval")
-        val, columns = scores.means(), join(world.gather(mine))
+        val, columns = scores.means(cfg.data.max_skipped), join(world.gather(mine))
         skipped = sorted(set().union(*world.gather(scores.skipped)))
 
         if world.rank() == 0:

@@ -14,6 +14,7 @@ Columns = dict[str, np.ndarray]  # [N] or [N, K] each
 
 
 def write_predictions(folder: Path, columns: Columns, dataset: Dataset, root: str) -> None:
+    root = root if Path(root).is_dir() else str(Path(root).parent)
     source, table = dataset.sources["val"], dict[str, Any]()
     for name, values in columns.items():
         if name == "index":
@@ -29,7 +30,7 @@ def write_predictions(folder: Path, columns: Columns, dataset: Dataset, root: st
 
 def write_per_class(folder: Path, columns: Columns, classes: list[str]) -> None:
     """For the classes that have samples."""
-    if classes:
+    if classes and columns["target"].dtype.kind == "i" and columns["predicted"].ndim == 1:
         targets = columns["target"]
         counts, hits = np.bincount(targets), np.bincount(targets, targets == columns["predicted"])
         seen = counts.nonzero()[0]

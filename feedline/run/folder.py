@@ -1,13 +1,14 @@
-"""Holding the run folder, so that two runs never write to the same one."""
+"""Holding the run folder, so that no job writes over the results of another."""
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from feedline import world
+from feedline import checkpoint, world
 from feedline.config.nodes import plain, updated
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
@@ -42,18 +43,47 @@ def as_used(cfg: DictConfig, dataset: Dataset, loader: DictConfig) -> DictConfig
     return updated(cfg, found)
 
 
-def write_config(cfg: DictConfig) -> None:
-    write_atomically(Path(cfg.run_dir, "config.yaml"), OmegaConf.to_yaml(cfg).encode())
+def write_config(cfg: DictConfig, name: str = "config.yaml") -> None:
+    write_atomically(Path(cfg.run_dir, name), OmegaConf.to_yaml(cfg).encode())
+
+
+def job_of(cfg: Any) -> tuple[Any, ...]:
+    """What must be the same for a command to replace the results of an earlier one."""
+    kind = "bench" if "loaders" in cfg else cfg["mode"]
+    return kind, cfg["weights"], cfg["data"]["root"], cfg["model"].get("name")
+
+
+def job_in(file: Path) -> tuple[Any, ...]:
+    with suppress(Exception):  # it may be missing, or a file of the user's own
+        return job_of(OmegaConf.to_container(OmegaConf.load(file)))
+    return (None,)
+
+
+def check_unused(folder: Path) -> None:
+    """Before a fresh start. A run that failed before its first checkpoint may start again."""
+    if (folder / "best.pt").exists():
+        raise UserError(f"{folder} has best.pt, but no last.pt. {checkpoint.way_on(folder)}")
+    config, metrics = folder / "config.yaml", folder / "metrics.jsonl"
+    ours = job_in(config)[0] == "train" or not (config.exists() or metrics.exists())
+    scored = metrics.exists() and b'"val/' in metrics.read_bytes()
+    if not ours or scored or (folder / "summary.json").exists():
+        raise UserError(f"{folder} holds other results, and no last.pt. Choose another run_dir.")
 
 
 @contextmanager
-def claim_for_results(cfg: DictConfig) -> Iterator[Path]:
-    """`claim`, for a job that trains nothing, and so must not write over a run that did."""
+def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
+    """`claim`, for a job that trains nothing, and will write the files with these names."""
 
     def begin() -> None:
-        if (folder / "last.pt").exists():
+        first, job = job_in(folder / "config.yaml"), job_of(cfg)
+        if first[0] == "train" or any((folder / n).exists() for n in ("last.pt", "best.pt")):
             raise UserError(f"{folder} holds a training run. Choose another run_dir, or none.")
-        write_config(cfg)
+        shared = first != job and (folder / "config.yaml").exists()
+        own = f"config.{job[0]}.yaml" if shared else "config.yaml"
+        taken = [name for name in (*names, own) if (folder / name).exists()]
+        if taken and job_in(folder / own) != job:
+            raise UserError(f"{folder} holds another job's {taken[0]}. Choose another run_dir.")
+        write_config(cfg, own)
 
     with claim(cfg) as folder:
         world.from_rank_zero(begin)

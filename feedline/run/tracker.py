@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import repeat, tee
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,24 +13,27 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline import checkpoint, world
-from feedline.config.nodes import plain
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.feed import Batches
 from feedline.data.plan import Plan
-from feedline.errors import UserError
+from feedline.errors import Diverged
 from feedline.launch import signals
 from feedline.logs import log
 from feedline.run import folder, resume
 from feedline.run.metrics import MetricsWriter
 from feedline.run.progress import Progress
+from feedline.run.saving import describe_data, describe_run
 from feedline.run.summary import Totals, write_summary
 from feedline.speed import shortfall, timing
 from feedline.speed.clock import Clock
 from feedline.speed.profiler import Trace
 from feedline.training.inputs import last_step, start_loader
+from feedline.training.inventory import check_skipped
 from feedline.training.learner import Learner, Step
 from feedline.training.scores import Scores, in_words
+
+ENOUGH_TO_JUDGE = 200  # samples, for the share of them that cannot be read
 
 
 @contextmanager
@@ -48,14 +50,16 @@ class Run:
         self.dataset, self.plan, self.learner = dataset, plan, learner
         self.folder = Path(cfg.run_dir)
         self.step, self.totals = 0, Totals()
-        if saved := world.from_rank_zero(lambda: resume.find(self.folder, cfg, dataset)):
+        self.data = describe_data(dataset, cfg.data.root) if world.rank() == 0 else {}
+        if saved := world.from_rank_zero(lambda: resume.find(cfg, dataset, self.data)):
             learner.load_state_dict(saved)
             self.step, self.totals = saved["step"], Totals(**saved["record"])
         self.start, self.stop = self.step, max(self.step, last_step(cfg, plan))
         self.clock = Clock(learner.device)
         self.losses: list[Tensor] = []  # on the device, since the last log
         self.skipped: set[str] = set()  # by this rank
-        self.is_best = False
+        self.stand_ins = 0  # the rows that it has filled with another sample, since `start`
+        self.is_best, self.saved = False, bool(saved)
         self.spent: list[dict[str, float]] = []  # seconds by cause, for each line logged
         self.waited = np.zeros(world.size())  # for data, by rank
         self.metrics: MetricsWriter | None = None
@@ -129,6 +133,7 @@ class Run:
         self.step += 1
         self.losses.append(loss)
         self.skipped.update(batch.skipped.values())
+        self.stand_ins += len(batch.skipped)
         self.progress.bar.update()
         if self.trace:
             self.trace.after_step(self.step)
@@ -139,11 +144,14 @@ class Run:
         """Log the steps since the last call. The host waits here for the GPU."""
         if not (steps := len(self.losses)):
             return
-        mine = self.clock.read(), torch.stack(self.losses).mean().item()
+        mine = self.clock.read(), torch.stack(self.losses).mean().item(), self.stand_ins
         self.losses.clear()
-        ranks, losses = map(list, zip(*world.gather(mine)))
+        ranks, losses, stand_ins = map(list, zip(*world.gather(mine)))
         loss = sum(losses) / len(losses)
         self.require_finite(math.isfinite(loss), f"The loss became {loss}")
+        seen = (self.step - self.start) * self.plan.batch_size
+        if seen >= min(ENOUGH_TO_JUDGE, self.plan.train_size // 2):
+            check_skipped(sum(stand_ins), seen, "training", self.cfg.data.max_skipped)
 
         seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
         images = steps * self.plan.batch_size
@@ -158,8 +166,10 @@ class Run:
         self.progress.show(self.step, f"{figures}, data wait {wait:.0%}", seconds / steps)
 
     def log_validation(self, scores: Scores) -> None:
-        val = scores.means()
+        val = scores.means(self.cfg.data.max_skipped)
         self.require_finite(math.isfinite(val["loss"]), f"The validation loss became {val['loss']}")
+        if not self.saved:  # so that a kill never leaves best.pt without last.pt
+            self.save()
         self.skipped |= scores.skipped
         self.totals.val, self.totals.val_step = val, self.step
         merit = self.learner.task.merit(val)
@@ -176,7 +186,7 @@ class Run:
 
     def require_finite(self, finite: bool, what: str) -> None:
         if not finite:
-            raise UserError(
+            raise Diverged(
                 f"{what} by step {self.step}, so the run stopped. Any checkpoint in {self.folder} "
                 "is from before that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
             )
@@ -184,24 +194,21 @@ class Run:
     def save(self) -> None:
         self.log_training()  # which stops the run if the loss is NaN
         self.totals.skipped = sorted(set(self.totals.skipped).union(*world.gather(self.skipped)))
-        world.from_rank_zero(self.write_checkpoints)
-        self.is_best = False
+        self.require_finite(world.from_rank_zero(self.write_checkpoints), "The weights became NaN")
+        self.is_best, self.saved = False, True
 
-    def write_checkpoints(self) -> None:
+    def write_checkpoints(self) -> bool:
+        """Whether the weights were fit to be saved."""
         state = self.learner.state_dict()
         weights = (state["model"].get(name) for name, _ in self.learner.module.named_parameters())
-        self.require_finite(all(w.isfinite().all() for w in weights), "The weights became NaN")
-        state |= {
-            "step": self.step,
-            "config": plain(self.cfg),
-            "classes": self.dataset.classes,
-            "sample": describe_samples(self.dataset),
-            "train_size": self.plan.train_size,
-            "record": asdict(self.totals),
-        }
+        if not all(weight.isfinite().all() for weight in weights):
+            return False
+        state |= describe_run(self.cfg, self.dataset, self.data)
+        state |= {"step": self.step, "record": asdict(self.totals)}
         # last.pt goes last: if we die between the two, the next run makes best.pt again.
         names = ["best.pt", "last.pt"] if self.is_best else ["last.pt"]
         checkpoint.save(state, *(self.folder / name for name in names))
+        return True
 
     def report_finished(self) -> None:
         log.info(f"This run is finished, at step {self.step}. Raise epochs or max_steps to go on.")
@@ -218,13 +225,3 @@ class Run:
             late_rank = int(self.waited.argmax())
             for line in shortfall.advice(later, self.cfg.loader.name, on_gpu, graphed, late_rank):
                 log.info(line)
-
-
-def describe_samples(dataset: Dataset) -> dict[str, Any]:
-    """For a checkpoint, so that its model can be built again without the data."""
-    target = dataset.example_target
-    return {
-        "shape": dataset.shapes["val"],
-        "dtype": str(dataset.dtype).removeprefix("torch."),
-        "float_targets": len(target) if isinstance(target, Tensor) else 0,
-    }

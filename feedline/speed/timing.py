@@ -8,7 +8,7 @@ from itertools import repeat
 
 from omegaconf import DictConfig
 
-from feedline import world
+from feedline import heartbeat, world
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
@@ -48,6 +48,7 @@ class Stopwatch:
         for _ in range(steps):
             with clock.waiting():
                 batch = self.next_batch()
+            heartbeat.beat()
             if train:
                 self.train_step(self.learner, batch, 1)
         ranks, failures = zip(*world.gather((clock.read(), self.failure)))
@@ -66,7 +67,7 @@ def stopwatch(
     jobs: Iterator[Job] | None = None,
 ) -> Iterator[Stopwatch]:
     """A stopwatch on `loader`; with none, on the ceiling. The learner is left as it was."""
-    with rehearsal(learner) as spare:
+    with rehearsal(learner) as spare, heartbeat.expecting_beats():
         if loader is None or jobs is None:
             yield Stopwatch(learner, train_step, spare, repeat(spare))
         else:

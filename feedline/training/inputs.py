@@ -9,25 +9,28 @@ from pathlib import Path
 import torch
 from omegaconf import DictConfig
 
-from feedline import machine
+from feedline import heartbeat, machine
 from feedline.config.nodes import instantiate, plain
-from feedline.config.pretrained import INFERENCE, pretrained_cfg
+from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.feed import feed
+from feedline.data.images.normalise import check_scale
 from feedline.data.plan import Job, Plan
 from feedline.data.sources import Source, unlabelled
-from feedline.data.sources.layout import read_classes
+from feedline.data.sources.layout import few, read_classes
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
-from feedline.logs import log
+from feedline.training import inventory
 from feedline.training.learner import Learner
 
+NOT_FOR_THE_SOURCE = "on_error", "image_size", "max_side", "background", "max_value", "max_skipped"
 
-def make_dataset(cfg: DictConfig) -> Dataset:
+
+def make_dataset(cfg: DictConfig, sources: dict[str, Source] | None = None) -> Dataset:
     keys = cfg.augment
     dataset = Dataset(
-        make_sources(cfg),
+        sources or make_sources(cfg),
         crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
         image_size=cfg.image_size,
         val_image_size=cfg.val_image_size,
@@ -38,13 +41,14 @@ def make_dataset(cfg: DictConfig) -> Dataset:
         std=plain(keys)["std"],
         rgb_statistics=pretrained_cfg(cfg).statistics,
         max_side=cfg.data.max_side,
+        background=plain(cfg.data)["background"],
+        max_value=cfg.data.max_value,
     )
+    if not checkpoint_in_use(cfg) and not run_in_progress(cfg):  # those keep what they had
+        check_scale(dataset.dtype, dataset.mean, dataset.std)
     if cfg.mode != "export":
-        sizes = " and ".join(f"{len(each):,} {split}" for split, each in dataset.sources.items())
-        task = f"{len(dataset.classes)} classes" if dataset.classes else "float targets"
-        log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
-        if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
-            log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
+        inventory.compare_ranks(dataset, cfg.data.root)
+        inventory.announce(dataset)
     return dataset
 
 
@@ -62,9 +66,19 @@ def make_sources(cfg: DictConfig) -> dict[str, Source]:
             tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
             return {"val": unlabelled.in_folder(root, no_target, classes or [], tensors, key)}
         options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
-        return instantiate(cfg.data, without=("on_error", "image_size", "max_side"), **options)
+        sources = instantiate(cfg.data, without=NOT_FOR_THE_SOURCE, **options)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
+    for split, source in sources.items():  # a source of the user's own may have overlooked these
+        classes = classes or source.classes
+        if not len(source):
+            raise UserError(f"{cfg.data._target_} found no {split} samples in {root}.")
+        if source.classes != classes:
+            raise UserError(
+                f"The {split} source has the classes [{few(source.classes)}], and must have "
+                f"[{few(classes)}], in that order. {cfg.data._target_} should follow `classes`."
+            )
+    return sources
 
 
 def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> Plan:
@@ -99,7 +113,8 @@ def start_loader(
     load = partial(instantiate, loader, workers=workers_of(loader), without=("name",))
     gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
     try:
-        with closing(feed(load, dataset, jobs, learner.device, learner.augment)) as batches:
+        batches = feed(load, dataset, jobs, learner.device, learner.augment)
+        with closing(batches), heartbeat.expecting_beats():
             yield batches
     finally:
         gc.unfreeze()

@@ -18,7 +18,7 @@ from feedline.data.batch import Batch
 from feedline.data.plan import random_bits
 from feedline.training.ema import ModelEma
 from feedline.training.network import set_training
-from feedline.training.optimizer import set_learning_rate
+from feedline.training.optimizer import changed_settings, restore_optimizer, set_learning_rate
 from feedline.training.schedule import Schedule
 from feedline.training.tasks import Task
 
@@ -76,23 +76,20 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU, of everything that training changes."""
-        optimizer = self.optimizer.state_dict()["state"]
         return {
             "model": to_cpu(self.module.state_dict()),
             "ema": to_cpu(self.scored.state_dict()) if self.ema else None,
-            "optimizer": {number: to_cpu(state) for number, state in optimizer.items()},
+            "optimizer": to_cpu(self.optimizer.state_dict()["state"]),
+            "param_groups": to_cpu(changed_settings(self.optimizer)),
             "scaler": self.scaler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """In place, since a CUDA graph holds the addresses. Hyperparameters stay as configured."""
+        """In place, since a CUDA graph holds the tensors' addresses."""
         self.module.load_state_dict(state["model"])
         if self.ema:
             self.scored.load_state_dict(state["ema"] or state["model"])
-        for number, values in self.optimizer.state_dict()["state"].items():
-            for name, value in values.items():
-                if isinstance(value, Tensor) and name in state["optimizer"].get(number, ()):
-                    value.copy_(state["optimizer"][number][name])
+        restore_optimizer(self.optimizer, state["optimizer"], state.get("param_groups", []))
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
@@ -100,8 +97,14 @@ class Learner:
 Step = Callable[[Learner, Batch, int], Tensor]  # train_step, in train.py
 
 
-def to_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    state = copy.copy(state)  # keeps the version numbers that a module's state dict carries
-    for name, value in state.items():
-        state[name] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
-    return state
+def to_cpu(state: Any) -> Any:
+    """A copy that shares nothing with `state`."""
+    if isinstance(state, Tensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        state = copy.copy(state)  # keeps the version numbers that a module's state dict carries
+        state.update({name: to_cpu(value) for name, value in state.items()})
+        return state
+    if type(state) in (list, tuple):
+        return type(state)(map(to_cpu, state))
+    return state.item() if isinstance(state, np.generic) else copy.deepcopy(state)

@@ -9,22 +9,23 @@ from torch import Tensor, nn
 from feedline import checkpoint, world
 from feedline.checkpoint import Checkpoint
 from feedline.config.nodes import instantiate
+from feedline.config.pretrained import run_in_progress
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
 
 
 def make_network(cfg: DictConfig, inputs: Tensor, outputs: int) -> nn.Module:
     """`inputs` is a batch like those that it will get."""
-    saved = cfg.weights and world.from_rank_zero(lambda: checkpoint.load(Path(cfg.weights)))
+    resuming = run_in_progress(cfg)  # then the first weights are not needed, and may be gone
+    from_file = cfg.weights and not resuming
+    saved = from_file and world.from_rank_zero(lambda: checkpoint.load(Path(cfg.weights)))
     torch.manual_seed(cfg.seed)
     options = {"channels": inputs.shape[1], "outputs": outputs}
-    if saved and cfg.model.get("pretrained"):
+    if (saved or resuming) and cfg.model.get("pretrained"):
         options["pretrained"] = False  # the download would only be overwritten
     module: nn.Module = instantiate(cfg.model, without=("static",), **options)
     if saved:
         load_weights(module, saved, cfg.weights, new_head=cfg.mode == "train")
-    if getattr(module, "pretrained_cfg", {}).get("fixed_input_size"):
-        check_size(module, inputs[:1].cpu(), cfg)
     if cfg.freeze_backbone:
         module.requires_grad_(False)
         head_of(module).requires_grad_(True)
@@ -65,23 +66,15 @@ def load_weights(module: nn.Module, saved: Checkpoint, path: str, new_head: bool
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
-        model, channels = saved["config"]["model"], saved["sample"]["shape"][0]
+        model, (channels, height, width) = saved["config"]["model"], saved["sample"]["shape"]
+        size = height if height == width else [height, width]
+        differences = [
+            *(f"{n} is {list(state[n].shape)} there, and {list(own[n].shape)} here" for n in unfit),
+            *(f"only one of them has {name}" for name in sorted(state.keys() ^ own.keys())),
+        ]
         raise UserError(
             f"The weights in {path} do not fit this model. They are of "
             f"{model.get('name', model['_target_'])}, with {len(saved['classes'])} classes, for "
-            f"{channels}-channel images."
-        ) from error
-
-
-@torch.no_grad()
-def check_size(module: nn.Module, image: Tensor, cfg: DictConfig) -> None:
-    """A transformer may take only one size. Say so now, not at the end of the first epoch."""
-    try:
-        module.eval()(image)
-        if (side := cfg.val_image_size) != cfg.image_size:
-            module(image.new_zeros(1, image.shape[1], side, side))
-    except (AssertionError, RuntimeError) as error:
-        raise UserError(
-            "This model takes images of one size only. Leave val_image_size out, and add "
-            f"+model.img_size={image.shape[2]}."
+            f"{channels}-channel images at image_size={size}."
+            f"\nThe differences: {'; '.join(differences[:3])}."
         ) from error

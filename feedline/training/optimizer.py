@@ -1,6 +1,9 @@
-"""The optimiser, with all its state in place before the first step."""
+"""The optimiser: building it, setting its rates, and putting its state back."""
 
+import copy
+from itertools import chain, repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from omegaconf import DictConfig
@@ -10,9 +13,14 @@ from torch.optim import Optimizer
 from feedline.config.nodes import instantiate
 from feedline.errors import UserError
 
+Settings = list[dict[str, Any]]  # for each group of parameters
+CONFIGURED: WeakKeyDictionary[Optimizer, Settings] = WeakKeyDictionary()
+
 
 def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
     weights = [weight for weight in module.parameters() if weight.requires_grad]
+    if not weights:
+        raise UserError(f"{cfg.model._target_} has no weights to train. Check the keys of model.")
     groups: list[dict[str, Any]] = [{"params": weights}]
     if not cfg.decay_norms_and_biases:  # they are the parameters that have one dimension
         groups = [
@@ -21,13 +29,19 @@ def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
         ]
     try:
         optimizer: Optimizer = instantiate(cfg.optim, groups)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"Check the keys of optim: {error}") from error
+    for group in optimizer.param_groups:  # a group's rate keeps its ratio to optim.lr
+        group["lr_scale"] = group.get("lr_scale", 1) * (
+            group["lr"] / cfg.optim.lr if cfg.optim.lr else 1
+        )
     if weights[0].is_cuda and cfg.optim.get("fused"):
         # A CUDA graph would record a float. An eager step gets a tensor too, so as to round alike.
         for group in optimizer.param_groups:
             group["lr"], group["capturable"] = torch.zeros((), device=weights[0].device), True
-    create_state(optimizer, weights)
+    if cfg.optim.get("fused"):
+        create_state(optimizer, weights)
+    CONFIGURED[optimizer] = copy.deepcopy(settings_of(optimizer))
     return optimizer
 
 
@@ -55,6 +69,42 @@ def create_state(optimizer: Optimizer, weights: list[nn.Parameter]) -> None:
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         if isinstance(group["lr"], Tensor):
-            group["lr"].fill_(rate)
+            group["lr"].fill_(rate * group["lr_scale"])
         else:
-            group["lr"] = rate
+            group["lr"] = rate * group["lr_scale"]
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    groups = optimizer.param_groups
+    return [{k: v for k, v in group.items() if k not in ("params", "lr")} for group in groups]
+
+
+def changed_settings(optimizer: Optimizer) -> Settings:
+    """Some optimisers keep a part of their state among their groups' settings."""
+    return [
+        {k: v for k, v in now.items() if isinstance(v, Tensor) or k not in first or v != first[k]}
+        for first, now in zip(CONFIGURED[optimizer], settings_of(optimizer))
+    ]
+
+
+def restore_optimizer(optimizer: Optimizer, state: dict[int, Any], changed: Settings) -> None:
+    """The other settings stay as they are configured now."""
+    present = optimizer.state_dict()
+    if optimizer.defaults.get("fused"):
+        for number, values in present["state"].items():
+            for name, value in values.items():
+                saved = state.get(number, {}).get(name)
+                if not isinstance(value, Tensor):
+                    values[name] = saved
+                elif saved is None:
+                    value.zero_()
+                else:
+                    value.copy_(saved)
+        return
+    groups = [
+        {"params": group["params"], "lr": group["lr"]} | first | changes
+        for group, first, changes in zip(
+            present["param_groups"], CONFIGURED[optimizer], chain(changed, repeat({}))
+        )
+    ]
+    optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": groups}))

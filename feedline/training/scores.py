@@ -8,6 +8,7 @@ from torch import Tensor
 from feedline import world
 from feedline.data.batch import Batch
 from feedline.errors import UserError
+from feedline.training.inventory import check_skipped
 
 
 @dataclass
@@ -25,14 +26,16 @@ class Scores:
         self.count += len(batch.targets) - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
-    def means(self) -> dict[str, float]:
+    def means(self, max_skipped: float = 1.0) -> dict[str, float]:
         """Over all ranks, with "count". Every rank must call it, even one that had no samples."""
         mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
+        skipped = sum(world.gather(len(self.skipped)))
         totals: Counter[str] = Counter()
         for sums in world.gather(mine):
             totals.update(sums)
         if not (count := totals.pop("count")):
             raise UserError("No file could be read. Try data.on_error=raise to see why.")
+        check_skipped(skipped, count + skipped, "val", max_skipped)
         return {name: total / count for name, total in totals.items()} | {"count": count}
 
 

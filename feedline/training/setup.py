@@ -18,6 +18,7 @@ from feedline.training.network import make_network
 from feedline.training.optimizer import make_optimizer
 from feedline.training.rehearsal import random_batch, warm_up
 from feedline.training.schedule import Schedule
+from feedline.training.suitability import explaining, try_validation
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -32,7 +33,7 @@ def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.de
     # The model is built for what it will really get: augment.model may change the images' shape.
     inputs = random_batch((2, *dataset.shape), task, augment, device).images
     module = make_network(cfg, inputs, task.outputs).to(device, memory_format=layout)  # type: ignore[call-overload]
-    return Learner(
+    learner = Learner(
         cfg=cfg,
         device=device,
         shape=dataset.shape,
@@ -48,6 +49,8 @@ def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.de
         autocast=autocast,
         layout=layout,
     )
+    try_validation(learner, dataset.shapes["val"])
+    return learner
 
 
 def default_precision(device: torch.device) -> str:
@@ -60,5 +63,7 @@ def prepare_step(learner: Learner, train_step: Step) -> Step:
     """`train_step`, warmed up; or, with cuda_graph, a replay of it."""
     if learner.cfg.compile:
         log.info("Compiling the model, which can take a minute or two.")
-    warm_up(learner, train_step)
+    count = learner.cfg.batch_size // world.size() // learner.cfg.accumulate
+    with explaining(learner, f"train on {count} image(s) of {list(learner.shape)} at a time"):
+        warm_up(learner, train_step)
     return cuda_graph.record_if_safe(learner, train_step)

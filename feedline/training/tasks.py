@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feedline.data.dataset import Dataset
+from feedline.errors import UserError
 
 
 class Task(Protocol):
@@ -77,7 +78,12 @@ class Regression:
         return torch.randn(count, self.outputs)
 
 
+BUILT_IN = Classification, Regression
+
+
 def from_targets(dataset: Dataset, label_smoothing: float) -> Task:
     if isinstance(dataset.example_target, Tensor):
         return Regression(len(dataset.example_target))
+    if not dataset.classes:
+        raise UserError("The source's targets are class numbers, so its `classes` must name them.")
     return Classification(len(dataset.classes), label_smoothing)

@@ -1,0 +1,5 @@
+defaults:
+  - sgd
+  - _self_
+
+nesterov: true  # SGD, with Nesterov's form of momentum

@@ -1,0 +1,44 @@
+"""Tells one data set from another, wherever it lies, without reading all of it."""
+
+import hashlib
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline.data import plan
+from feedline.data.sources import Source
+from feedline.data.sources.index import Names, composed
+from feedline.data.survey import Survey, checksum
+
+MOST_SAMPLES, MOST_BYTES = 256, 64 << 20  # that are read, for each split
+
+
+def relative_name(source: Source, index: int, root: str) -> str:
+    return composed(source.name(index).removeprefix(f"{root}/"))
+
+
+def digest_of_names(source: Source, root: str) -> str:
+    """Of all the samples' names in order, and of their labels where those are at hand."""
+    if isinstance(names := getattr(source, "names", None), Names):  # the quick way
+        text = composed(os.fsdecode(bytes(names.text)))
+    else:
+        text = "".join(relative_name(source, index, root) for index in range(len(source)))
+    labels = getattr(source, "labels", None)
+    numbers = labels.astype(np.int64).tobytes() if isinstance(labels, np.ndarray) else b""
+    return hashlib.sha256(os.fsencode(text) + numbers).hexdigest()[:32]
+
+
+def fingerprint(source: Source, root: str) -> dict[str, Any]:
+    """`probes` has the name and the checksum of some samples from all over the source."""
+    probes, size = [], 0
+    count = 0 if Survey(source).is_random else MOST_SAMPLES
+    for index in plan.shuffled(len(source), "probes")[:count].tolist():
+        content, length = None, 0
+        with suppress(Exception):  # a bad file is reported when its batch comes
+            content, length = checksum(source, index)
+        probes.append((relative_name(source, index, root), content))
+        if (size := size + length) > MOST_BYTES:
+            break
+    return {"size": len(source), "names": digest_of_names(source, root), "probes": probes}

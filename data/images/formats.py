@@ -1,0 +1,85 @@
+"""Which files count as images, and which library opens each.
+
+Pillow opens most. The libraries for the rest are imported when such a file is first met.
+"""
+
+import io
+import mmap
+from contextlib import suppress
+from typing import Any
+
+from PIL import Image, UnidentifiedImageError
+
+from feedline.data.images import jpeg, levels, png, tiff
+
+MAX_PIXELS = 80_000_000
+# Pillow only recognises these, or hands them to another program to draw.
+NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+Image.init()
+FORMATS = tuple(name for name in Image.ID if name not in NOT_DECODED)
+COMMON = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+EXTENSIONS = (
+    *(extension for extension, name in Image.EXTENSION.items() if name in FORMATS),
+    *(".mpo", ".heic", ".heif", ".hif", ".jxl"),
+)
+JPEG_XL = b"\xff\x0a", b"\0\0\0\x0cJXL "
+HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
+
+
+def open_image(data: bytes, options: levels.Options) -> Image.Image:
+    """A Pillow image. For most files, its pixels are not yet decoded."""
+    if data.startswith(tiff.STARTS) and (image := tiff.open_unusual(data, options, check_size)):
+        return image
+    if data.startswith(JPEG_XL):
+        return open_jpeg_xl(data, options)
+    image = read_header(data)
+    if options.max_value and png.has_16_bits(data):
+        import imagecodecs  # Pillow keeps only the upper 8 bits of a colour image
+
+        return levels.from_array(imagecodecs.png_decode(data), options, image)
+    return image
+
+
+def read_header(data: bytes) -> Image.Image:
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
+    except Exception as error:  # Pillow raises many kinds
+        image = second_try(data, error)
+    check_size(*image.size)
+    return image
+
+
+def second_try(data: bytes, error: Exception) -> Image.Image:
+    """For a HEIC file, and for one whose metadata is faulty, which must not cost the picture."""
+    if data[4:8] == b"ftyp" and data[8:12] in HEIF_BRANDS:
+        from pi_heif import HeifImageFile
+
+        return HeifImageFile(io.BytesIO(data))
+    if bare := jpeg.without_metadata(data) or png.without_metadata(data):
+        with suppress(Exception):
+            image = Image.open(io.BytesIO(bare), formats=FORMATS)
+            if data.startswith(jpeg.START):
+                image.getexif()[jpeg.ORIENTATION] = jpeg.orientation_of_file(data)
+            return image
+    if isinstance(error, UnidentifiedImageError):
+        raise ValueError("it is not an image, or its header is damaged" if data else "it is empty")
+    raise error
+
+
+def open_jpeg_xl(data: bytes, options: levels.Options) -> Image.Image:
+    import imagecodecs
+
+    room: Any = mmap.mmap(-1, 3 * MAX_PIXELS)
+    try:  # the library cannot read a header alone, but it stops at once if the room is too small
+        pixels = imagecodecs.jpegxl_decode(data, index=0, out=room)
+    except ValueError:
+        raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
+    check_size(pixels.shape[1], pixels.shape[0])
+    return levels.from_array(pixels, options)
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")

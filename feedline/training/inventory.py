@@ -1,0 +1,45 @@
+"""What a run says about its data before it starts, and when it gives up on unreadable files."""
+
+from feedline import world
+from feedline.data.dataset import Dataset
+from feedline.data.fingerprint import digest_of_names
+from feedline.data.sources.layout import few
+from feedline.errors import UserError
+from feedline.logs import log
+
+
+def announce(dataset: Dataset) -> None:
+    sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
+    classes = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
+    task = classes if dataset.classes else "float targets"
+    log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
+    if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
+        log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
+    if not dataset.max_value and dataset.survey.looks_dark():
+        log.info(
+            "These 16-bit images use little of their range, so they become dark and lose detail. "
+            "Set data.max_value to the value that stands for white, such as 4095 for 12 bits."
+        )
+
+
+def compare_ranks(dataset: Dataset, root: str) -> None:
+    """Ranks with different data would take different numbers of steps, and hang."""
+    if world.size() == 1:
+        return
+    sizes = ", ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
+    digests = [digest_of_names(source, root) for source in dataset.sources.values()]
+    first, *others = world.gather((sizes, digests, dataset.classes))
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise UserError(
+                f"Rank {rank} sees other data than rank 0: {other[0]} samples against {first[0]}, "
+                "with different names or labels. Give every machine the same files."
+            )
+
+
+def check_skipped(skipped: int, samples: int, split: str, most: float) -> None:
+    if skipped > most * samples:
+        raise UserError(
+            f"{skipped:,} of {samples:,} {split} samples could not be read, which is more than "
+            f"data.max_skipped={most} allows. mode=check lists the files, with the reasons."
+        )
