@@ -49,8 +49,8 @@ def pack(cfg: DictConfig, _device: torch.device) -> None:
 
 
 def write_shards(source: Source, into: Path, shard_bytes: float) -> int:
-    if not isinstance(source, Files):
-        raise UserError("pack.py takes a folder of images: data=folder data.root=PATH")
+    if not isinstance(source, Files) or source.labels.ndim > 1:
+        raise UserError("pack.py takes image files with one class each: data=folder data.root=PATH")
     into.mkdir()
     # Shuffled, for readers that stream. The keys keep the folder's order, which Feedline follows.
     left, count = shuffled(len(source), "pack").tolist(), 0

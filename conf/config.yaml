@@ -24,6 +24,8 @@ image_size: null  # a crop's side, or [H,W]; by default, the pretrained weights'
 val_image_size: null  # the same for validation; by default, image_size
 seed: 0  # decides the order, the crops, the first weights and dropout
 label_smoothing: 0.0  # from 0 to 1
+balance: null  # for rare classes: loss weights them more, and sampling draws them more often
+monitor: null  # the score that picks best.pt, such as f1 or loss; by default top1, map or loss
 clip_grad: null  # the largest norm that the gradient may have
 decay_norms_and_biases: true  # false spares them optim.weight_decay
 ema_decay: null  # score a moving average of the weights, which keeps this share at each step
@@ -41,6 +43,14 @@ augment:  # beside the crops in conf/augment/. See docs/augmentation.md
   std: null  # likewise: a pixel becomes (pixel - mean) / std
   interpolation: null  # bilinear or bicubic; by default the pretrained weights', or bilinear
   min_area: 0.08  # the least share of an image that a random crop takes
+  val_fraction: null  # the validation crop's share: by default the pretrained weights', or 224 of 256
+  transform: null  # your own, for each decoded image: {_target_: ..., ARGUMENT: ...}
+  vflip: 0.0  # the chance that an image is turned upside down
+  quarter_turns: false  # turn each image by 0, 90, 180 or 270 degrees
+  rotate: 0.0  # turn it by up to this many degrees, either way
+  jitter: 0.0  # colour jitter: one strength for the first three of [brightness,contrast,saturation,hue]
+  gray: 0.0  # the chance that it loses its colour
+  blur: 0.0  # the chance that it is blurred
   pad: 0  # pad-and-crop: shift each image by up to this many pixels
   trivial: false  # TrivialAugment: one random operation for each image
   erase: 0.0  # the chance that a random box is erased

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ from feedline.data.plan import Job
 from feedline.data.sources import Source, read
 from feedline.data.survey import Size, Survey
 from feedline.data.transfer import to_device
+from feedline.data.transform import transformed
 from feedline.errors import UserError
 
 PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
@@ -53,6 +55,8 @@ class Dataset:
     max_side: int | None = None  # larger images are shrunk to this as they are decoded
     background: Sequence[int] | None = WHITE  # these two are explained in images/levels.py
     max_value: float | None = None
+    transform: Any = None  # the user's own: see transform.py
+    target_scale: tuple[list[float], list[float]] | None = None  # float targets' mean and deviation
 
     def __post_init__(self) -> None:
         self.options = Options(self.max_side, self.background, self.max_value)
@@ -133,7 +137,15 @@ class Dataset:
         )
 
     def decode_all(self, job: Job) -> Decoded:
-        return Decoded.of({i: self.decode(job.split, i) for i in job.indices.tolist()})
+        return Decoded.of({i: self.sample_of(job, i) for i in job.indices.tolist()})
+
+    def sample_of(self, job: Job, index: int) -> Sample:
+        """`decode`, and then any transform."""
+        sample = self.decode(job.split, index)
+        if self.transform is None or job.split != "train":
+            return sample
+        seed = plan.random_bits(np.array([index]), "transform", self.seed, job.epoch).item()
+        return sample._replace(image=transformed(self.transform, sample.image, seed))
 
     def views(self, job: Job, sizes: np.ndarray) -> np.ndarray:
         """Each sample's crop and flip, [N, 9], from its height and width, [N, 2]. See crops.py."""
@@ -142,7 +154,7 @@ class Dataset:
 
     def prepare(self, job: Job) -> Sample:
         """Decode, crop and normalise the one sample of `job`, on the CPU."""
-        sample = self.decode(job.split, job.indices.item())
+        sample = self.sample_of(job, job.indices.item())
         (view,) = self.views(job, np.array([sample.image.shape[1:]]))
         out = self.shapes[job.split][1:]
         image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)

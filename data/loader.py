@@ -21,11 +21,12 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveI
 from torch import Tensor
 
 from feedline import machine, world
-from feedline.augment.stages import Augment, usual_stages
+from feedline.augment.options import AugmentOptions, Share
+from feedline.augment.stages import Augment
 from feedline.data import cache, loaders
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.data.images.crops import CentreCrop, RandomResizedCrop
+from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.levels import WHITE
 from feedline.data.images.normalise import check_scale
 from feedline.data.plan import Plan
@@ -37,8 +38,6 @@ from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
 from feedline.logs import log
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Alpha = Annotated[float, Field(ge=0, le=1000)]
 CACHE_SHARE = 0.25  # of a rank's part of the free host memory, for each loader
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
@@ -76,23 +75,23 @@ class Loader:
         max_side: PositiveInt | None = None,
         background: tuple[int, int, int] | None = WHITE,
         max_value: PositiveFloat | None = None,
-        pad: NonNegativeInt = 0,
-        trivial: bool = False,
-        erase: Share = 0.0,
-        mixup: Alpha = 0.0,
-        cutmix: Alpha = 0.0,
+        fit: bool = False,
+        transform: Callable[..., Any] | None = None,
         classes: list[str] | None = None,
         holdout: Share = 0.1,
         on_error: Literal["raise", "skip"] = "raise",
         budget_gb: Annotated[float, Field(ge=0)] | None = None,
+        **augmentation: Any,
     ) -> None:
         names = ["resident", *(module.name for module in iter_modules(loaders.__path__))]
         if isinstance(strategy, str) and strategy not in ("auto", *names):
             raise UserError(f"There is no strategy {strategy}. There are: {', '.join(names)}.")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise UserError("Give both rank and world_size, with the rank below it, or neither.")
-        if split == "val":
-            crop: Any = CentreCrop(fraction if image_size else 1.0)
+        if fit:
+            crop: Any = Fit(flip if split == "train" else 0)
+        elif split == "val":
+            crop = CentreCrop(fraction if image_size else 1.0)
         else:
             crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
         with world.alone():
@@ -109,6 +108,7 @@ class Loader:
                 max_side=max_side,
                 background=background,
                 max_value=max_value,
+                transform=transform,
             )
         check_scale(self._dataset.dtype, self._dataset.mean, self._dataset.std)
         if self._dataset.dtype.is_floating_point and mean is None:
@@ -118,7 +118,7 @@ class Loader:
         self.skipped: set[str] = set()  # the unreadable files met so far, with on_error="skip"
         self._ranks = None if rank is None or world_size is None else (rank, world_size)
         self._device = None if device is None else torch.device(device)
-        self._augmentation = pad, trivial, erase, mixup, cutmix
+        self._augmentation = AugmentOptions(**augmentation)
         self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
         self._stream: Stream | None = None
 
@@ -239,7 +239,7 @@ class Loader:
             strategy_named(self.strategy, self._dataset, device, room_gb),
             workers=cores if self.workers is None else self.workers,
         )
-        stages = usual_stages(self._dataset, device, *self._augmentation)
+        stages = self._augmentation.stages(self._dataset, device)
         stream = Stream(load, self._dataset, self.split, plan, device, Augment(stages, plan.seed))
         weakref.finalize(self, stream.close)
         return stream

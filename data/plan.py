@@ -65,13 +65,16 @@ class Plan:
         """A last, short batch is dropped. It holds other samples in each epoch."""
         return self.train_size // self.batch_size
 
+    def order(self, epoch: int) -> np.ndarray:
+        return shuffled(self.train_size, "order", self.seed, epoch)
+
     def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
         """This rank's slice of each global batch, for `stop - start` steps."""
         order = np.empty(0)
         for step in range(start, stop):
             epoch, k = divmod(step, self.steps_per_epoch)
             if k == 0 or step == start:
-                order = shuffled(self.train_size, "order", self.seed, epoch)
+                order = self.order(epoch)
             batch = order[k * self.batch_size : (k + 1) * self.batch_size]
             yield Job("train", epoch, batch.reshape(self.world_size, -1)[self.rank])
 

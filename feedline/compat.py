@@ -126,6 +126,9 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
         config["data"] = old | config["data"]
         if config["data"]["_target_"] == "feedline.data.sources.folder.splits":
             config["data"]["listing"] = 1
+        config |= {"balance": None, "monitor": None}
+        off = {"jitter": 0.0, "gray": 0.0, "rotate": 0.0, "vflip": 0.0, "blur": 0.0}
+        config["augment"] |= off | {"quarter_turns": False, "transform": None}
         config["augment"]["min_area"] = config["augment"]["train"].get("scale", [0.08])[0]
     return {"data": None} | checkpoint | {"config": config}
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks PyPI for its latest version
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does, before CUDA starts
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
 

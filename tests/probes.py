@@ -263,3 +263,15 @@ class Homemade(torch.optim.Optimizer):
                 norms = self.state[weight].setdefault("norms", [])
                 norms.append(weight.grad.norm().item())
                 weight -= group["lr"] * weight.grad / (1 + sum(norms) + group["k"])
+
+
+def albumentations():
+    import albumentations as A
+
+    return A.Compose([A.RandomBrightnessContrast(p=1), A.CoarseDropout(p=1)])
+
+
+def hugging_face(folder):
+    import datasets
+
+    return datasets.load_from_disk(folder)

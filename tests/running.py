@@ -26,7 +26,9 @@ REPO = Path(__file__).parent.parent
 LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
 COUNTING = "data._target_=probes.counting_splits"
 EVERY_AUGMENT = (
-    "augment.pad=2 augment.trivial=true augment.erase=0.5 augment.mixup=0.2 augment.cutmix=1"
+    "augment.pad=2 augment.trivial=true augment.erase=0.5 augment.mixup=0.2 augment.cutmix=1 "
+    "augment.vflip=0.5 augment.quarter_turns=true augment.rotate=20 augment.gray=0.3 "
+    "augment.jitter=[0.4,0.4,0.4,0.1] augment.blur=0.5"
 )
 ONE_LEVEL = 1 / 255 / 0.229  # of 255, after normalisation
 

@@ -23,7 +23,6 @@ import torch
 from photos import levels_apart, pillow, validation_crop
 from probes import counting_splits
 from running import (
-    EVERY_AUGMENT,
     LOADERS,
     ONE_LEVEL,
     REPO,
@@ -56,7 +55,7 @@ def epochs(loader, count):
 
 @pytest.mark.parametrize("strategy", [None, *LOADERS])
 def test_it_gives_the_batches_of_train_py(strategy, device, photos, tiny):
-    augment = {"pad": 2, "erase": 0.5, "mixup": 0.2, "cutmix": 1}
+    augment = {"pad": 2, "erase": 0.5, "mixup": 0.2, "cutmix": 1, "jitter": 0.3}
     with (
         Loader(photos, strategy=strategy, device=device, **augment) as train,
         Loader(photos, strategy=strategy, device=device, split="val", **augment) as val,
@@ -64,7 +63,7 @@ def test_it_gives_the_batches_of_train_py(strategy, device, photos, tiny):
         found = [*train, *val, *train, *val]
     assert (len(train), len(val), train.classes) == (4, 1, ["ant", "bee", "cat"])
     assert {tensor.device.type for batch in found for tensor in batch} == {device}
-    expected = all_batches(*tiny, *EVERY_AUGMENT.split(), "augment.trivial=false")
+    expected = all_batches(*tiny, *(f"augment.{key}={value}" for key, value in augment.items()))
     assert_same(found, expected, ONE_LEVEL * (device == "cuda"))
 
 

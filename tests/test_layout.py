@@ -31,7 +31,13 @@ LAYERS = [
     "modes",
     "benchmark",
 ]
-ROOMS = "modes", "report", "benchmark", "data.sources.shards", "data.sources.imagenette"
+ROOMS = (
+    "modes",
+    "report",
+    "benchmark",
+    "data.sources.shards",
+    *(f"data.sources.{name}" for name in ("imagenette", "table", "parquet", "remote")),
+)
 
 
 def imports():

@@ -96,7 +96,7 @@ def test_validation_equals_a_plain_one_and_eval_repeats_it(tiny):
         "loss": F.cross_entropy(outputs, torch.tensor(labels)).item(),
         "count": 21,
     }
-    assert summary(folder)["val"] == pytest.approx(expected, abs=5e-3)
+    assert {k: summary(folder)["val"][k] for k in expected} == pytest.approx(expected, abs=5e-3)
     arguments = "data=folder", f"data.root={photos}", "device=cpu", "weights=run/last.pt"
     scored = run("mode=eval", *arguments, run_dir="scored")
     assert summary(scored)["val"] == pytest.approx(summary(folder)["val"])

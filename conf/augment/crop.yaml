@@ -6,4 +6,4 @@ train:
   flip: 0.5  # the chance that it is mirrored
 val:
   _target_: feedline.data.images.crops.CentreCrop
-  fraction: null  # the crop's share of the shorter side: the pretrained weights', or 224 of 256
+  fraction: ${augment.val_fraction}  # the crop's share of the shorter side

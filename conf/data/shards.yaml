@@ -1,7 +1,8 @@
 # Uncompressed tar files in the WebDataset layout. pack.py makes them from a folder.
 _target_: feedline.data.sources.shards.splits
-root: ???  # the folder that holds train/*.tar and val/*.tar
+root: ???  # the folder that holds train/*.tar and val/*.tar; or a URL such as s3://BUCKET/PATH
 classes: null  # a text file with the class names in order; by default, ROOT/classes.txt
 on_error: raise  # for an unreadable file: raise, or skip to use another in its place
 index_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline/shards  # where the indexes are kept
+cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # where a URL's files are copied to
 image_size: 224  # the default for image_size

@@ -22,5 +22,4 @@ augment:
   erase: 0.1  # of the images
   mixup: 0.2  # half of them get this,
   cutmix: 1.0  # and half this
-  val:
-    fraction: 0.9655  # 224 of 232
+  val_fraction: 0.9655  # 224 of 232

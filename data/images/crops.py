@@ -5,7 +5,7 @@ No pixel is touched here. Every loader gets its views from this file, and so cro
 A view is a row of nine integers, which say:
     left, top, width, height   cut this box out of the image,
     new_width, new_height      resize it to this size,
-    x, y                       take the output from here,
+    x, y                       take the output from here (what lies outside the image is black),
     flip                       and mirror it, if 1.
 """
 
@@ -82,6 +82,20 @@ class CentreCrop:
         if self.squash:
             new_width[:], new_height[:] = least_width, least_height
         x, y = np.rint((new_width - out[1]) / 2), np.rint((new_height - out[0]) / 2)
+        return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The whole image, as large as fits in the output, between black borders."""
+
+    flip: float = 0.0
+
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        height, width = sizes.T
+        factor = np.minimum(out[0] / height, out[1] / width)
+        new_height, new_width = np.rint(factor * sizes.T).clip(1)
+        x, y = -((out[1] - new_width) // 2), -((out[0] - new_height) // 2)
         return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
 
 

@@ -123,7 +123,9 @@ def crop_kernel(
             total += both * tl.load(address, mask=wanted & (both != 0), other=0).to(tl.float32)
             total_weight += both
 
-    value = total / tl.maximum(total_weight, 1e-6)
+    at_x, at_y = x + column, y + pixel // WIDTH
+    inside = (at_x >= 0) & (at_x < new_width) & (at_y >= 0) & (at_y < new_height)
+    value = tl.where(inside, total / tl.maximum(total_weight, 1e-6), 0.0)
     if CUBIC and tl.uint8 == PIXEL:  # a cubic overshoots at an edge
         value = tl.minimum(tl.maximum(value, 0.0), 255.0)
     scale = tl.load(affine + channel, mask=channel < CHANNELS)

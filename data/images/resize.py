@@ -52,7 +52,10 @@ def crop_one(
     left, top, width, height, new_width, new_height, x, y, flip = view.tolist()
     image = image[:, top : top + height, left : left + width]
     enlarging = new_height >= height and new_width >= width
-    if enlarging and new_height * new_width > LARGEST_ENLARGEMENT:  # as for a long, thin strip
+    if new_height < out[0] or new_width < out[1]:
+        borders = [-x, x + out[1] - new_width, -y, y + out[0] - new_height]
+        image = F.pad(resize(image, new_height, new_width, mode), borders)
+    elif enlarging and new_height * new_width > LARGEST_ENLARGEMENT:  # as for a long, thin strip
         image = enlarged_part(image, (new_height, new_width), (y, x), out, mode)
     else:
         image = resize(image, new_height, new_width, mode)[:, y : y + out[0], x : x + out[1]]

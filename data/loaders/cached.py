@@ -16,6 +16,7 @@ from feedline.data.cache import GB, Cache, budget, bytes_needed, upload
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.resize import shrink_all
+from feedline.data.loaders import gpu_decode
 from feedline.data.loaders.gpu_decode import STREAMS, decoding
 from feedline.data.plan import Job
 from feedline.errors import UserError
@@ -32,6 +33,10 @@ def load(
     budget_gb: float | None = None,
     max_side: int | None = None,
 ) -> Iterator[Batch]:
+    if dataset.transform is not None:
+        log.info("augment.transform changes each image anew in every epoch, so none is cached.")
+        yield from gpu_decode.load(dataset, jobs, device, workers, streams)
+        return
     without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
     if dataset.survey.is_random:
         raise UserError(

@@ -52,8 +52,10 @@ def load(
 def decoding(dataset: Dataset, device: torch.device, workers: int, threads: int) -> Iterator[Fetch]:
     """A decoder, with all that it needs for `threads` threads to call it at once."""
     has_jpegs = dataset.survey.has_jpegs
-    backends = nvjpeg.backends(device) if has_jpegs else []
-    if device.type == "cuda" and not backends:
+    backends = nvjpeg.backends(device) if has_jpegs and dataset.transform is None else []
+    if device.type == "cuda" and dataset.transform is not None:
+        log.info("augment.transform runs on the CPU, so the CPU decodes too.")
+    elif device.type == "cuda" and not backends:
         lack = "This torchcodec has no nvJPEG" if has_jpegs else "There seem to be no JPEGs"
         log.info(f"{lack}, so the CPU decodes.")
     everyone = threads + max(workers, 1)

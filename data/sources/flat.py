@@ -1,79 +1,59 @@
-"""A val/ with no class folders, as ImageNet's comes, labelled by a text file."""
+"""A val/ with no class folders, as ImageNet's comes, labelled by a table."""
 
-import csv
-import re
-from collections import Counter
-from pathlib import Path, PurePosixPath
-from unicodedata import normalize
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from feedline.data.sources.index import Files, Listing, Names
-from feedline.data.sources.layout import few, read_lines
+from feedline.data.sources.cells import FileFinder, numbers
+from feedline.data.sources.index import Files, Listing
+from feedline.data.sources.layout import few
+from feedline.data.sources.spreadsheet import Sheet, read_sheet
 from feedline.errors import UserError
 
-BOXES = re.compile(r"^(n\d{8})( \d+){4}.*")  # LOC_val_solution.csv follows the class with boxes
-Row = dict[int, str]  # cells by column
+BOXES = r"^(n\d{8})( \d+){4}.*"  # LOC_val_solution.csv follows the class with boxes
 
 
 def by_list(folder: Path, labels_file: Path, classes: list[str] | None, finder: Listing) -> Files:
-    """Each line gives a file's name, with or without its extension, and its class."""
-    names, labels = list(finder.walk(folder)), list[str]()
+    """Every file needs a row. Rows for files that are not here, such as training ones, may stay."""
+    files = FileFinder(folder, finder.walk(folder))
     finder.report(folder)
-    paths = [PurePosixPath(normalize("NFC", name)) for name in names]
-    in_full = {spelling for path in paths for spelling in (str(path), path.name)}
-    stems = {path.stem for path in paths}
-    given: dict[str, set[str]] = {}
-    rows, column = file_rows(read_lines(labels_file), in_full, stems)
-    of_class = class_column(rows, column, classes or [])
-    for row in rows:
-        if label := row.get(of_class):
-            given.setdefault(row[column], set()).add(BOXES.sub(r"\1", label))
+    sheet = read_sheet(labels_file, files)
+    found = files.find(sheet.columns[sheet.file_column])
+    sheet.columns = [pc.replace_substring_regex(c, BOXES, r"\1") for c in sheet.columns]
+    column = class_column(sheet, found >= 0, classes or [])
+    rows = (found >= 0) & numbers(pc.not_equal(sheet.columns[column], ""))
 
-    for name, path in zip(names, paths):
-        found = given.get(str(path)) or given.get(path.name) or given.get(path.stem) or set()
-        if len(found) != 1:
-            raise UserError(
-                f"{labels_file} gives {len(found)} classes for {folder / name}. "
-                f"It needs one line such as: {path.name},CLASS"
-            )
-        labels.extend(found)
-    if not names:
-        raise UserError(f"{folder} has no image files.")
-    classes = classes or sorted(set(labels))
-    numbers = {name: number for number, name in enumerate(classes)}
-    if unknown := sorted(set(labels) - set(classes)):
+    classes = classes or sorted(sheet.columns[column].filter(rows).unique().to_pylist())
+    given = numbers(
+        pc.index_in(sheet.columns[column], pa.array(classes, pa.string())).fill_null(-1)
+    )
+    sheet.refuse(rows & (given < 0), column, f"name none of the classes, which are {few(classes)}")
+    labels = np.full(len(files.names), -1)
+    labels[found[rows]] = given[rows]
+    torn = found[rows][labels[found[rows]] != given[rows]]
+    sheet.refuse(np.isin(found, torn), sheet.file_column, "give one file different classes")
+    for index in np.flatnonzero(labels < 0)[:1].tolist():
         raise UserError(
-            f"{labels_file} has labels that are not classes: {few(unknown)}. "
-            f"Use the classes' names, such as {classes[0]}."
+            f"{labels_file} gives 0 classes for {folder / files.names[index]}. "
+            f"It needs one line such as: {files.names[index]},CLASS"
         )
-    return Files(str(folder), Names(names), np.array([numbers[name] for name in labels]), classes)
+    return Files(str(folder), files.names, labels, classes)
 
 
-def file_rows(lines: list[str], names: set[str], stems: set[str]) -> tuple[list[Row], int]:
-    """The rows that name a file, which titles and headers do not; and the column that does."""
-    tables, hits = {}, Counter[tuple[str, int]]()
-    for delimiter in "\t;, ":
-        rows = (csv.reader([line], delimiter=delimiter, skipinitialspace=True) for line in lines)
-        tables[delimiter] = [dict(enumerate(map(str.strip, next(row)))) for row in rows]
-        for row in tables[delimiter]:
-            for column, cell in row.items():  # a row's number may look like a stem
-                hits[delimiter, column] += 2 * (cell in names) or cell in stems
-    (delimiter, column), _ = hits.most_common(1)[0]
-    known = names | stems
-    return [row for row in tables[delimiter] if row.get(column) in known], column
-
-
-def class_column(rows: list[Row], beside: int, classes: list[str]) -> int:
-    """One for the whole file, so that a blank class is missed, not taken from another column.
-
-    It is the nearest that holds any known class, and to the right of the names if possible.
-    """
-    cells = {(column, cell) for row in rows for column, cell in row.items() if column != beside}
-    known = set(classes)
-    filled = {column for column, cell in cells if cell}
-    likely = {column for column, cell in cells if BOXES.sub(r"\1", cell) in known}
-    if len({tuple(row.get(column) for row in rows) for column in likely}) > 1:
-        columns = " and ".join(str(column + 1) for column in sorted(likely))
-        raise UserError(f"In data.val_labels, columns {columns} could each be the class. Keep one.")
-    return min(likely or filled, key=lambda c: (c < beside, abs(c - beside)), default=-1)
+def class_column(sheet: Sheet, rows: np.ndarray, classes: list[str]) -> int:
+    """The one that holds known classes; or, with none known, the only one that holds anything."""
+    others = {k: c.filter(rows) for k, c in enumerate(sheet.columns) if k != sheet.file_column}
+    values = {k: set(cells.unique().to_pylist()) - {""} for k, cells in others.items()}
+    likely = [k for k in others if values[k] & set(classes)] or [k for k in others if values[k]]
+    if not likely:
+        raise UserError(f"{sheet.path} has no column of classes beside the files' names.")
+    # A column of row numbers may hold class numbers by chance.
+    likely = [k for k in likely if sheet.header[k]] or likely
+    if any(not others[k].equals(others[likely[0]]) for k in likely):
+        raise UserError(
+            f"In {sheet.path}, the columns {' and '.join(sheet.header[k] for k in likely)} could "
+            "each be the class. Keep one of them."
+        )
+    return likely[0]

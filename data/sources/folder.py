@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from feedline.data.images.formats import COMMON, EXTENSIONS
-from feedline.data.sources.flat import by_list
 from feedline.data.sources.holdout import hold_out
 from feedline.data.sources.index import Files, Listing, Names, composed, is_clutter, subfolders
 from feedline.data.sources.layout import few, find_splits, split_folders, split_named
@@ -33,6 +32,8 @@ def splits(
     sources = {}
     for split, folder in folders.items():
         if split == "val" and val_labels:
+            from feedline.data.sources.flat import by_list  # here: it needs pyarrow
+
             sources[split] = by_list(folder, Path(val_labels), classes, finder)
         else:
             sources[split] = by_class(folder, classes, finder, split == "train")

@@ -1,5 +1,10 @@
-"""Any map-style torch Dataset whose items are (image, target)."""
+"""data=torch, and feedline.Loader: any map-style Dataset whose items are an image and a target."""
 
+import copy
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -8,37 +13,145 @@ from PIL import Image
 
 from feedline.data.batch import Target
 from feedline.data.sources import Content
-from feedline.data.sources.layout import check_label
+from feedline.data.sources.holdout import choose, divide
+from feedline.data.sources.layout import check_label, few, numbered_classes
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
+from feedline.logs import log
+
+IMAGE_FIELDS, TARGET_FIELDS = ("image", "img", "images"), ("label", "labels", "target", "targets")
 
 
 class FromTorch:
-    def __init__(self, dataset: Any, classes: list[str] | None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        classes: list[str] | None = None,
+        image_field: str | None = None,
+        target_field: str | None = None,
+        folder: str = "",
+    ) -> None:
         if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
             raise UserError(
                 f"A {type(dataset).__name__} cannot be read by position. Give a folder's path, a "
                 "Feedline source, or a Dataset that has __getitem__ and __len__."
             )
-        if not len(dataset):
-            raise UserError(f"This {type(dataset).__name__} is empty.")
-        self.dataset = dataset
-        self.classes = classes or [str(name) for name in getattr(dataset, "classes", [])]
+        if isinstance(dataset, Mapping) or not len(dataset):
+            raise UserError(f"This {type(dataset).__name__} is empty, or is not one split.")
+        self.dataset, self.folder, self.rows = dataset, folder, np.arange(len(dataset))
+        self.fields: tuple[Any, Any] = 0, 1
+        if isinstance(first := dataset[0], Mapping):
+            self.fields = (
+                field(first, image_field, IMAGE_FIELDS, "image"),
+                field(first, target_field, TARGET_FIELDS, "target"),
+            )
+        feature = (getattr(dataset, "features", None) or {}).get(self.fields[1])  # Hugging Face's
+        self.own = list(
+            map(str, getattr(feature, "names", None) or getattr(dataset, "classes", []))
+        )
+        self.classes = classes or self.own
+        self.numbers = None  # from its labels to ours, where they name the classes in another order
+        if set(self.own) <= set(self.classes) and self.own and self.own != self.classes:
+            self.numbers = np.array([self.classes.index(name) for name in self.own])
+        elif self.own and self.own != self.classes:
+            raise UserError(f"The Dataset's classes are {few(self.own)}, not {few(self.classes)}.")
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.rows)
 
     def name(self, index: int) -> str:
-        return f"{type(self.dataset).__name__}[{index}]"
+        return f"{type(self.dataset).__name__}[{self.rows[index]}]"
 
     def read(self, index: int) -> tuple[Content, Target]:
-        if not isinstance(item := self.dataset[index], tuple | list) or len(item) != 2:
+        item = self.dataset[int(self.rows[index])]
+        if not isinstance(item, Mapping) and (not isinstance(item, tuple | list) or len(item) != 2):
             raise ValueError(f"it is a {type(item).__name__}, not a pair of an image and a target")
-        image, target = item[0], as_target(item[1])
+        image, target = item[self.fields[0]], as_target(item[self.fields[1]])
         if isinstance(target, int) and self.classes:
-            check_label(target, self.classes)
+            check_label(target, self.own or self.classes)
+            target = target if self.numbers is None else int(self.numbers[target])
         if isinstance(image, Image.Image):
             return image.copy(), target  # decoding it may change it
         if isinstance(image, np.ndarray):  # [H, W] or [H, W, C], as NumPy's image libraries have it
             image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
         return image if isinstance(image, bytes) else as_image(image), target
+
+    def subset(self, chosen: np.ndarray) -> "FromTorch":
+        part = copy.copy(self)
+        part.rows = self.rows[chosen]
+        if hasattr(self, "labels"):
+            part.labels = self.labels[chosen]
+        return part
+
+    def find_labels(self) -> None:
+        """From the Dataset's own list if it has one, since reading an item decodes its image."""
+        if hasattr(self.dataset, "column_names"):
+            listed = self.dataset[self.fields[1]]
+        else:
+            changed = getattr(self.dataset, "target_transform", None)
+            listed = None if changed else getattr(self.dataset, "targets", None)
+        if listed is None or len(listed) != len(self):
+            log.info(f"Reading all of the {type(self.dataset).__name__}, to count its classes.")
+            listed = [self.dataset[row][self.fields[1]] for row in range(len(self))]
+        labels = np.array([int(label) for label in listed])
+        if labels.min() < 0:
+            raise UserError(
+                f"{self.name(int(labels.argmin()))} has no label: it is {labels.min()}."
+            )
+        self.labels: np.ndarray = labels if self.numbers is None else self.numbers[labels]
+        self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
+
+
+def field(item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str) -> str:
+    if len(found := [name for name in ([given] if given else usual) if name in item]) != 1:
+        raise UserError(f"Choose data.{role}_field from: {', '.join(item)}.")
+    return found[0]
+
+
+def splits(
+    root: Path,
+    classes: list[str] | None,
+    training: bool,
+    train: dict[str, Any],
+    val: dict[str, Any] | None = None,
+    image_field: str | None = None,
+    target_field: str | None = None,
+    holdout: float = 0.1,
+) -> dict[str, FromTorch]:
+    """`train` and `val` each have a `_target_` to call, and its arguments."""
+    sources = {}
+    for split, keys in {"train": train if training or not val else None, "val": val}.items():
+        if keys:
+            source = FromTorch(
+                create(keys), classes, image_field, target_field, "" if val else str(root)
+            )
+            first = source.dataset[0][source.fields[1]]
+            if not torch.as_tensor(as_target(first)).is_floating_point() and (
+                split == "train" or not source.classes
+            ):
+                source.find_labels()
+            sources[split], classes = source, source.classes
+    if val:
+        return sources
+    whole = sources["train"]
+    labels = getattr(whole, "labels", np.zeros(len(whole), int))
+    return (
+        divide(whole, choose(map(str, whole.rows), labels, holdout)) if training else {"val": whole}
+    )
+
+
+def create(keys: dict[str, Any]) -> Any:
+    """Arguments may have a `_target_` of their own, as a transform would."""
+
+    def value(each: Any) -> Any:
+        if isinstance(each, list):
+            return list(map(value, each))
+        return create(each) if isinstance(each, dict) and "_target_" in each else each
+
+    options = {name: value(each) for name, each in keys.items() if name != "_target_"}
+    try:
+        target = resolve_name(keys["_target_"])
+        inspect.signature(target).bind(**options)
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot call _target_={keys.get('_target_')}: {error}") from error
+    return target(**options)

@@ -1,8 +1,13 @@
-"""Sets a share of each class aside for validation, where the data has no split of its own."""
+"""Sets a share of each class aside for validation, where the data has no split of its own.
+
+The choice is seeded by the samples' names, not by the run's seed. So every run on the same data is
+scored on the same samples, and adding a few moves only a few.
+"""
 
 import os
 import zlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,22 +20,12 @@ from feedline.logs import log
 def hold_out(
     files: Files, share: float, spell: Callable[[str], str] = composed
 ) -> dict[str, Files]:
-    """The choice is seeded by the files' names, not by the run's seed.
-
-    So every run on this folder is scored on the same files, and adding a few moves only a few.
-    """
-    held = choose((spell(files.names[index]) for index in range(len(files))), files.labels, share)
-    if not held.any():
-        raise UserError(f"{files.folder} has one file per class: too few to hold any out.")
-    log.info(
-        f"{files.folder} has no train/ and val/: {share:.0%} of each class is held out for "
-        f"validation ({held.sum():,} of {len(files):,} files)."
-    )
-    return {"train": files.subset(~held), "val": files.subset(held)}
+    return divide(files, choose(map(spell, files.names), files.labels, share))
 
 
 def choose(names: Iterable[str], labels: np.ndarray, share: float) -> np.ndarray:
-    """A mask. Each label keeps at least one name on each side, if it has two."""
+    """A mask. A class keeps at least one name on each side, if it has two."""
+    labels = labels if labels.ndim == 1 else np.zeros(len(labels), int)
     hashes = np.fromiter((zlib.crc32(os.fsencode(name)) for name in names), np.uint32)
     order = np.lexsort((plan.random_bits(hashes, "holdout"), labels))
     held = np.zeros(len(labels), bool)
@@ -38,3 +33,17 @@ def choose(names: Iterable[str], labels: np.ndarray, share: float) -> np.ndarray
         count = min(max(1, round(share * len(members))), len(members) - 1)
         held[members[:count]] = True
     return held
+
+
+def divide(source: Any, held: np.ndarray, drawn: bool = True) -> dict[str, Any]:
+    """`source` needs `subset` and `folder`, as `Files` has them."""
+    if not held.any():
+        raise UserError(
+            f"{source.folder} has one sample, or group, per class: too few to hold any out."
+        )
+    if drawn:
+        log.info(
+            f"{source.folder} has no validation split: {held.mean():.0%} of each class is held out "
+            f"({held.sum():,} of {len(source):,} samples)."
+        )
+    return {"train": source.subset(~held), "val": source.subset(held)}

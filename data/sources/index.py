@@ -10,11 +10,14 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
+import torch
 
+from feedline.data.batch import Target
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -38,28 +41,45 @@ class Names:
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(bytes(self.text[self.starts[index] : self.starts[index + 1]]))
 
+    def __iter__(self) -> Iterator[str]:
+        text = bytes(self.text)
+        return (os.fsdecode(text[start:end]) for start, end in pairwise(self.starts))
+
+    def take(self, indices: np.ndarray) -> "Names":
+        starts, text, taken = np.frombuffer(self.starts, np.int64), bytes(self.text), Names()
+        for part in np.array_split(indices, len(indices) // 50_000 + 1):  # so that little is held
+            places = zip(starts[part].tolist(), starts[part + 1].tolist())
+            taken.text += b"".join([text[start:end] for start, end in places])
+        taken.starts.frombytes(np.diff(starts)[indices].cumsum().tobytes())
+        return taken
+
 
 @dataclass
 class Files:
-    """A source of image files, each with a class."""
+    """A source of image files, each with a class or with a row of numbers."""
 
     folder: str
     names: Names  # relative to the folder
-    labels: np.ndarray
+    labels: np.ndarray  # [N] class numbers, or [N, K]
     classes: list[str]
 
     def __len__(self) -> int:
         return len(self.names)
 
     def name(self, index: int) -> str:
-        return f"{self.folder}/{self.names[index]}"
+        name = self.names[index]
+        return name if name.startswith("/") else f"{self.folder}/{name}"
 
-    def read(self, index: int) -> tuple[bytes, int]:
-        return read_file(self.name(index)), int(self.labels[index])
+    def read(self, index: int) -> tuple[bytes, Target]:
+        return read_file(self.name(index)), target_in(self.labels, index)
 
     def subset(self, chosen: np.ndarray) -> "Files":
-        names = Names(self.names[index] for index in np.flatnonzero(chosen).tolist())
+        names = self.names.take(np.flatnonzero(chosen))
         return Files(self.folder, names, self.labels[chosen], self.classes)
+
+
+def target_in(labels: np.ndarray, index: int) -> Target:
+    return int(labels[index]) if labels.ndim == 1 else torch.tensor(labels[index]).float()
 
 
 def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:

@@ -67,19 +67,17 @@ def find_splits(root: Path, training: bool, optional: bool = False) -> dict[str,
     return {split: folders[split] for split in wanted}
 
 
-def read_lines(path: Path) -> list[str]:
-    """A text file's lines, without blank ones or the space around them."""
+def read_text(path: Path) -> str:
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    lines = [line.strip() for line in normalize("NFC", str(text or "")).splitlines()]
-    if not any(lines):
+    if not str(text or "").strip():
         raise UserError(f"{path} is empty, or is not text. Save it as plain text in UTF-8.")
-    return [line for line in lines if line]
+    return normalize("NFC", str(text))
 
 
 def read_classes(path: Path) -> list[str]:
-    classes = read_lines(path)
+    classes = [line.strip() for line in read_text(path).splitlines() if line.strip()]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists a class more than once: {few(repeated)}.")
     return classes

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from feedline import machine, world
-from feedline.data.sources import layout, tar_index
+from feedline.data.sources import layout, remote, tar_index
 from feedline.data.sources.index import Listing, Names, read_file
 from feedline.errors import UserError
 
@@ -22,16 +22,20 @@ EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # m
 @dataclass
 class Shards:
     paths: list[str]
-    keys: Names
+    names: Names  # the samples' keys
     shard: np.ndarray  # of each sample
     places: np.ndarray  # of each sample: its label, start and length
     classes: list[str]
 
+    @property
+    def labels(self) -> np.ndarray:
+        return self.places["label"]
+
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.names)
 
     def name(self, index: int) -> str:
-        return f"{self.paths[self.shard[index]]}:{self.keys[index]}"
+        return f"{self.paths[self.shard[index]]}:{self.names[index]}"
 
     def read(self, index: int) -> tuple[bytes, int]:
         label, start, length = self.places[index].tolist()
@@ -46,8 +50,13 @@ class Shards:
 
 
 def splits(
-    root: Path, classes: list[str] | None, training: bool, index_dir: str | None = None
+    root: Path | str,
+    classes: list[str] | None,
+    training: bool,
+    index_dir: str | None = None,
+    cache_dir: str = "~/.cache/feedline",
 ) -> dict[str, Shards]:
+    root = remote.local(root, (*EXTENSIONS, "classes.txt"), Path(cache_dir).expanduser())
     cache = Path(index_dir).expanduser() if index_dir else None
     sources = {split: load(shards, cache) for split, shards in find_shards(root, training).items()}
     if (root / "classes.txt").exists():

@@ -4,18 +4,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch.profiler import record_function
 
-from feedline.augment.erase import Erase
-from feedline.augment.mix import Mix
-from feedline.augment.pad import PadAndCrop
-from feedline.augment.trivial import TrivialAugment
 from feedline.data import plan
 from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
-from feedline.errors import UserError
 
 
 class Stage(Protocol):
@@ -40,32 +33,3 @@ class Augment:
                 with record_function(f"augment: {name}"):
                     batch = stage(batch, draws)
         return batch
-
-
-def usual_stages(
-    dataset: Dataset,
-    device: torch.device,
-    pad: int,
-    trivial: bool,
-    erase: float,
-    mixup: float,
-    cutmix: float,
-) -> dict[str, Stage]:
-    """Those that are switched on. conf/config.yaml explains each argument."""
-    scale, shift = dataset.affine.to(device)[:, :, None, None]
-    stages: dict[str, Stage] = {}
-    if pad:
-        stages["pad"] = PadAndCrop(pad, black=shift)
-    if trivial:
-        if dataset.dtype != torch.uint8 or dataset.shape[0] not in (1, 3):
-            raise UserError(
-                f"augment.trivial needs uint8 gray or RGB. The data has {dataset.kind}."
-            )
-        stages["trivial"] = TrivialAugment(scale, shift)
-    if erase:
-        stages["erase"] = Erase(erase)
-    if mixup or cutmix:
-        if not dataset.classes and isinstance(dataset.example_target, int):
-            raise UserError("mixup and cutmix need to know the classes. Pass their names.")
-        stages["mix"] = Mix(mixup, cutmix, len(dataset.classes))
-    return stages

@@ -27,6 +27,7 @@ PATHS = (
     "data.root",
     "data.classes",
     "data.val_labels",
+    "data.table",
     "augment.model.weights",
     "model.pretrained_cfg_overlay.file",
     "out",
@@ -37,6 +38,11 @@ def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
     """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:  # now, since Hydra prints a sweep's arguments and saves them
+        for argument in sys.argv[1:]:
+            refuse_credentials(argument if argument.lstrip("+").startswith("data.root") else "")
+    except UserError as error:
+        sys.exit(f"Error: {error}")
     sys.argv[1:] = map(quote_path, sys.argv[1:])
     hydra.main(str(CONF), name, version_base="1.3")(main)()
 
@@ -58,6 +64,14 @@ def quote_path(argument: str) -> str:
     return "{}='{}'".format(key, value.replace("'", r"\'"))
 
 
+def refuse_credentials(path: str) -> None:
+    if re.search(r"://[^/:]*:[^@]*@|https?://[^/]*@|://.*\?", path):
+        raise UserError(
+            "This URL has a password or a query, which would be saved with the run. Give the "
+            "credentials through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
+        )
+
+
 def checked(cfg: DictConfig) -> DictConfig:
     """A read-only copy with absolute paths. It has no ${...}, which a rank could not resolve."""
     try:
@@ -72,7 +86,11 @@ def checked(cfg: DictConfig) -> DictConfig:
     changes: dict[str, Any] = {"loader.name": job.runtime.choices["loader"]}
     for key in PATHS:
         if (path := OmegaConf.select(cfg, key)) is not None:
-            changes[key] = str(Path(os.path.expanduser(str(path))).absolute())
+            refuse_credentials(text := str(path))
+            is_url = key == "data.root" and "://" in text
+            changes[key] = (
+                text.rstrip("/") if is_url else str(Path(os.path.expanduser(text)).absolute())
+            )
     if job.mode == RunMode.MULTIRUN and cfg.run_dir:
         changes["run_dir"] += f"/{job.job.num}"
     folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]

@@ -26,6 +26,7 @@ class PretrainedCfg:
     shape: tuple[int, ...] | None = None  # of an image in a validation batch
     dtype: str = "uint8"
     float_targets: int = 0
+    target_scale: tuple[list[float], list[float]] | None = None
     statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD
     interpolation: str = "bilinear"
     fraction: float = CentreCrop.fraction

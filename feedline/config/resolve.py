@@ -25,7 +25,7 @@ PIXEL_KEYS = "max_side", "background", "max_value"
 
 def resolve(cfg: DictConfig) -> DictConfig:
     """Every rank must call it, and gets the same result."""
-    for step in run_folder, from_checkpoint, preprocessing, reading:
+    for step in run_folder, from_checkpoint, preprocessing, reading, kind_of_targets:
         cfg = updated(cfg, step(cfg))
     return cfg
 
@@ -81,3 +81,17 @@ def reading(cfg: DictConfig) -> dict[str, Any]:
     if begun := run_in_progress(cfg):
         usual |= begun["config"]["data"]
     return {f"data.{key}": usual[key] for key in AUTO_KEYS if cfg.data.get(key) == "auto"}
+
+
+def kind_of_targets(cfg: DictConfig) -> dict[str, Any]:
+    """A table's cells are read as the task needs them, or as the checkpoint had them."""
+    if cfg.data.get("targets") != "auto":
+        return {}
+    kind = cfg.task._target_.rpartition(".")[2]
+    if saved := checkpoint_in_use(cfg):
+        floats = saved["sample"]["float_targets"]
+        kind = (
+            "classification" if not floats else "multilabel" if saved["classes"] else "regression"
+        )
+    kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
+    return {"data.targets": kinds.get(kind.lower(), "auto")}

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from feedline import PACKAGE
+from feedline.augment.options import AugmentOptions, Share
 from feedline.errors import UserError
 
 Count = Annotated[int, Field(ge=1, lt=2**63)]
@@ -17,13 +18,13 @@ Side = Annotated[int, Field(ge=1, le=8192)]
 Size = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]
 Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 Width = Annotated[int, Field(ge=1, le=4096)]
-Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelow1 = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0, le=1e12)]
 Positive = Annotated[float, Field(ge=1e-12, le=1e12)]
 Signed = Annotated[float, Field(ge=-1e12, le=1e12)]
-Alpha = Annotated[float, Field(ge=0, le=1000)]
+Fraction = Annotated[float, Field(ge=0.01, le=1)]
 Text = Annotated[str, Field(min_length=1)]
+Column = Text | int
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
 MODES = "train", *(module.name for module in iter_modules([str(PACKAGE / "modes")]))
 
@@ -67,18 +68,17 @@ class FrozenNetwork(Node):
     on_validation: bool = Field(False, alias="validate")
 
 
-class Augment(Keys):
+class Augment(AugmentOptions, Keys):
+    model_config = Keys.model_config
+
     train: Node
     val: Node
     mean: Signed | list[Signed] | None
     std: Positive | list[Positive] | None
     interpolation: Literal["bilinear", "bicubic"] | None
     min_area: Annotated[float, Field(gt=0, le=1)]
-    pad: Annotated[int, Field(ge=0, le=256)]
-    trivial: bool
-    erase: Share
-    mixup: Alpha
-    cutmix: Alpha
+    val_fraction: Fraction | None = None
+    transform: Node | None
     model: FrozenNetwork | None
 
 
@@ -111,6 +111,8 @@ class Train(Keys):
     val_image_size: Size | None
     seed: Annotated[int, Field(ge=0, lt=2**64)]
     label_smoothing: Share
+    balance: Literal["loss", "sampling"] | None
+    monitor: Text | None
     clip_grad: Positive | None
     decay_norms_and_biases: bool
     ema_decay: ShareBelow1 | None
@@ -162,12 +164,25 @@ class BuiltInKeys(Keys):
     index_dir: Text | None = None
     image_key: str | int | None = None
     target_key: str | int | None = None
+    cache_dir: Text = "-"
+    table: Text | None = None
+    file_column: Column | None = None
+    label_column: Column | Annotated[list[Column], Field(min_length=1)] | None = None
+    split_column: Column | None = None
+    group_column: Column | None = None
+    image_column: Text | None = None
+    separator: Text | None = None
+    targets: Literal["auto", "classes", "multilabel", "regression"] = "auto"
+    train: Node | None = None
+    val: Node | None = None
+    image_field: Text | None = None
+    target_field: Text | None = None
     url: Text = "-"
     md5: Text | None = None
     scale: Range = []
     ratio: Range = []
     flip: Share = 0
-    fraction: Annotated[float, Field(ge=0.01, le=1)] | None = None
+    fraction: Fraction | None = None
     squash: bool = False
     name: Text = "-"
     pretrained: bool = False
@@ -182,11 +197,9 @@ class BuiltInKeys(Keys):
 
 
 SCRIPTS: dict[str | None, type[Train]] = {"bench": Bench, "pack": Pack}
-BUILT_IN = (
-    *(f"feedline.data.sources.{name}." for name in ("demo", "folder", "imagenette", "shards")),
-    *("feedline.data.sources.tensors.", "feedline.data.images.", "feedline.training.tasks."),
-    *(f"feedline.models.{name}." for name in ("from_timm", "resnet9", "small")),
-    "torch.optim.",
+BUILT_IN = re.compile(
+    r"feedline\.data\.sources\.(demo|folder|imagenette|shards|tensors|table|parquet|from_torch)\."
+    r"|feedline\.(data\.images|training\.tasks|models\.(from_timm|resnet9|small))\.|torch\.optim\."
 )
 
 
@@ -196,7 +209,7 @@ def check(cfg: dict[str, Any], script: str | None) -> None:
     for key, node in (
         nodes | {f"augment.{k}": cfg["augment"][k] for k in ("train", "val")}
     ).items():
-        if node["_target_"].startswith(BUILT_IN):  # other code may mean other things by these names
+        if BUILT_IN.match(node["_target_"]):  # other code may mean other things by these names
             check_node(BuiltInKeys, node, key)
 
 

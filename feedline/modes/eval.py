@@ -6,6 +6,7 @@ Then only the files that its run held out are scored.
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,8 @@ from feedline.training.inputs import make_sources
 
 def run(cfg: DictConfig, device: torch.device) -> None:
     sources, saved = make_sources(cfg), checkpoint_in_use(cfg)
-    if saved and isinstance(files := sources["val"], Files) and files.folder == cfg.data.root:
+    files: Any = sources["val"]
+    if saved and getattr(files, "folder", None) == cfg.data.root and hasattr(files, "subset"):
         sources["val"] = unseen(files, saved) if saved["data"] else unseen_in_format_1(files, saved)
     predict.run(cfg, device, sources)
 

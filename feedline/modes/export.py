@@ -12,7 +12,7 @@ from feedline import world
 from feedline.augment.frozen import Frozen
 from feedline.config.nodes import updated
 from feedline.data.dataset import Dataset
-from feedline.data.images.crops import CentreCrop
+from feedline.data.images.crops import CentreCrop, Fit
 from feedline.errors import UserError, message_of
 from feedline.files import write_atomically
 from feedline.logs import log
@@ -20,6 +20,7 @@ from feedline.run import folder
 from feedline.training.inputs import make_dataset, make_plan
 from feedline.training.learner import Learner
 from feedline.training.setup import make_learner
+from feedline.training.tasks import Regression
 
 TOLERANCE = 1e-4  # of the largest output
 
@@ -42,26 +43,34 @@ def run(cfg: DictConfig, device: torch.device) -> None:
 
 
 def whole_network(learner: Learner) -> nn.Module:
-    """The model, after augment.model if that is a part of its preprocessing."""
-    frozen = learner.augment.stages.get("model")
-    if not isinstance(frozen, Frozen) or not frozen.validate:
-        return learner.scored
-    if frozen.draws:
-        raise UserError("This model's preprocessing takes random draws, so it cannot be exported.")
-    return nn.Sequential(frozen.network, learner.scored)
+    """The model, with any frozen network before it, and a return to the targets' units after it."""
+    network, frozen = learner.scored, learner.augment.stages.get("model")
+    if isinstance(frozen, Frozen) and frozen.validate:
+        if frozen.draws:
+            raise UserError(
+                "Its preprocessing takes random draws, so the model cannot be exported."
+            )
+        network = nn.Sequential(frozen.network, network)
+    if isinstance(task := learner.task, Regression) and task.scale is not None:
+        units = nn.Linear(task.outputs, task.outputs)
+        units.load_state_dict({"bias": task.scale[0], "weight": task.scale[1].diag()})
+        network = nn.Sequential(network, units)
+    return network
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
     """The classes, and how to make the program's input from an image."""
     crop, (channels, *size) = dataset.crops["val"], dataset.shapes["val"]
-    if not isinstance(crop, CentreCrop):
-        raise UserError("Only a CentreCrop in augment.val can be described in model.json.")
-    resize = crop.least_size(size)
+    if not isinstance(crop, CentreCrop | Fit):
+        raise UserError("Only a CentreCrop or a Fit in augment.val can be described in model.json.")
+    resize = size if isinstance(crop, Fit) else crop.least_size(size)
+    fit = "pad" if isinstance(crop, Fit) else "squash" if crop.squash else "cover"
     return {
         "classes": dataset.classes,
         "channels": channels,
         **dataset.options._asdict(),
-        "resize": resize if crop.squash or size[0] != size[1] else resize[0],
+        "resize": resize if fit != "cover" or size[0] != size[1] else resize[0],
+        "fit": fit,
         "interpolation": dataset.interpolation,
         "crop": size,
         "divide_by": 255 if dataset.dtype == torch.uint8 else 1,

@@ -37,7 +37,7 @@ def run(cfg: DictConfig, device: torch.device, sources: dict[str, Source] | None
         jobs = plan.val_jobs()
         with start_loader(cfg.loader, dataset, iter(jobs), learner) as batches:
             mine, scores = run_over(learner, jobs, batches, labelled=cfg.mode == "eval")
-        val, columns = scores.means(cfg.data.max_skipped), join(world.gather(mine))
+        val, columns = scores.means(cfg.data.max_skipped, learner.task), join(world.gather(mine))
         skipped = sorted(set().union(*world.gather(scores.skipped)))
 
         if world.rank() == 0:

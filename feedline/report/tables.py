@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ Columns = dict[str, np.ndarray]  # [N] or [N, K] each
 
 
 def write_predictions(folder: Path, columns: Columns, dataset: Dataset, root: str) -> None:
-    root = root if Path(root).is_dir() else str(Path(root).parent)
+    root = str(Path(root).parent) if Path(root).is_file() else root
     source, table = dataset.sources["val"], dict[str, Any]()
     for name, values in columns.items():
         if name == "index":
             table["file"] = [source.name(i).removeprefix(f"{root}/") for i in values.tolist()]
         elif values.ndim == 2:
-            table |= {f"{name}_{k}": column for k, column in enumerate(values.T)}
+            # Labels have names, and amounts only places.
+            parts = dataset.classes if len(dataset.classes) == values.shape[1] else count()
+            table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}
         elif dataset.classes and name in ("predicted", "target") and values.dtype.kind == "i":
             table[name] = [dataset.classes[number] for number in values]
         else:

@@ -21,6 +21,7 @@ def describe_run(cfg: DictConfig, dataset: Dataset, data: dict[str, Any]) -> dic
             "shape": dataset.shapes["val"],
             "dtype": str(dataset.dtype).removeprefix("torch."),
             "float_targets": len(target) if isinstance(target, Tensor) else 0,
+            "target_scale": dataset.target_scale,
         },
     }
 

@@ -31,7 +31,7 @@ from feedline.speed.profiler import Trace
 from feedline.training.inputs import last_step, start_loader
 from feedline.training.inventory import check_skipped
 from feedline.training.learner import Learner, Step
-from feedline.training.scores import Scores, in_words
+from feedline.training.scores import Scores, in_words, merit_of
 
 ENOUGH_TO_JUDGE = 200  # samples, for the share of them that cannot be read
 
@@ -166,13 +166,13 @@ class Run:
         self.progress.show(self.step, f"{figures}, data wait {wait:.0%}", seconds / steps)
 
     def log_validation(self, scores: Scores) -> None:
-        val = scores.means(self.cfg.data.max_skipped)
+        val = scores.means(self.cfg.data.max_skipped, self.learner.task)
         self.require_finite(math.isfinite(val["loss"]), f"The validation loss became {val['loss']}")
         if not self.saved:  # so that a kill never leaves best.pt without last.pt
             self.save()
         self.skipped |= scores.skipped
         self.totals.val, self.totals.val_step = val, self.step
-        merit = self.learner.task.merit(val)
+        merit = merit_of(val, self.cfg.monitor, self.learner.task)
         self.is_best = self.totals.best is None or merit >= self.totals.best
         if self.is_best:
             self.totals.best = merit

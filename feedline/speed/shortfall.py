@@ -73,9 +73,7 @@ def advice(
     else:
         host = f"The host cannot queue the step's kernels in time. Try cuda_graph=true, {lighter}."
     if not on_gpu and min(seconds["data"], seconds["host"]) >= lost / 3:  # workers cure only one
-        return [
-            "The model and the loader compete for too few cores. Try smaller images, or a cache."
-        ]
+        return ["The model and the loader compete for too few cores. Try a smaller image_size."]
     lines = {
         "data": f"The {'GPU' if on_gpu else 'model'} waited for data. Try {faster}.",
         "host": host,

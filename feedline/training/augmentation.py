@@ -9,8 +9,9 @@ from omegaconf import DictConfig
 
 from feedline import checkpoint
 from feedline.augment.frozen import Frozen
-from feedline.augment.stages import Augment, usual_stages
-from feedline.config.nodes import instantiate
+from feedline.augment.options import AugmentOptions
+from feedline.augment.stages import Augment
+from feedline.config.nodes import instantiate, plain
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 
@@ -21,9 +22,8 @@ def make_augment(
     cfg: DictConfig, dataset: Dataset, device: torch.device, autocast: Autocast
 ) -> Augment:
     keys = cfg.augment
-    stages = usual_stages(
-        dataset, device, keys.pad, keys.trivial, keys.erase, keys.mixup, keys.cutmix
-    )
+    options = AugmentOptions(**{name: plain(keys)[name] for name in AugmentOptions.model_fields})
+    stages = options.stages(dataset, device)
     if keys.model:
         stages["model"] = frozen(keys.model, dataset.shape[0], device, autocast)
     return Augment(stages, cfg.seed)

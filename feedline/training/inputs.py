@@ -6,12 +6,14 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 
 from feedline import heartbeat, machine
 from feedline.config.nodes import instantiate, plain
 from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
+from feedline.data.balance import BalancedPlan, labels_of
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.feed import feed
@@ -28,9 +30,9 @@ NOT_FOR_THE_SOURCE = "on_error", "image_size", "max_side", "background", "max_va
 
 
 def make_dataset(cfg: DictConfig, sources: dict[str, Source] | None = None) -> Dataset:
-    keys = cfg.augment
+    keys, sources, expected = cfg.augment, sources or make_sources(cfg), pretrained_cfg(cfg)
     dataset = Dataset(
-        sources or make_sources(cfg),
+        sources,
         crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
         image_size=cfg.image_size,
         val_image_size=cfg.val_image_size,
@@ -39,17 +41,28 @@ def make_dataset(cfg: DictConfig, sources: dict[str, Source] | None = None) -> D
         skip_bad=cfg.data.on_error == "skip",
         mean=plain(keys)["mean"],
         std=plain(keys)["std"],
-        rgb_statistics=pretrained_cfg(cfg).statistics,
+        rgb_statistics=expected.statistics,
         max_side=cfg.data.max_side,
         background=plain(cfg.data)["background"],
         max_value=cfg.data.max_value,
+        transform=instantiate(keys.transform) if keys.transform and cfg.mode == "train" else None,
+        target_scale=expected.target_scale or target_scale(sources.get("train")),
     )
     if not checkpoint_in_use(cfg) and not run_in_progress(cfg):  # those keep what they had
         check_scale(dataset.dtype, dataset.mean, dataset.std)
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
-        inventory.announce(dataset)
+        inventory.announce(dataset, cfg.balance)
     return dataset
+
+
+def target_scale(source: Source | None) -> tuple[list[float], list[float]] | None:
+    """The mean and the standard deviation of a table's numbers, which may be in any unit."""
+    values = getattr(source, "labels", None)
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+        return None
+    deviations = values.std(axis=0, dtype=float)
+    return values.mean(axis=0, dtype=float).tolist(), np.where(deviations, deviations, 1).tolist()
 
 
 def make_sources(cfg: DictConfig) -> dict[str, Source]:
@@ -57,6 +70,9 @@ def make_sources(cfg: DictConfig) -> dict[str, Source]:
     root, classes = Path(cfg.data.root), expected.classes
     if classes is None and cfg.data.classes:
         classes = read_classes(Path(cfg.data.classes))
+    is_url = "://" in cfg.data.root and cfg.mode != "export"
+    if is_url and ("cache_dir" not in cfg.data or cfg.mode == "predict"):
+        raise UserError("data.root may be a URL only for data=shards and data=parquet.")
     no_target = torch.zeros(expected.float_targets) if expected.float_targets else 0
     try:
         if cfg.mode == "export":
@@ -65,7 +81,11 @@ def make_sources(cfg: DictConfig) -> dict[str, Source]:
         if cfg.mode == "predict":
             tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
             return {"val": unlabelled.in_folder(root, no_target, classes or [], tensors, key)}
-        options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
+        options = {
+            "root": cfg.data.root if is_url else root,
+            "classes": classes,
+            "training": cfg.mode not in INFERENCE,
+        }
         sources = instantiate(cfg.data, without=NOT_FOR_THE_SOURCE, **options)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
@@ -93,7 +113,10 @@ def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> 
             f"There are {sizes['train']} training samples, fewer than one batch of "
             f"{cfg.batch_size}. Lower batch_size."
         )
-    return Plan(sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, rank, world_size)
+    fields = sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, rank, world_size
+    if cfg.balance == "sampling" and "train" in sizes:
+        return BalancedPlan(*fields, labels_of(dataset.sources["train"]))
+    return Plan(*fields)
 
 
 def last_step(cfg: DictConfig, plan: Plan) -> int:

@@ -1,5 +1,7 @@
 """What a run says about its data before it starts, and when it gives up on unreadable files."""
 
+import numpy as np
+
 from feedline import world
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import digest_of_names
@@ -7,12 +9,22 @@ from feedline.data.sources.layout import few
 from feedline.errors import UserError
 from feedline.logs import log
 
+LOPSIDED = 5  # the largest class over the smallest
 
-def announce(dataset: Dataset) -> None:
+
+def announce(dataset: Dataset, balance: str | None) -> None:
     sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
     classes = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
     task = classes if dataset.classes else "float targets"
     log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
+    labels = getattr(dataset.sources.get("train"), "labels", None)
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and not balance:
+        counts = np.unique(labels[labels >= 0], return_counts=True)[1]
+        if counts.max() >= LOPSIDED * counts.min():
+            log.info(
+                f"The classes have from {counts.min():,} to {counts.max():,} samples, so top-1 may "
+                "hide a rare one. Consider balance=loss or balance=sampling, with monitor=f1."
+            )
     if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
         log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
     if not dataset.max_value and dataset.survey.looks_dark():

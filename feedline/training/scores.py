@@ -2,13 +2,19 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from feedline import world
 from feedline.data.batch import Batch
 from feedline.errors import UserError
 from feedline.training.inventory import check_skipped
+from feedline.training.tasks import Task
+
+LOWER_IS_BETTER = "loss", "mae", "mse"
 
 
 @dataclass
@@ -16,17 +22,23 @@ class Scores:
     sums: dict[str, Tensor] = field(default_factory=dict)
     count: int = 0
     skipped: set[str] = field(default_factory=set)
+    kept: dict[str, list[Tensor]] = field(default_factory=dict)  # for the task's `totals`
+    counted: list[bool] = field(default_factory=list)  # for each row of those
 
     def add(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
         for name, values in per_sample.items():
+            if name.startswith("_"):
+                self.kept.setdefault(name, []).append(values)
+                continue
             values = values.double()
             for row in batch.skipped:  # a stand-in is some other sample, and must not count twice
                 values[row].zero_()
             self.sums[name] = values.sum() + self.sums.get(name, 0)
+        self.counted += [row not in batch.skipped for row in range(len(batch.targets))]
         self.count += len(batch.targets) - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
-    def means(self, max_skipped: float = 1.0) -> dict[str, float]:
+    def means(self, max_skipped: float = 1.0, task: Any = None) -> dict[str, float]:
         """Over all ranks, with "count". Every rank must call it, even one that had no samples."""
         mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
         skipped = sum(world.gather(len(self.skipped)))
@@ -36,7 +48,22 @@ class Scores:
         if not (count := totals.pop("count")):
             raise UserError("No file could be read. Try data.on_error=raise to see why.")
         check_skipped(skipped, count + skipped, "val", max_skipped)
-        return {name: total / count for name, total in totals.items()} | {"count": count}
+        means = {name: total / count for name, total in totals.items()}
+        if hasattr(task, "totals"):
+            own = {n: torch.cat(each).cpu().numpy()[self.counted] for n, each in self.kept.items()}
+            if shares := [share for share in world.gather(own) if share]:
+                means |= task.totals({n: np.concatenate([s[n] for s in shares]) for n in shares[0]})
+        return means | {"count": count}
+
+
+def merit_of(scores: dict[str, float], monitor: str | None, task: Task) -> float:
+    """best.pt is the checkpoint for which this is highest."""
+    if monitor is None:
+        return task.merit(scores)
+    if monitor not in scores or monitor == "count":
+        names = ", ".join(name for name in scores if name != "count")
+        raise UserError(f"monitor={monitor} is not one of this run's scores: {names}.")
+    return -scores[monitor] if monitor in LOWER_IS_BETTER else scores[monitor]
 
 
 def in_words(means: dict[str, float]) -> str:

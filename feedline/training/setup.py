@@ -7,8 +7,10 @@ from omegaconf import DictConfig
 
 from feedline import machine, world
 from feedline.config.nodes import instantiate
+from feedline.data.balance import labels_of
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Plan
+from feedline.errors import UserError
 from feedline.logs import log
 from feedline.training import cuda_graph
 from feedline.training.augmentation import make_augment
@@ -19,6 +21,7 @@ from feedline.training.optimizer import make_optimizer
 from feedline.training.rehearsal import random_batch, warm_up
 from feedline.training.schedule import Schedule
 from feedline.training.suitability import explaining, try_validation
+from feedline.training.tasks import Task
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -28,7 +31,7 @@ def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.de
     log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {precision}.")
     autocast = partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
     layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
-    task = instantiate(cfg.task, dataset)
+    task = make_task(cfg, dataset, device)
     augment = make_augment(cfg, dataset, device, autocast)
     # The model is built for what it will really get: augment.model may change the images' shape.
     inputs = random_batch((2, *dataset.shape), task, augment, device).images
@@ -51,6 +54,17 @@ def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.de
     )
     try_validation(learner, dataset.shapes["val"])
     return learner
+
+
+def make_task(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Task:
+    task = instantiate(cfg.task, dataset)
+    if hasattr(task, "to"):
+        task.to(device)
+    if cfg.balance == "loss" and cfg.mode == "train":
+        if not hasattr(task, "balance"):
+            raise UserError(f"balance=loss does not apply to the task {type(task).__name__}.")
+        task.balance(labels_of(dataset.sources["train"]), device)
+    return task
 
 
 def default_precision(device: torch.device) -> str:

@@ -16,6 +16,7 @@ from feedline.data.batch import Batch
 from feedline.data.plan import Job
 from feedline.errors import UserError, message_of
 from feedline.training.learner import Learner
+from feedline.training.scores import Scores, merit_of
 from feedline.training.tasks import BUILT_IN
 
 LIBRARIES = {"torch", "timm", "torchvision"}
@@ -32,8 +33,12 @@ def try_validation(learner: Learner, shape: tuple[int, ...]) -> None:
                 f"For two images, the model gives {list(outputs.shape)}, and the task needs "
                 f"{[2, task.outputs]}. Check the keys of model: it must use `outputs`."
             )
-        if "loss" not in task.scores(outputs, targets):
+        if "loss" not in (each := task.scores(outputs, targets)):
             raise UserError(f'The scores of {learner.cfg.task._target_} must include "loss".')
+        if learner.cfg.monitor and learner.cfg.mode == "train":  # a mistake would show an epoch on
+            (scores := Scores()).add(each, batch)
+            names = scores.means(task=task) | ({"auroc": 0} if task.outputs == 2 else {})
+            merit_of(names, learner.cfg.monitor, task)
 
 
 @contextmanager

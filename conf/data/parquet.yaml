@@ -1,0 +1,10 @@
+# Hugging Face's layout: Parquet files with an image column, and the split in each file's name.
+_target_: feedline.data.sources.parquet.splits
+root: ???  # the folder that holds them, at any depth; or a URL such as s3://BUCKET/PATH
+image_column: null  # by default, the only one that holds bytes
+label_column: null  # by default, the only one that has class names
+holdout: 0.1  # with no validation or test split: the share of each class to validate on
+cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # for downloads, and for converted files
+classes: null  # a text file with the class names in order; by default, the schema's
+on_error: raise  # for an unreadable image: raise, or skip to use another in its place
+image_size: 224  # the default for image_size

@@ -1,0 +1,12 @@
+# Any map-style Dataset. Add its arguments with +: +data.train.root=PATH. See docs/data.md.
+_target_: feedline.data.sources.from_torch.splits
+train:
+  _target_: ???  # a class or a function that gives the training Dataset
+val: null  # the same for validation, as {_target_: ..., ARGUMENT: ...}; by default, a holdout
+image_field: null  # for items that are dicts; by default, image or img
+target_field: null  # by default, label or target
+holdout: 0.1  # with no val: the share of each class to validate on
+root: datasets  # not used, unless you refer to it: '+data.train.root=${data.root}'
+classes: null  # a text file with the class names in order; by default, the Dataset's own
+on_error: raise  # for an unreadable item: raise, or skip to use another in its place
+image_size: null  # the default for image_size: null keeps the size of tensors and arrays

@@ -1,0 +1,260 @@
+"""data=parquet: Hugging Face's layout.
+
+Parquet is read a row group at a time, some 100 MB, which suits no shuffled order. So each file's
+images are copied once, end to end, into a plain file that is read by position.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from feedline.data.batch import Target
+from feedline.data.sources import remote
+from feedline.data.sources.holdout import choose, divide
+from feedline.data.sources.index import Listing, Names, read_file, target_in
+from feedline.data.sources.layout import few, numbered_classes, split_named
+from feedline.errors import UserError
+from feedline.files import atomic, lock_for, writing
+from feedline.logs import log
+
+ROWS_AT_ONCE, THREADS = 32, 4
+
+
+@dataclass
+class Converted:
+    folder: str
+    names: Names  # FILE:ROW
+    copies: list[str]
+    places: np.ndarray  # [N, 3]: which copy, and the image's start and length in it
+    labels: np.ndarray
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return f"{self.folder}/{self.names[index]}"
+
+    def read(self, index: int) -> tuple[bytes, Target]:
+        copy, start, length = self.places[index].tolist()
+        if not length:
+            raise ValueError("its row holds no bytes. Write the file with its images embedded")
+        return read_file(self.copies[copy], start, length), target_in(self.labels, index)
+
+    def subset(self, chosen: np.ndarray) -> "Converted":
+        """`chosen` is a mask, or indices."""
+        rows = np.arange(len(self))[chosen]
+        return replace(
+            self, names=self.names.take(rows), places=self.places[rows], labels=self.labels[rows]
+        )
+
+
+def splits(
+    root: Path | str,
+    classes: list[str] | None,
+    training: bool,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    holdout: float = 0.1,
+    cache_dir: str = "~/.cache/feedline",
+) -> dict[str, Converted]:
+    cache = Path(cache_dir).expanduser()
+    folder = remote.local(root, (".parquet",), cache)
+    files, sources = find_files(folder), dict[str, Converted]()
+    for split in ["train"] * training + ["val", "test"] + ["train"] * (not training):
+        if split in files and "val" not in sources:
+            paths = [folder / name for name in files[split]]
+            image, label, names = find_columns(paths[0], image_column, label_column)
+            labels, known, classes = read_labels(paths, label, names, classes)
+            if not known.all():
+                log.info(
+                    f"{np.count_nonzero(~known):,} {split} row(s) have no label, and are left out."
+                )
+            if known.any():
+                source = open_split(str(root), folder, paths, image, labels, classes, known, cache)
+                sources["train" if training and split == "train" else "val"] = source
+                if split == "test":
+                    log.info("There is no validation split, so the test split takes its place.")
+    if not sources or (training and "train" not in sources):
+        raise UserError(f"{root} has no labelled {'train' if training else 'val'} split.")
+    if "val" in sources:
+        return sources
+    return divide(train := sources["train"], choose(train.names, train.labels, holdout))
+
+
+def find_files(folder: Path) -> dict[str, list[str]]:
+    """By split: data/train-00000-of-00002.parquet, or train/0000.parquet. Others are training."""
+    files, subsets = defaultdict(list), set()
+    for name in Listing((".parquet",)).walk(folder):
+        parts = name.split("/")
+        words = [(k, split_named(w)) for k, part in enumerate(parts) for w in re.split(r"\W", part)]
+        depth, split = next((pair for pair in reversed(words) if pair[1]), (len(parts) - 1, None))
+        files[split].append(name)
+        subsets.add("/".join(parts[:depth]))
+    if not files:
+        raise UserError(f"{folder} has no .parquet files.")
+    if len(subsets) > 1:
+        raise UserError(
+            f"{folder} holds several data sets. Add one to data.root: {few(sorted(subsets))}."
+        )
+    if None in files and len(files) > 1:
+        log.info(f"These are in no split, and are left out: {few(files[None])}.")
+    return {split or "train": names for split, names in files.items() if split or len(files) == 1}
+
+
+def opened(path: Path) -> Any:
+    try:
+        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from error
+
+
+def find_columns(
+    path: Path, image: str | None, label: str | None
+) -> tuple[str, str, list[str] | None]:
+    """The image's column, the label's, and the class names that the schema has for that."""
+    schema = opened(path).schema_arrow
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {})
+    names = {
+        k: f.get("feature", f).get("names")
+        for k, f in features.items()
+        if isinstance(f, dict) and isinstance(f.get("feature", f), dict)
+    }
+
+    def pick(given: str | None, likely: list[str], key: str) -> str:
+        if len(likely := [given] if given else likely) != 1 or likely[0] not in schema.names:
+            raise UserError(
+                f"Choose data.{key} from the columns of {path}: {', '.join(schema.names)}."
+            )
+        return likely[0]
+
+    holds_bytes = [f.name for f in schema if "binary" in str(f.type)]
+    image = pick(image, holds_bytes, "image_column")
+    others = [name for name in schema.names if name not in holds_bytes]
+    likely = [n for n in others if names.get(n)] or [n for n in others if n in ("label", "labels")]
+    label = pick(label, likely or others, "label_column")
+    return image, label, names.get(label)
+
+
+def read_labels(
+    paths: list[Path], column: str, names: list[str] | None, classes: list[str] | None
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """The targets, a mask of the rows that have one, and the classes."""
+    if any(
+        find_columns(path, opened(path).schema_arrow.names[0], column)[2] != names for path in paths
+    ):
+        raise UserError(f"The files beside {paths[0]} disagree about the class names.")
+    cells = pa.concat_tables(opened(path).read([column]) for path in paths)[column].combine_chunks()
+    known = cells.is_valid().to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy(zero_copy_only=False).astype(np.float32)
+        return values[:, None], np.isfinite(values), []
+    several = pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)
+    coded = (cells.flatten() if several else cells).dictionary_encode()
+    values = coded.dictionary.to_pylist()
+    if not all(isinstance(value, int | str) for value in values):
+        raise UserError(f"{column} in {paths[0]} holds {cells.type}, not classes or one number.")
+    if values and isinstance(values[0], int):
+        names = names or classes or numbered_classes(max(values), paths[0])
+        values = [None if v < 0 else names[v] if v < len(names) else f"number {v}" for v in values]
+    classes = classes or names or sorted(values)
+    # Where a name occurs twice, as ImageNet's "crane" does, only the number tells them apart.
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unknown := [value for value in values if value is not None and value not in numbers]:
+        raise UserError(f"{paths[0]} has labels that are not among the classes: {few(unknown)}.")
+    as_saved = (
+        coded.dictionary.to_pylist()
+        if classes == names and pa.types.is_integer(coded.dictionary.type)
+        else None
+    )
+    lookup = np.array([*(as_saved or (numbers.get(value, -1) for value in values)), -1])
+    labels = lookup[coded.indices.fill_null(-1).to_numpy()]
+    if not several:
+        return labels, labels >= 0, classes
+    flags = np.zeros((len(cells), len(classes)), np.uint8)
+    flags[cells.value_parent_indices().to_numpy()[labels >= 0], labels[labels >= 0]] = 1
+    return flags, known, classes
+
+
+def open_split(
+    root: str,
+    folder: Path,
+    paths: list[Path],
+    column: str,
+    labels: np.ndarray,
+    classes: list[str],
+    known: np.ndarray,
+    cache: Path,
+) -> Converted:
+    copies = [copy_of(path, column, cache) for path in paths]
+    with lock_for(copies[0]):  # one process converts, and the others wait
+        if missing := [(path, copy) for path, copy in zip(paths, copies) if not copy.exists()]:
+            log.warning(
+                f"Converting {len(missing)} Parquet file(s) into {cache}. This happens once."
+            )
+            rows = sum(opened(path).metadata.num_rows for path, _ in missing)
+            with (
+                tqdm(total=rows, unit=" images", disable=None) as bar,
+                ThreadPoolExecutor(THREADS) as pool,
+            ):
+                list(pool.map(lambda pair: convert(pair[0], pair[1], column, bar), missing))
+    places, names, keys = [], Names(), []
+    for number, (path, copy) in enumerate(zip(paths, copies)):
+        index = np.load(copy / "index.npz")
+        lengths = index["lengths"]
+        places.append(
+            np.column_stack([np.full_like(lengths, number), lengths.cumsum() - lengths, lengths])
+        )
+        file = path.relative_to(folder)
+        names.extend(f"{file}:{row}" for row in range(len(lengths)))
+        keys.append(index["paths"])
+    source = Converted(
+        root, names, [str(c / "images") for c in copies], np.vstack(places), labels, classes
+    )
+    # Class by class, and by the images' own file names, as in folders.
+    order = np.lexsort([np.concatenate(keys), *([labels] if labels.ndim == 1 else [])])
+    return source.subset(order[known[order]])
+
+
+def copy_of(path: Path, column: str, cache: Path) -> Path:
+    status = path.stat()  # a file that has changed gets a new copy
+    identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, column))
+    return cache / "parquet" / hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+
+def convert(path: Path, copy: Path, column: str, bar: tqdm) -> None:
+    lengths, names = [], []
+    with writing(copy), atomic(copy) as partial:
+        partial.mkdir()
+        with open(partial / "images", "wb") as out:
+            for cells in batches_of(path, column):
+                for cell in cells:
+                    cell = cell if isinstance(cell, dict) else {"bytes": cell}
+                    lengths.append(out.write(cell.get("bytes") or b""))
+                    names.append(os.path.basename(cell.get("path") or "").encode()[:100])
+                bar.update(len(cells))
+            out.flush()
+            os.fsync(out.fileno())
+        np.savez(
+            partial / "index.npz", lengths=np.array(lengths, np.int64), paths=np.array(names, "S")
+        )
+
+
+def batches_of(path: Path, column: str) -> Any:
+    try:
+        for batch in opened(path).iter_batches(ROWS_AT_ONCE, columns=[column], use_threads=False):
+            yield batch[0].to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,179 @@
+"""data=table: image files under a folder, labelled by a CSV or TSV file. See docs/data.md."""
+
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.data.images.formats import EXTENSIONS
+from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
+from feedline.data.sources.holdout import choose, divide
+from feedline.data.sources.index import Files, Listing, composed
+from feedline.data.sources.layout import few, split_named
+from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet
+from feedline.data.sources.targets import YES, distinct, is_yes_or_no, read_targets
+from feedline.errors import UserError
+from feedline.logs import log
+
+LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
+GROUP_WORDS = "patient", "subject", "lesion", "site", "hospital"
+
+
+def splits(
+    root: Path,
+    classes: list[str] | None,
+    training: bool,
+    table: str | None = None,
+    file_column: str | None = None,
+    label_column: Any = None,
+    split_column: str | None = None,
+    group_column: str | None = None,
+    separator: str | None = None,
+    targets: str = "auto",
+    holdout: float = 0.1,
+) -> dict[str, Files]:
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+    path = Path(table) if table else only_table(root)
+    finder = FileFinder(root, Listing(EXTENSIONS).walk(root), elsewhere=path.absolute().parent)
+    sheet = read_sheet(path, finder, file_column)
+    split_at = find_split_column(sheet, split_column)
+    group_at = (
+        None if group_column is None else sheet.column_named(group_column, "data.group_column")
+    )
+    columns = find_label_columns(sheet, label_column, {split_at, group_at})
+    log.info(f"{path} gives the targets in: {few([sheet.header[k] for k in columns])}.")
+
+    sheet, is_val = rows_in_use(sheet, split_at, training)
+    found = finder.find(sheet.columns[sheet.file_column])
+    sheet.refuse(found == MISSING, sheet.file_column, f"name no image file in {root}")
+    sheet.refuse(found == AMBIGUOUS, sheet.file_column, "could each mean several files")
+    labels, classes = read_targets(sheet, columns, targets, classes, separator)
+    rows = one_row_a_file(sheet, found, labels, is_val)
+    if unlisted := len(finder.names) - len(rows):
+        log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
+    if labels.ndim == 1:  # class by class, as in folders
+        rows = rows[np.argsort(labels[rows], kind="stable")]
+    files = Files(str(root), finder.names.take(found[rows]), labels[rows], classes)
+
+    if not training:
+        return {"val": files.subset(is_val[rows]) if is_val.any() else files}
+    if group_at is not None:
+        return divide(
+            files, by_group(sheet, group_at, rows, is_val, files.labels, holdout), not is_val.any()
+        )
+    if hints := [name for name in sheet.header if any(word in fold(name) for word in GROUP_WORDS)]:
+        log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
+    if is_val.any():
+        return divide(files, is_val[rows], drawn=False)
+    return divide(files, choose(as_in_folders(files), files.labels, holdout))
+
+
+def as_in_folders(files: Files) -> Any:
+    """The names that seed the holdout, so that it is the one that class folders would give."""
+    for name, label in zip(
+        files.names, files.labels.tolist() if files.labels.ndim == 1 else repeat(None)
+    ):
+        folder = "" if label is None else f"{files.classes[label]}/"
+        yield composed(name if name.startswith(folder) else folder + name)
+
+
+def only_table(root: Path) -> Path:
+    tables = sorted(
+        p for p in root.iterdir() if p.suffix.lower() in (".csv", ".tsv") and p.name[0] != "."
+    )
+    if len(tables) != 1:
+        has = few([path.name for path in tables]) or "no .csv or .tsv file"
+        raise UserError(f"Name the table with data.table=FILE. {root} has {has}.")
+    return tables[0]
+
+
+def find_split_column(sheet: Sheet, name: str | None) -> int | None:
+    if name is not None:
+        return sheet.column_named(name, "data.split_column")
+    found = [
+        column
+        for column, cells in enumerate(sheet.columns)
+        if fold(sheet.header[column]) in ("split", "is_valid")
+        or (
+            len(cells.unique()) in range(2, 9) and all(map(split_named, cells.unique().to_pylist()))
+        )
+    ]
+    if len(found) > 1:
+        raise UserError(f"Choose data.split_column from: {few([sheet.header[k] for k in found])}.")
+    return found[0] if found else None
+
+
+def find_label_columns(sheet: Sheet, names: Any, taken: set[int | None]) -> list[int]:
+    if names is not None:
+        names = names if isinstance(names, list) else [names]
+        return [sheet.column_named(name, "data.label_column") for name in names]
+    free = [
+        k for k, name in enumerate(sheet.header) if name and k not in {*taken, sheet.file_column}
+    ]
+    free = [k for k in free if sheet.columns[k].unique()[:2].to_pylist() != [""]]
+    named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]
+    if len(free) == 1 or len(named) == 1:
+        return named or free
+    if free and all(is_yes_or_no(sheet.columns[k]) for k in free):
+        return free
+    raise UserError(
+        f"Choose data.label_column, or a [list,of,them], from the columns of {sheet.path}: "
+        f"{', '.join(filter(None, sheet.header))}."
+    )
+
+
+def rows_in_use(sheet: Sheet, column: int | None, training: bool) -> tuple[Sheet, np.ndarray]:
+    """Without the test rows; and a mask of the validation rows."""
+    if column is None:
+        return sheet, np.zeros(len(sheet.lines), bool)
+    values, rows = distinct(sheet.columns[column])
+    words = [split_named(value) or "" for value in values]
+    if fold(sheet.header[column]) == "is_valid" and is_yes_or_no(sheet.columns[column]):
+        words = [value and ("val" if fold(value) in YES else "train") for value in values]
+    split = np.array(words)[rows]
+    sheet.refuse(split == "", column, "have a split that is not train, val or test")
+    if "val" not in words and "test" in words and not training:
+        split[split == "test"] = "val"
+    if tests := np.count_nonzero(split == "test"):
+        log.info(f"The {tests:,} test row(s) are not used.")
+    used = split != "test"
+    columns = [cells.filter(used) for cells in sheet.columns]
+    return replace(sheet, columns=columns, lines=sheet.lines[used]), split[used] == "val"
+
+
+def one_row_a_file(
+    sheet: Sheet, found: np.ndarray, labels: np.ndarray, is_val: np.ndarray
+) -> np.ndarray:
+    """The rows to use, in the order of the files."""
+    _, firsts, same = np.unique(found, return_index=True, return_inverse=True)
+    if len(firsts) < len(found):
+        differs = (labels != labels[firsts][same]).reshape(len(found), -1).any(axis=1)
+        torn = found[differs | (is_val != is_val[firsts][same])]
+        sheet.refuse(np.isin(found, torn), sheet.file_column, "conflict about one file")
+        log.info(f"{len(found) - len(firsts):,} row(s) repeat an earlier one, and count once.")
+    return firsts
+
+
+def by_group(
+    sheet: Sheet,
+    column: int,
+    rows: np.ndarray,
+    is_val: np.ndarray,
+    labels: np.ndarray,
+    share: float,
+) -> np.ndarray:
+    """A mask of the validation samples, in which no group is on both sides."""
+    names, group = distinct(sheet.columns[column])
+    sheet.refuse(np.array([not name for name in names])[group], column, "have a blank group")
+    if is_val.any():
+        both = np.intersect1d(group[is_val], group[~is_val])
+        sheet.refuse(np.isin(group, both), column, "belong to a group that is in train and in val")
+        return is_val[rows]
+    strata = np.zeros(len(names), int)
+    if labels.ndim == 1:  # a group counts under its rarest class
+        rarity = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
+        np.maximum.at(strata, group[rows], rarity[labels])
+    return choose(names, strata, share)[group[rows]]

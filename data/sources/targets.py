@@ -1,0 +1,148 @@
+"""From a table's cells to targets: classes, several labels, or numbers."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline.data.sources.cells import numbers
+from feedline.data.sources.layout import few
+from feedline.data.sources.spreadsheet import Sheet, fold
+from feedline.errors import UserError
+from feedline.logs import log
+
+YES, NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no"}
+BLANK = "", "NA", "N/A", "#N/A", "NaN", "nan", "NULL"
+NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+MOST_RATINGS = 20  # more whole numbers than this, unless they count from 0 or 1, may be amounts
+Targets = tuple[np.ndarray, list[str]]  # [N] class numbers, or [N, K]; and the classes
+
+
+def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
+    """A column's different values, and which of them each row has."""
+    coded = pc.dictionary_encode(cells.combine_chunks())
+    return coded.dictionary.to_pylist(), numbers(coded.indices)
+
+
+def is_yes_or_no(cells: Any) -> bool:
+    values = set(map(fold, cells.unique()[:20].to_pylist())) - {""}
+    return bool(values) and values <= YES | NO
+
+
+def read_targets(
+    sheet: Sheet, columns: list[int], kind: str, classes: list[str] | None, separator: str | None
+) -> Targets:
+    first = sheet.columns[columns[0]]
+    if kind == "multilabel" and len(columns) == 1 and not is_yes_or_no(first):
+        return from_lists(sheet, columns[0], classes, separator)
+    for column in columns:
+        blank = pc.is_in(
+            sheet.columns[column], pa.array([b for b in BLANK if b not in (classes or [])])
+        )
+        sheet.refuse(numbers(blank), column, f"have a blank {sheet.header[column]}")
+    kind = guess_kind(sheet, columns, classes) if kind == "auto" else kind
+    if kind == "multilabel":
+        return from_flags(sheet, columns, classes)
+    if kind == "regression":
+        return np.column_stack([as_numbers(sheet, column) for column in columns]), []
+    if len(columns) > 1:
+        raise UserError("A class takes one data.label_column. For several, use task=multilabel.")
+    values, rows = distinct(first)
+    labels, classes = as_classes(values, np.bincount(rows), classes)
+    sheet.refuse(
+        labels[rows] < 0, columns[0], f"name none of the classes, which are {few(classes)}"
+    )
+    return labels[rows], classes
+
+
+def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> str:
+    names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
+    if len(columns) > 1:
+        if all(is_yes_or_no(sheet.columns[column]) for column in columns):
+            raise UserError(f"The columns {names} hold yes or no. Add task=multilabel.")
+        return "regression"
+    values = cells.unique()
+    numeric = numbers(pc.match_substring_regex(values, f"^{NUMBER}$"))
+    if classes or is_yes_or_no(cells):
+        return "classes"
+    if numeric.mean() <= 0.5:
+        if pc.any(pc.match_substring_regex(values, "[|;]")).as_py():
+            raise UserError(f"{names} holds lists. Add task=multilabel, or task=classification.")
+        return "classes"
+    if pc.any(pc.match_substring_regex(values.filter(numeric), "[.,eE]")).as_py():
+        return "regression"
+    whole = sorted(map(int, values.filter(numeric).to_pylist()))
+    if len(whole) > MOST_RATINGS and (whole[0] > 1 or whole[-1] - whole[0] >= len(whole)):
+        raise UserError(
+            f"{names} has {len(whole):,} different whole numbers, which could be amounts or "
+            "classes. Add task=regression or task=classification."
+        )
+    log.info(f"The numbers in {names} are taken as classes. task=regression takes them as amounts.")
+    return "classes"
+
+
+def as_classes(values: list[str], counts: np.ndarray, classes: list[str] | None) -> Targets:
+    """Each value's class number, or -1. Cat is cat, but the letters A and a stay two classes."""
+
+    def key(name: str) -> str:
+        return fold(name) if len(name) > 1 else name
+
+    if not classes:
+        usual = {key(values[k]): values[k] for k in np.argsort(counts, kind="stable")}
+        if merged := sorted(set(values) - set(usual.values())):
+            log.info(f"These differ from a class only in letter case, and join it: {few(merged)}.")
+        classes = sorted(usual.values())
+    exact = {name: number for number, name in enumerate(classes)}
+    loose = {key(name): number for name, number in exact.items()}
+    return np.array([exact.get(v, loose.get(key(v), -1)) for v in values], np.int32), classes
+
+
+def from_lists(
+    sheet: Sheet, column: int, classes: list[str] | None, separator: str | None
+) -> Targets:
+    values, rows = distinct(sheet.columns[column])
+    values = [re.sub(r"""['"]""", "", v[1:-1]) if v[:1] + v[-1:] == "[]" else v for v in values]
+    separator = separator or next((s for s in "|;," if any(s in v for v in values)), " ")
+    lists = [[name.strip() for name in v.split(separator) if name.strip()] for v in values]
+    counts = Counter(name for names in lists for name in names)
+    labels, classes = as_classes(list(counts), np.array(list(counts.values())), classes)
+    number_of, flags = dict(zip(counts, labels)), np.zeros((len(lists), len(classes) + 1), np.uint8)
+    for row, names in zip(flags, lists):
+        row[[number_of[name] for name in names]] = 1  # the last place is for an unknown one
+    sheet.refuse(flags[rows, -1] > 0, column, f"have a label that is not among {few(classes)}")
+    if empty := np.count_nonzero(flags.max(axis=1)[rows] == 0):
+        log.info(f"{empty:,} row(s) have a blank {sheet.header[column]}, which means no label.")
+    return flags[rows, :-1], classes
+
+
+def from_flags(sheet: Sheet, columns: list[int], classes: list[str] | None) -> Targets:
+    if classes:  # in the checkpoint's order
+        columns = [sheet.column_named(name, "The class") for name in classes]
+    flags = np.zeros((len(sheet.lines), len(columns)), np.uint8)
+    for place, column in enumerate(columns):
+        values, rows = distinct(sheet.columns[column])
+        known = np.array([fold(value) in YES | NO for value in values])
+        sheet.refuse(~known[rows], column, f"have neither 0 nor 1 as {sheet.header[column]}")
+        flags[:, place] = np.array([fold(value) in YES for value in values])[rows]
+    return flags, classes or [sheet.header[column] for column in columns]
+
+
+def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
+    cells = sheet.columns[column]
+
+    def matching(pattern: str) -> np.ndarray:
+        return numbers(pc.match_substring_regex(cells, pattern))
+
+    sheet.refuse(~matching(f"^{NUMBER}$"), column, "do not hold a plain number")
+    commas, thousands = matching(","), matching(r"^[-+]?[1-9]\d{0,2},\d{3}$")
+    if matching(r"\.").any() or (sheet.delimiter != ";" and (commas == thousands).all()):
+        sheet.refuse(commas, column, "have a comma that could mark decimals or thousands")
+    with np.errstate(over="ignore"):
+        values = numbers(pc.replace_substring(cells, ",", ".").cast(pa.float64())).astype(
+            np.float32
+        )
+    sheet.refuse(~np.isfinite(values), column, "hold a number that is too large")
+    return values

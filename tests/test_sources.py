@@ -1,0 +1,115 @@
+"""data=parquet and data=torch, on files that the `datasets` library wrote."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from running import (
+    LOADERS,
+    ONE_LEVEL,
+    all_batches,
+    assert_same_batches,
+    assert_same_weights,
+    configure,
+    refusal,
+    run,
+    summary,
+)
+
+import feedline
+from feedline.data.sources import parquet
+from feedline.training.inputs import make_sources
+
+datasets = pytest.importorskip("datasets")
+PARQUET = "data=parquet", "data.root=hub", "data.cache_dir=cache"
+CLASSES = ["ant", "bee", "cat"]
+
+
+def hub_rows(folder, names=CLASSES, **more):
+    paths = sorted(folder.glob("*/*"), key=lambda path: path.name[::-1])
+    columns = {
+        "image": [{"bytes": path.read_bytes(), "path": path.name} for path in paths],
+        "label": [names.index(path.parent.name) for path in paths],
+    }
+    features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=names)}
+    rows = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    for name, values in more.items():
+        rows = rows.add_column(name, values)
+    return rows
+
+
+@pytest.fixture
+def hub(photos):
+    for number in range(2):
+        part = hub_rows(photos / "train").shard(2, number)
+        part.to_parquet(f"hub/data/train-0000{number}-of-00002.parquet", batch_size=7)
+    (val := hub_rows(photos / "val")).to_parquet("hub/data/validation-00000-of-00001.parquet")
+    val.map(lambda _: {"label": -1}).to_parquet("hub/data/test-00000-of-00001.parquet")
+    return Path("hub/data")
+
+
+def from_torch(photos):
+    keys = (
+        f"++data.{s}={{_target_:torchvision.datasets.ImageFolder,root:'{photos / s}'}}"
+        for s in ("train", "val")
+    )
+    return "data=torch", *keys
+
+
+@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+def test_they_give_the_folders_batches(loader, device, hub, photos, tiny):
+    expected, chosen = all_batches(*tiny), (f"loader={loader}", f"device={device}")
+    for keys in PARQUET, from_torch(photos):
+        assert_same_batches(
+            all_batches(*tiny, *keys, *chosen),
+            expected,
+            ONE_LEVEL * (0.1 if device == "cpu" else 1),
+        )
+
+
+def test_parquet_is_converted_once_resumes_and_feeds_a_loader(hub, tiny, monkeypatch):
+    run(*tiny, *PARQUET, "max_steps=3")
+    monkeypatch.delattr(parquet, "convert")
+    assert_same_weights(run(*tiny, *PARQUET), run(*tiny, run_dir="folder"))
+    source = parquet.splits(Path("hub"), None, True, cache_dir="cache")["val"]
+    with feedline.Loader(source, split="val", image_size=16, device="cpu", workers=1) as loader:
+        assert torch.equal(next(iter(loader))[0], all_batches(*tiny)[-1].images)
+
+
+def test_rows_with_no_label_are_left_out_and_a_changed_file_is_noticed(hub, photos, capsys):
+    (hub / "validation-00000-of-00001.parquet").unlink()
+    assert list(map(len, make_sources(configure(*PARQUET)).values())) == [42, 6]  # a holdout
+    other = hub_rows(photos / "val", CLASSES[::-1])
+    other = other.map(lambda row: {"label": -1 if row["label"] == 1 else row["label"]})
+    other.to_parquet(hub / "test-00000-of-00001.parquet")
+    val = make_sources(configure(*PARQUET))["val"]
+    assert val.labels.tolist() == [0, 0, 2]  # by name, since that file numbers them backwards
+    assert val.read(2)[0] == (photos / "val/cat/002.jpg").read_bytes()
+
+
+def test_other_columns_and_layouts(photos, tiny):
+    more = {"kg": [0.5 * k for k in range(48)], "tags": [["a", "b"][: k % 3] for k in range(48)]}
+    hub_rows(photos / "train", **more).to_parquet("hub/full/train/0000.parquet")
+    for column, classes, shape in ("kg", [], (43, 1)), ("tags", ["a", "b"], (43, 2)):
+        source = make_sources(configure(*PARQUET, f"data.label_column={column}"))["train"]
+        assert (source.classes, source.labels.shape) == (classes, shape)
+    assert "image, label, kg, tags" in refusal(*tiny, *PARQUET, "data.label_column=y")
+    Path("hub/full/train/0001.parquet").write_text("damaged")
+    assert "0001.parquet is damaged" in refusal(*tiny, *PARQUET)
+    hub_rows(photos / "val").to_parquet("hub/small/train/0000.parquet")
+    assert "several data sets. Add one to data.root: full, small" in refusal(*tiny, *PARQUET)
+
+
+def test_a_hugging_face_dataset_is_held_out_resumed_and_scored(photos, tiny):
+    hub_rows(photos / "train").save_to_disk("saved")
+    arguments = (
+        *tiny,
+        "data=torch",
+        "data.train._target_=probes.hugging_face",
+        "+data.train.folder=saved",
+    )
+    run(*arguments, "max_steps=2")
+    assert_same_weights(run(*arguments), run(*arguments, run_dir="unbroken"))
+    scored = summary(run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored"))
+    assert scored["classes"] == CLASSES and scored["val"] == pytest.approx(summary("run")["val"])
+    assert "missing a required argument: 'folder'" in refusal(*arguments[:-1], run_dir="other")

@@ -1,0 +1,214 @@
+"""data=table."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from photos import photo, save
+from running import (
+    LOADERS,
+    ONE_LEVEL,
+    all_batches,
+    assert_same_batches,
+    assert_same_weights,
+    configure,
+    refusal,
+    rows,
+    run,
+    summary,
+)
+
+import feedline
+from feedline.data.sources import table
+from feedline.errors import UserError
+from feedline.training.inputs import make_sources
+
+NAMES = "001", "007", "7", "é b"
+CLEAN = "file,label\n001.jpg,cat\n007.jpg,dog\n7.jpg,cat\né b.jpg,dog\n"
+
+
+@pytest.fixture
+def four():
+    for number, name in enumerate(NAMES):
+        save(photo(number, 9, 9), Path("data/images", f"{name}.jpg"))
+
+
+def read(text, encoding="utf-8", **keys):
+    """Each file's target, and the classes."""
+    Path("data/labels.csv").write_bytes(text.encode(encoding))
+    (source,) = table.splits(Path("data").absolute(), None, False, **keys).values()
+    found = {
+        Path(source.name(k)).stem: np.asarray(source.read(k)[1]).tolist()
+        for k in range(len(source))
+    }
+    return [found.get(name) for name in NAMES], source.classes
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((CLEAN, encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        *((CLEAN.replace(",", delimiter), "utf-8") for delimiter in (";", "\t", ", ")),
+        *((CLEAN.replace("\n", end), "utf-8") for end in ("\r\n", "\r", "\n\n", ",,\n,,,\n")),
+        *((CLEAN.replace(".jpg", end), "utf-8") for end in ("", ".JPG")),
+        (CLEAN.partition("\n")[2].strip(), "utf-8"),
+        ("My labels, 2024\n\n" + CLEAN.replace("file,label", "File,LABEL"), "utf-8"),
+        ("Export;\n;\n" + CLEAN.replace(",", ";"), "utf-8"),
+        ("sep=;\n" + CLEAN.replace(",", ";"), "utf-8"),
+        (CLEAN + "001.jpg,Cat\n", "utf-8"),
+        (',note,label,id\n0,"a, b\nc",cat,001\n1,,dog,007\n2,,cat,7\n3,,dog,"é b"', "utf-8"),
+        (
+            "f,y\nimages/001,cat\n.\\images\\007.jpg,dog\n"
+            "C:\\old\\images\\7.jpg,cat\n{}/images/é b.jpg,dog",
+            "utf-8",
+        ),
+    ],
+)
+def test_a_table_as_it_was_saved_gives_the_clean_result(text, encoding, four):
+    assert read(text.format(Path("data").absolute()), encoding) == ([0, 1, 0, 1], ["cat", "dog"])
+
+
+def test_a_file_outside_the_root_is_found_by_its_path(four):
+    Path("data/images/7.jpg").rename("7.jpg")
+    assert read(CLEAN.replace("\n7.jpg", f"\n{Path('7.jpg').absolute()}"))[0] == [0, 1, 0, 1]
+
+
+FLAGS = [[1, 0], [1, 1], [0, 0], [0, 1]], ["a", "b"]
+AMOUNTS = [[1.5], [-20], [3000], [0.25]], []
+
+
+@pytest.mark.parametrize(
+    ("cells", "keys", "expected"),
+    [
+        ("a;b 1;0 TRUE;1 0;false 0;1,0", {"targets": "multilabel"}, FLAGS),
+        ("tags a b|a _ b", {"targets": "multilabel"}, FLAGS),
+        ("tags a a_b _ b", {"targets": "multilabel"}, FLAGS),
+        ("tags ['a'] ['a',_'b'] [] ['b']", {"targets": "multilabel"}, FLAGS),
+        ("kg 1,5 -20 3E3 ,25", {}, AMOUNTS),
+        ("Kg;x 1.5;1 -20;1 3000;1 0.25;1", {"label_column": "kg"}, AMOUNTS),
+        ("grade 1 2 3 2", {"targets": "regression"}, ([[1], [2], [3], [2]], [])),
+        ("letter a A a b", {}, ([1, 0, 1, 2], ["A", "a", "b"])),
+    ],
+)
+def test_the_kinds_of_target(cells, keys, expected, four):
+    lines = [
+        f"{name};{cell.replace('_', ' ')}" for name, cell in zip(("id", *NAMES), cells.split())
+    ]
+    assert read("\n".join(lines), **keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CLEAN.replace("001", "002"), r"name no image file .*: line 2 \('002.jpg'\)"),
+        ("001.png,cat\n007.jpg,dog", r"line 1 \('001.png'\)"),
+        ('file,label,note\n\n001,cat,"a\nb"\n007,,\n7\n', r"blank label: line 5 \(''\); line 6"),
+        (CLEAN + "\n007,cat", r"conflict about one file: line 3 .*; line 7"),
+        ("file,age,diagnosis\n001,3,flu\n007,4,cold", "data.label_column.*: file, age, diagnosis"),
+        ("image,mask,label\n001,7,a\n007,001,b", "columns image and mask each name files"),
+        ("file,a,b\n001,1,0\n007,0,1", "Add task=multilabel"),
+        ('file,y\n001,"1,250"\n007,"2,000"', "decimals or thousands: line 2"),
+        ("file,y\n001,1.5\n007,2.5\n7,n/a", "plain number: line 4"),
+        ("file,y,split\n001,a,train\n007,b,later", "not train, val or test: line 3"),
+        ('file,y\n001,"cat\n007,dog\n', "quotation mark on line 2"),
+        ("a,b\nc,d", "no column, beside others, that names image files"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(text, expected, four):
+    with pytest.raises(UserError, match=expected):
+        read(text)
+
+
+def test_a_name_that_two_files_have_is_refused(four):
+    save(photo(0), Path("data/test/007.jpg"))
+    with pytest.raises(UserError, match=r"several files: line 3"):
+        read(CLEAN)
+
+
+def write(lines, path="flat/labels.csv"):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows(lines)
+    return "data=table", "data.root=flat"
+
+
+@pytest.fixture
+def flat(photos):
+    """The photos in one folder, and their rows in no useful order."""
+    Path("flat").mkdir()
+    lines = []
+    for path in sorted(photos.glob("*/*/*"), key=lambda path: path.name[::-1]):
+        shutil.copy(path, f"flat/{(name := f'{path.parts[-3]}_{path.name}')}")
+        lines.append([name, path.parent.name, path.parts[-3].title()])
+    return lines
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_table_gives_the_folders_batches(loader, device, flat, tiny):
+    keys = *write([["file", "label", "set"], *flat]), f"loader={loader}", f"device={device}"
+    assert_same_batches(
+        all_batches(*tiny, *keys), all_batches(*tiny), ONE_LEVEL * (device == "cuda")
+    )
+
+
+def test_it_resumes_feeds_a_loader_and_scores_only_its_holdout(flat, tiny):
+    arguments = *tiny, *write([["file", "label"], *(line[:2] for line in flat)])
+    run(*arguments, "max_steps=2")
+    assert_same_weights(run(*arguments), run(*arguments, run_dir="unbroken"))
+    scored = run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored")
+    assert summary(scored)["val"] == pytest.approx(summary("run")["val"])
+    source = table.splits(Path("flat").absolute(), None, True)["train"]
+    with feedline.Loader(source, 12, image_size=16, device="cpu", workers=1) as loader:
+        assert torch.equal(next(iter(loader))[0], all_batches(*arguments)[0].images)
+
+
+def test_a_group_stays_on_one_side(flat, tiny):
+    patient = {line[0]: f"p{number // 3}" for number, line in enumerate(flat)}
+    keys = write([["file", "label", "patient"], *([*line[:2], patient[line[0]]] for line in flat)])
+    sources = make_sources(configure(*keys, "data.group_column=Patient", "data.holdout=0.3"))
+    train, val = ({patient[name] for name in source.names} for source in sources.values())
+    assert not train & val and len(train | val) == 18 and 4 <= len(val) <= 7
+    write([["file", "label", "split", "patient"], *([*line, patient[line[0]]] for line in flat)])
+    assert "in train and in val: line" in refusal(*tiny, *keys, "data.group_column=patient")
+
+
+def test_several_labels_are_trained_scored_predicted_and_exported(flat, tiny):
+    metrics = pytest.importorskip("sklearn.metrics")
+    tags = {name: f"{label} odd" if int(name[-5]) % 2 else label for name, label, _ in flat}
+    keys = write([["file", "tags", "split"], *([name, tags[name], s] for name, _, s in flat)])
+    trained = summary(run(*tiny, *keys, "task=multilabel", "augment.mixup=1", "balance=loss"))
+    found = rows(run(*tiny, *keys, "mode=eval", "weights=run/last.pt", run_dir="scored"))
+    classes = trained["classes"]
+    assert classes == ["ant", "bee", "cat", "odd"]
+    present = [[name in tags[row["file"]].split() for name in classes] for row in found]
+    chances = np.array([[float(row[f"predicted_{name}"]) for name in classes] for row in found])
+    for val in trained["val"], summary("scored")["val"]:
+        assert val["map"] == pytest.approx(100 * metrics.average_precision_score(present, chances))
+        assert val["f1"] == pytest.approx(
+            100 * metrics.f1_score(present, chances > 0.5, average="macro")
+        )
+    use = "weights=run/last.pt", "device=cpu", "loader.workers=0"
+    assert (
+        rows(run(*use, "mode=predict", "data.root=flat", run_dir="p"))[-1].items()
+        < found[-1].items()
+    )
+    program = torch.export.load(run(*use, "mode=export", run_dir="out") / "model.pt2").module()
+    images = all_batches(*tiny, *keys, "task=multilabel")[-1].images
+    np.testing.assert_allclose(program(images).sigmoid().detach(), chances, atol=1e-5)
+
+
+def test_amounts_are_learnt_scored_and_exported_in_their_own_units(flat, tiny):
+    price = {name: 250_000.5 + 1000 * ord(label[0]) for name, label, _ in flat}
+    keys = write([["file", "price", "split"], *([name, price[name], s] for name, _, s in flat)])
+    val = summary(run(*tiny, *keys, "optim.lr=0.01"))["val"]
+    found = rows(run(*tiny, *keys, "mode=eval", "weights=run/last.pt", run_dir="scored"))
+    predicted = np.array([float(row["predicted_0"]) for row in found])
+    errors = np.abs(predicted - [price[row["file"]] for row in found])
+    assert val["mae"] == pytest.approx(errors.mean(), rel=1e-3) and 100 < val["mae"] < 2000
+    program = torch.export.load(
+        run("mode=export", "weights=run/last.pt", run_dir="out") / "model.pt2"
+    )
+    outputs = program.module()(all_batches(*tiny, *keys)[-1].images)
+    np.testing.assert_allclose(outputs.detach()[:, 0], predicted, atol=0.1)
