@@ -19,7 +19,8 @@ Image.init()
 FORMATS = tuple(name for name in Image.ID if name not in NOT_DECODED)
 COMMON = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 EXTENSIONS = (
-    *(extension for extension, name in Image.EXTENSION.items() if name in FORMATS),
+    *COMMON,
+    *(end for end, name in Image.EXTENSION.items() if name in FORMATS and end not in COMMON),
     *(".mpo", ".heic", ".heif", ".hif", ".jxl"),
 )
 JPEG_XL = b"\xff\x0a", b"\0\0\0\x0cJXL "

@@ -64,6 +64,18 @@ class FileFinder:
                 look_up(lower, spellings)
         return found
 
+    def knows(self, cells: Any) -> np.ndarray:
+        """For a few cells: whether each ends in some file's name. It is quicker than `find`."""
+        wanted = pc.utf8_lower(without_folder(cells)).combine_chunks()
+        names = without_folder(self.paths) if b"/" in self.names.text else self.paths
+        stems = pc.utf8_lower(without_extension(names))
+        asked = pa.concat_arrays([wanted, without_extension(wanted)])
+        present = stems.filter(pc.is_in(stems, asked))
+        known = numbers(pc.is_in(asked, present)).reshape(2, -1)
+        is_image = [cell.endswith(EXTENSIONS) for cell in wanted.to_pylist()]
+        outside = [self.add_outsider(cell) != MISSING for cell in cells.to_pylist()]
+        return known[0] | (known[1] & np.array(is_image, bool)) | np.array(outside, bool)
+
     def spellings(self, paths: Any = None) -> Iterator[Any]:
         """Each file's path; and then what is left without its extension, or its first folders."""
         paths = self.paths if paths is None else paths
@@ -84,6 +96,10 @@ class FileFinder:
                         self.names.extend([path])
                     return self.outsiders.get(path, MISSING)
         return MISSING
+
+
+def without_folder(paths: Any) -> Any:
+    return pc.replace_substring_regex(paths, r"^.*[/\\]", "")
 
 
 def without_extension(paths: Any) -> Any:

@@ -4,7 +4,6 @@ The choice is seeded by the samples' names, not by the run's seed. So every run 
 scored on the same samples, and adding a few moves only a few.
 """
 
-import os
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import plan
-from feedline.data.sources.index import Files, composed
+from feedline.data.sources.index import AS_FILES_ARE, Files, composed
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -26,7 +25,7 @@ def hold_out(
 def choose(names: Iterable[str], labels: np.ndarray, share: float) -> np.ndarray:
     """A mask. A class keeps at least one name on each side, if it has two."""
     labels = labels if labels.ndim == 1 else np.zeros(len(labels), int)
-    hashes = np.fromiter((zlib.crc32(os.fsencode(name)) for name in names), np.uint32)
+    hashes = np.fromiter((zlib.crc32(name.encode(*AS_FILES_ARE)) for name in names), np.uint32)
     order = np.lexsort((plan.random_bits(hashes, "holdout"), labels))
     held = np.zeros(len(labels), bool)
     for members in np.split(order, np.bincount(labels).cumsum()[:-1]):

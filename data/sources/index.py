@@ -6,11 +6,12 @@ each page of it as it touches the reference counts. Packed into arrays, it is sm
 
 import os
 import stat
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from unicodedata import normalize
 
@@ -20,6 +21,8 @@ import torch
 from feedline.data.batch import Target
 from feedline.errors import UserError
 from feedline.logs import log
+
+AS_FILES_ARE = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as in os.fsencode
 
 
 class Names:
@@ -31,9 +34,10 @@ class Names:
         self.extend(names)
 
     def extend(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.text += os.fsencode(name)
-            self.starts.append(len(self.text))
+        names = iter(names)
+        while some := [name.encode(*AS_FILES_ARE) for name in islice(names, 10_000)]:
+            self.starts.extend(accumulate(map(len, some), initial=self.starts.pop()))
+            self.text += b"".join(some)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -43,7 +47,7 @@ class Names:
 
     def __iter__(self) -> Iterator[str]:
         text = bytes(self.text)
-        return (os.fsdecode(text[start:end]) for start, end in pairwise(self.starts))
+        return (text[start:end].decode(*AS_FILES_ARE) for start, end in pairwise(self.starts))
 
     def take(self, indices: np.ndarray) -> "Names":
         starts, text, taken = np.frombuffer(self.starts, np.int64), bytes(self.text), Names()
@@ -97,7 +101,7 @@ def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:
 
 def is_clutter(name: str) -> bool:
     """What editors, archivers and file servers leave beside the data."""
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
+    return name[:1] == "." or name in {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -132,19 +136,23 @@ class Listing:
         files, folders = [], []
         with os.scandir(folder) as entries:
             for entry in entries:
-                if is_clutter(entry.name):
+                if is_clutter(name := entry.name):
                     continue
                 # Following a link costs a system call, so one with a sample's name is trusted.
-                wanted = entry.name.lower().endswith(self.extensions)
+                wanted = name.lower().endswith(self.extensions)
                 if entry.is_dir(follow_symlinks=not wanted):
-                    folders.append(entry.name)
+                    folders.append(name)
                 elif wanted:
-                    files.append(entry.name)
+                    files.append(name)
                 else:
-                    self.left_out[os.path.splitext(entry.name)[1].lower() or "no extension"] += 1
-        yield from (prefix + name for name in sorted(sorted(files), key=self.spell))
-        for name in sorted(sorted(folders), key=self.spell):
+                    self.left_out[os.path.splitext(name)[1].lower() or "no extension"] += 1
+        yield from map(prefix.__add__, self.in_order(files))
+        for name in self.in_order(folders):
             yield from self.walk(folder / name, f"{prefix}{name}/", (*above, real))
+
+    def in_order(self, names: list[str]) -> list[str]:
+        names.sort()
+        return names if all(map(str.isascii, names)) else sorted(names, key=self.spell)
 
     def report(self, folder: Path) -> None:
         if counts := [f"{count:,} {kind}" for kind, count in self.left_out.most_common()]:

@@ -40,7 +40,7 @@ def split_folders(root: Path) -> dict[str, Path]:
             raise UserError(f"{root} has both {' and '.join(found[:2])}. Keep one of them.")
         if found:
             folders[split] = root / found[0]
-    if len(folders) == 1 and len(inside) > 2 and not subfolders(*folders.values()):
+    if list(folders) in (["train"], ["test"]) and inside[2:] and not subfolders(*folders.values()):
         return {}  # bus/, car/ and train/
     return folders
 

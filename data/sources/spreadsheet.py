@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources.cells import MISSING, FileFinder, numbers
+from feedline.data.sources.cells import FileFinder, numbers
 from feedline.data.sources.layout import few, read_text
 from feedline.errors import UserError
 
@@ -69,25 +69,29 @@ def read_sheet(path: Path, files: FileFinder, file_column: str | None = None) ->
     first = next(
         row
         for row, cell in enumerate(columns[column][:LOOK_AT].to_pylist())
-        if found[row] != MISSING or (filled[row] > 1 and looks_like_a_name(cell, file_column))
+        if found[row] or (filled[row] > 1 and looks_like_a_name(cell, file_column))
     )
     above = np.flatnonzero(filled[:first] > 1)  # a title fills only one cell
     header = [
         cells[above[-1]].as_py() if len(above) else str(k) for k, cells in enumerate(columns, 1)
     ]
-    if others := [header[k] for k, theirs in rivals if not np.array_equal(theirs, found)]:
+    rows = (filled > 0) & (np.arange(len(lines)) >= first)
+    sheet = Sheet(path, header, [c.filter(rows) for c in columns], lines[rows], column, delimiter)
+    mine, *theirs = (
+        (files.find(sheet.columns[k][:LOOK_AT]) for k, _ in candidates) if rivals else [None]
+    )
+    if others := [header[k] for (k, _), each in zip(rivals, theirs) if np.any(each != mine)]:
         raise UserError(
             f"In {path}, the columns {header[column]} and {few(others)} each name files. "
             "Choose one with data.file_column."
         )
-    rows = (filled > 0) & (np.arange(len(lines)) >= first)
-    return Sheet(path, header, [c.filter(rows) for c in columns], lines[rows], column, delimiter)
+    return sheet
 
 
 def find_layout(
     content: bytes, path: Path, files: FileFinder, file_column: str | None
 ) -> tuple[str, list[tuple[int, np.ndarray]]]:
-    """The delimiter; and the columns that name the most files, each with its first rows' files."""
+    """The delimiter; and the columns that name the most files, each with a mask of such rows."""
     start = b"".join(islice(io.BytesIO(content), LOOK_AT))
     trials = []
     for delimiter in DELIMITERS:
@@ -98,13 +102,13 @@ def find_layout(
                 for number, cells in enumerate(columns if len(columns) > 1 else [])
                 if not file_column or fold(file_column) in map(fold, cells[:20].to_pylist())
             ]
-    found = files.find(pa.chunked_array([cells for *_, cells in trials], pa.string()))
+    found = files.knows(pa.chunked_array([cells for *_, cells in trials], pa.string()))
     votes = defaultdict(list)
     for delimiter, number, cells in trials:
         mine, found = found[: len(cells)], found[len(cells) :]
         # A row's number may look like a name without its extension; and a name may hold a space.
         in_full = any(cell.lower().endswith(EXTENSIONS) for cell in cells.to_pylist())
-        if hits := np.count_nonzero(mine != MISSING):
+        if hits := np.count_nonzero(mine):
             votes[in_full, hits, -DELIMITERS.index(delimiter)].append((number, mine))
     if not votes:
         which = f"column {file_column}" if file_column else "column, beside others,"

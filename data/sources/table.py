@@ -1,7 +1,6 @@
 """data=table: image files under a folder, labelled by a CSV or TSV file. See docs/data.md."""
 
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +72,10 @@ def splits(
 
 def as_in_folders(files: Files) -> Any:
     """The names that seed the holdout, so that it is the one that class folders would give."""
-    for name, label in zip(
-        files.names, files.labels.tolist() if files.labels.ndim == 1 else repeat(None)
-    ):
-        folder = "" if label is None else f"{files.classes[label]}/"
-        yield composed(name if name.startswith(folder) else folder + name)
+    if files.labels.ndim > 1:
+        return map(composed, files.names)
+    folders = np.array([f"{name}/" for name in files.classes], object)[files.labels]
+    return (composed(n if n.startswith(f) else f + n) for n, f in zip(files.names, folders))
 
 
 def only_table(root: Path) -> Path:
