@@ -18,6 +18,7 @@ run_dir: null  # a new folder under runs/ by default; if it holds a checkpoint, 
 
 epochs: 10  # passes over the training set
 max_steps: null  # stop at this step, validate and save; the schedule stays the same
+patience: null  # stop once this many epochs have not improved the monitored score
 batch_size: 64  # global: the ranks share it
 accumulate: 1  # passes that each rank splits its share into, to save memory
 image_size: null  # a crop's side, or [H,W]; by default, the pretrained weights' or data.image_size
@@ -28,6 +29,8 @@ balance: null  # for rare classes: loss weights them more, and sampling draws th
 monitor: null  # the score that picks best.pt, such as f1 or loss; by default top1, map or loss
 clip_grad: null  # the largest norm that the gradient may have
 decay_norms_and_biases: true  # false spares them optim.weight_decay
+head_lr_scale: 1.0  # the head's learning rate, as a multiple of optim.lr
+layer_decay: 1.0  # each layer's rate is this share of the next one's
 ema_decay: null  # score a moving average of the weights, which keeps this share at each step
 freeze_backbone: false  # train only the head
 sync_batchnorm: false  # batch norm over the batches of all ranks
@@ -58,6 +61,15 @@ augment:  # beside the crops in conf/augment/. See docs/augmentation.md
   cutmix: 0.0  # swap boxes between them, likewise. With both on, a sample gets one or the other
   model: null  # a frozen network that follows: see conf/augment/model.yaml
 
+predict:  # for mode=predict and mode=eval
+  top_k: 1  # classes to list for each image
+  probabilities: false  # add a column for every class
+  embeddings: false  # write embeddings.npy: what the head gets, for each row of predictions.csv
+  flip: false  # average the outputs for each image and for its mirror image
+
+export:
+  formats: [pt2]  # any of pt2, onnx and safetensors
+
 schedule:
   warmup_epochs: 0.5  # the learning rate rises linearly for this long
   decay: cosine  # then it falls: cosine (to zero), or step
@@ -76,5 +88,6 @@ start_method: null  # of worker processes: fork (the default on Linux), forkserv
 stall_timeout: 600  # seconds without progress, after which the run says where it is stuck, and ends
 
 log_every: 50  # steps; each time, the host waits for the GPU to catch up
+report: true  # write report.html, after training and after mode=eval
 profile: false  # write trace.json, a torch.profiler trace of a few steps
 checkpoint_every: 1000  # steps; there is also one after each epoch

@@ -8,6 +8,7 @@ from feedline import compat
 
 if TYPE_CHECKING:
     from feedline.data.loader import Loader as Loader
+    from feedline.predictor import load as load
 
 PACKAGE = Path(__file__).resolve().parent
 # Where train.py and conf/ are: beside the package in a clone, and inside it once installed.
@@ -17,7 +18,7 @@ compat.install()
 
 
 def __getattr__(name: str) -> Any:
-    """`feedline.Loader` is imported on first use, since PyTorch takes seconds to import."""
-    if name == "Loader":
-        return import_module("feedline.data.loader").Loader
+    """These two are imported on first use, since PyTorch takes seconds to import."""
+    if module := {"Loader": "feedline.data.loader", "load": "feedline.predictor"}.get(name):
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'feedline' has no attribute {name!r}")

@@ -63,7 +63,9 @@ def loading(*arguments):
 def run(*arguments, script=train, run_dir="run"):
     """Run a script here, on one rank, which spares the seconds that importing PyTorch takes."""
     folder = [f"run_dir={run_dir}"] if run_dir else []
-    with patch.object(sys, "argv", [script.__file__, *last_wins(["nproc=1", *folder, *arguments])]):
+    with patch.object(
+        sys, "argv", [script.__file__, *last_wins(["nproc=1", "report=false", *folder, *arguments])]
+    ):
         script.main()
     return Path(run_dir or "runs")
 
@@ -84,6 +86,8 @@ def torchrun(*options):
 @contextmanager
 def started(*arguments, launcher=(sys.executable,), script="train.py", env=None, **options):
     """A real command in a process group of its own, which is gone when the block ends."""
+    if script == "train.py" and "report=true" not in arguments:
+        arguments += ("report=false",)  # which spares a second or two
     command = subprocess.Popen(
         [*launcher, str(REPO / script), *last_wins(arguments)],
         stdout=subprocess.PIPE,

@@ -57,7 +57,7 @@ def test_a_checkpoint_cannot_choose_code(key, value, tiny):
 def test_a_model_of_ones_own_is_named_by_the_command_or_by_a_config_dir(tiny):
     trained = summary(run(*tiny, "model._target_=probes.Heavy", "max_steps=1"))["val"]
     scoring = *tiny, "mode=eval", "weights=run/last.pt"
-    fix = refusal(*scoring, run_dir="a").split()[-4]
+    fix = next(word for word in refusal(*scoring, run_dir="a").split() if word.startswith("++"))
     assert summary(run(*scoring, fix, run_dir="a"))["val"] == pytest.approx(trained)
     Path("mine/model").mkdir(parents=True)
     Path("mine/model/heavy.yaml").write_text("_target_: probes.Heavy")

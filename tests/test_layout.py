@@ -28,6 +28,8 @@ LAYERS = [
     "launch",
     "run",
     "report",
+    "exports",
+    "predictor",
     "modes",
     "benchmark",
 ]
@@ -35,6 +37,8 @@ ROOMS = (
     "modes",
     "report",
     "benchmark",
+    "exports",
+    "predictor",
     "data.sources.shards",
     *(f"data.sources.{name}" for name in ("imagenette", "table", "parquet", "remote")),
 )

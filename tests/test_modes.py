@@ -108,7 +108,11 @@ def test_the_manuals_snippet_runs_an_exported_model_without_feedline(tiny, photo
     Path("new").mkdir()
     shutil.copy(shutil.copy(photos / "val/ant/000.jpg", "photo.jpg"), "new")
     (row,) = rows(run(*USE, "mode=predict", "data.root=new", encoder, run_dir="labels"))
-    (snippet,) = re.findall(r"```python\n(.*?)```", (REPO / "docs/models.md").read_text(), re.S)
+    (snippet,) = re.findall(
+        r"```python\n(import json\n\nimport torch.*?)```",
+        (REPO / "docs/models.md").read_text(),
+        re.S,
+    )
     script = f"import sys\nsys.modules['feedline'] = None\n{snippet}"
     name, confidence = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert name == row["predicted"]

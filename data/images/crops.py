@@ -67,7 +67,7 @@ class CentreCrop:
     squash: bool = False  # cover `fraction` of both sides, whatever that does to the image's shape
 
     def __post_init__(self) -> None:
-        if not 0 < self.fraction <= 1:
+        if self.fraction is None or not 0 < self.fraction <= 1:
             raise UserError(f"A crop's fraction must be above 0 and at most 1: {self.fraction}.")
 
     def least_size(self, out: Sequence[int]) -> list[int]:

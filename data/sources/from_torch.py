@@ -136,7 +136,9 @@ def splits(
     whole = sources["train"]
     labels = getattr(whole, "labels", np.zeros(len(whole), int))
     return (
-        divide(whole, choose(map(str, whole.rows), labels, holdout)) if training else {"val": whole}
+        divide(whole, choose((b"%d" % row for row in whole.rows), labels, holdout))
+        if training
+        else {"val": whole}
     )
 
 

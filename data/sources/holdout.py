@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import plan
-from feedline.data.sources.index import AS_FILES_ARE, Files, composed
+from feedline.data.sources.index import Files, composed
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -19,13 +19,13 @@ from feedline.logs import log
 def hold_out(
     files: Files, share: float, spell: Callable[[str], str] = composed
 ) -> dict[str, Files]:
-    return divide(files, choose(map(spell, files.names), files.labels, share))
+    return divide(files, choose(files.names.as_bytes(spell), files.labels, share))
 
 
-def choose(names: Iterable[str], labels: np.ndarray, share: float) -> np.ndarray:
+def choose(names: Iterable[bytes], labels: np.ndarray, share: float) -> np.ndarray:
     """A mask. A class keeps at least one name on each side, if it has two."""
     labels = labels if labels.ndim == 1 else np.zeros(len(labels), int)
-    hashes = np.fromiter((zlib.crc32(name.encode(*AS_FILES_ARE)) for name in names), np.uint32)
+    hashes = np.fromiter(map(zlib.crc32, names), np.uint32)
     order = np.lexsort((plan.random_bits(hashes, "holdout"), labels))
     held = np.zeros(len(labels), bool)
     for members in np.split(order, np.bincount(labels).cumsum()[:-1]):

@@ -49,11 +49,17 @@ class Names:
         text = bytes(self.text)
         return (text[start:end].decode(*AS_FILES_ARE) for start, end in pairwise(self.starts))
 
+    def as_bytes(self, spell: Callable[[str], str]) -> Iterator[bytes]:
+        """`spell` may only change the names that are not ASCII."""
+        if not (text := bytes(self.text)).isascii():
+            return (spell(name).encode(*AS_FILES_ARE) for name in self)
+        return map(text.__getitem__, map(slice, self.starts, islice(self.starts, 1, None)))
+
     def take(self, indices: np.ndarray) -> "Names":
         starts, text, taken = np.frombuffer(self.starts, np.int64), bytes(self.text), Names()
         for part in np.array_split(indices, len(indices) // 50_000 + 1):  # so that little is held
-            places = zip(starts[part].tolist(), starts[part + 1].tolist())
-            taken.text += b"".join([text[start:end] for start, end in places])
+            places = map(slice, starts[part].tolist(), starts[part + 1].tolist())
+            taken.text += b"".join(map(text.__getitem__, places))
         taken.starts.frombytes(np.diff(starts)[indices].cumsum().tobytes())
         return taken
 

@@ -90,7 +90,9 @@ def splits(
         raise UserError(f"{root} has no labelled {'train' if training else 'val'} split.")
     if "val" in sources:
         return sources
-    return divide(train := sources["train"], choose(train.names, train.labels, holdout))
+    return divide(
+        train := sources["train"], choose(train.names.as_bytes(str), train.labels, holdout)
+    )
 
 
 def find_files(folder: Path) -> dict[str, list[str]]:

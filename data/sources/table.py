@@ -1,5 +1,6 @@
 """data=table: image files under a folder, labelled by a CSV or TSV file. See docs/data.md."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,12 +71,13 @@ def splits(
     return divide(files, choose(as_in_folders(files), files.labels, holdout))
 
 
-def as_in_folders(files: Files) -> Any:
+def as_in_folders(files: Files) -> Iterator[bytes]:
     """The names that seed the holdout, so that it is the one that class folders would give."""
+    names = files.names.as_bytes(composed)
     if files.labels.ndim > 1:
-        return map(composed, files.names)
-    folders = np.array([f"{name}/" for name in files.classes], object)[files.labels]
-    return (composed(n if n.startswith(f) else f + n) for n, f in zip(files.names, folders))
+        return names
+    folders = np.array([f"{name}/".encode() for name in files.classes], object)[files.labels]
+    return (n if n.startswith(folder) else folder + n for n, folder in zip(names, folders.tolist()))
 
 
 def only_table(root: Path) -> Path:
@@ -174,4 +176,4 @@ def by_group(
     if labels.ndim == 1:  # a group counts under its rarest class
         rarity = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
         np.maximum.at(strata, group[rows], rarity[labels])
-    return choose(names, strata, share)[group[rows]]
+    return choose(map(str.encode, names), strata, share)[group[rows]]

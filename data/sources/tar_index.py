@@ -18,7 +18,7 @@ from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
 VERSION = 2
-LONGEST_KEY = 512  # bytes
+LONGEST_KEY, LONGEST_HEADER = 512, 1 << 16  # bytes
 MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts at the end
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start
 Sample = dict[str, tuple[int, int]]  # by extension: the label or the start, and the size
@@ -97,12 +97,21 @@ def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
     return keys, samples
 
 
+class Headers(io.BufferedReader):
+    """A file of which only headers are read. A damaged one may claim to be gigabytes long."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= LONGEST_HEADER:
+            raise tarfile.ReadError(f"it has a header of {size} bytes")
+        return super().read(size)
+
+
 def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
     """Each file in the shard, with the class number that it holds, if it is a .cls file."""
     if not shard.is_file():
         raise UserError(f"{shard} is not a file.")
     try:
-        with open(shard, "rb") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        with Headers(io.FileIO(shard)) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
                 if member.size < 0 or member.issparse() or tar.offset <= member.offset:
                     raise tarfile.ReadError(f"{member.name:.60} is sparse, or has no size")
@@ -129,7 +138,6 @@ def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
         tarfile.TarError,
         ValueError,
         OverflowError,
-        MemoryError,
         RecursionError,
         IndexError,
     ) as error:

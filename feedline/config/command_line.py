@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,10 +18,12 @@ from omegaconf.errors import OmegaConfBaseException
 from feedline import compat
 from feedline.config import saved, schema
 from feedline.config.nodes import CONF, plain, updated
+from feedline.config.sweep import Sweep
 from feedline.errors import UserError
 from feedline.files import is_filled
 from feedline.logs import log
 
+COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started
 PATHS = (
     "run_dir",
     "weights",
@@ -34,7 +37,7 @@ PATHS = (
 )
 
 
-def with_hydra(main: Callable[[DictConfig], None], name: str) -> None:
+def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
@@ -72,7 +75,7 @@ def refuse_credentials(path: str) -> None:
         )
 
 
-def checked(cfg: DictConfig) -> DictConfig:
+def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
     """A read-only copy with absolute paths. It has no ${...}, which a rank could not resolve."""
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
@@ -91,12 +94,17 @@ def checked(cfg: DictConfig) -> DictConfig:
             changes[key] = (
                 text.rstrip("/") if is_url else str(Path(os.path.expanduser(text)).absolute())
             )
-    if job.mode == RunMode.MULTIRUN and cfg.run_dir:
-        changes["run_dir"] += f"/{job.job.num}"
+    overrides = list(job.overrides.task)
+    if sweep and job.mode == RunMode.MULTIRUN:
+        changes["run_dir"] = str(sweep.folder(changes.get("run_dir"), job.job.num, overrides))
     folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
-    cfg, overrides = updated(cfg, changes), list(job.overrides.task)
+    cfg = updated(cfg, changes)
+    keys = [each for each in overrides if not each.startswith("run_dir=")]
+    os.environ[COMMAND] = shlex.join(
+        ["python", "train.py", *(f"--config-dir={d}" for d in own), *keys]
+    )
 
     if job.job.config_name == "config":
         if as_saved := saved.continued(cfg, overrides, list(job.runtime.choices)):

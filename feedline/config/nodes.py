@@ -34,7 +34,7 @@ def instantiate(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **k
     options = {key: value for key, value in plain(node).items() if key not in without} | kwargs
     hydra.utils.log.disabled = True  # it would print the error below a second time
     try:
-        target = hydra.utils.get_object(options.pop("_target_"))
+        target = hydra.utils.get_object(str(options.pop("_target_")))
     except (ImportError, ValueError, KeyError) as error:
         raise UserError(f"Cannot import _target_={node.get('_target_')}: {error}") from error
     try:

@@ -4,7 +4,7 @@ A checkpoint is data. It may choose among the code that conf/ or the command nam
 purpose, and it can name no other.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,19 @@ from feedline.config.nodes import CONF, plain, updated
 from feedline.errors import UserError
 
 
-def trusted(settings: dict[str, Any], cfg: DictConfig, path: Path | str) -> dict[str, Any]:
+def trusted(
+    settings: dict[str, Any], cfg: DictConfig, path: Path | str, also: Container[str] = ()
+) -> dict[str, Any]:
     """`settings`, from the checkpoint at `path`, if they are safe to use."""
     allowed = set(leaves(plain(cfg))) | set(leaves_in_conf(cfg))
     for key, value in leaves(settings):
         if "${" in value:
             raise UserError(f"{path} has {key}={value}. Nothing in a checkpoint is interpolated.")
-        if key.endswith("._target_") and (key, value) not in allowed:
+        if key.endswith("._target_") and (key, value) not in allowed and value not in also:
             raise UserError(
                 f"{path} asks for {key}={value}, which neither conf/ nor the command names. A "
                 f"checkpoint cannot choose what code runs. If you trust that code, add "
-                f"++{key}={value} to the command."
+                f"++{key}={value} to the command.\nIn Python, list it in feedline.load's `trust`."
             )
     return settings
 

@@ -26,7 +26,13 @@ Fraction = Annotated[float, Field(ge=0.01, le=1)]
 Text = Annotated[str, Field(min_length=1)]
 Column = Text | int
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
-MODES = "train", *(module.name for module in iter_modules([str(PACKAGE / "modes")]))
+
+
+def files_in(folder: str) -> tuple[str, ...]:
+    return tuple(module.name for module in iter_modules([str(PACKAGE / folder)]))
+
+
+MODES, FORMATS = ("train", *files_in("modes")), files_in("exports")
 
 
 class Keys(BaseModel):
@@ -99,6 +105,17 @@ class Schedule(Keys):
     step_factor: Share
 
 
+class Predict(Keys):
+    top_k: Count
+    probabilities: bool
+    embeddings: bool
+    flip: bool
+
+
+class Export(Keys):
+    formats: Annotated[list[Literal[FORMATS]], Field(min_length=1)]  # type: ignore[valid-type]
+
+
 class Train(Keys):
     mode: Literal[MODES]  # type: ignore[valid-type]
     weights: Text | None
@@ -115,6 +132,12 @@ class Train(Keys):
     monitor: Text | None
     clip_grad: Positive | None
     decay_norms_and_biases: bool
+    head_lr_scale: Amount
+    layer_decay: Share
+    patience: Count | None
+    predict: Predict
+    export: Export
+    report: bool
     ema_decay: ShareBelow1 | None
     freeze_backbone: bool
     sync_batchnorm: bool

@@ -1,5 +1,6 @@
 """Runs a function on every rank: in this process, in spawned ones, or under torchrun or srun."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from omegaconf import DictConfig
 
 from feedline.config import command_line
 from feedline.config.resolve import resolve
+from feedline.config.sweep import Sweep
 from feedline.errors import Diverged
 from feedline.launch import cluster, stall, watchdog
 from feedline.launch.failures import describe, reporting_to, stop_status
@@ -35,37 +37,47 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
     # wait behind whole training steps. It reads this once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
-    failed = []
+    sweep, failed, first = (
+        Sweep(),
+        [],
+        os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0",
+    )
 
-    def main(cfg: DictConfig) -> None:
+    def main(cfg: DictConfig) -> float | None:
+        """In a sweep it returns the monitored score, which Hydra's sweepers optimise."""
+        job, begun = HydraConfig.get(), len(sweep.jobs)
         try:
-            start(entry, ddp_setup, cfg)
+            start(entry, ddp_setup, cfg, sweep)
         except (Stopped, KeyboardInterrupt) as stop:
             sys.exit(stop_status(stop))
         except (Exception, SystemExit) as error:
             report = str(error.code) if isinstance(error, SystemExit) else describe(error)
-            job, speak = (
-                HydraConfig.get(),
-                os.environ.get("RANK", "0") == "0" or not isinstance(error, Diverged),
-            )
+            speak = first or not isinstance(error, Diverged)  # every rank has that one
             if job.mode != RunMode.MULTIRUN:
                 sys.exit(report if speak else 1)
             if speak:
                 print(report, file=sys.stderr)
             failed.append(f"#{job.job.num}")
+            return math.nan
+        finally:
+            if first and len(sweep.jobs) > begun:
+                sweep.link(job.job.num)
+        return sweep.last_score() if sweep.jobs else None
 
     command_line.with_hydra(main, name)
-    if failed:  # the other jobs of a sweep have still run
+    if first and (table := sweep.table()):
+        print(table)
+    if failed:  # the other jobs have still run
         sys.exit(f"Error: these jobs of the sweep failed: {', '.join(failed)}")
 
 
-def start(entry: Entry, ddp_setup: Setup, cfg: DictConfig) -> None:
+def start(entry: Entry, ddp_setup: Setup, cfg: DictConfig, sweep: Sweep) -> None:
     if dist.is_torchelastic_launched() or cluster.under_srun():
         with reporting_to(store := cluster.meet(), speak=True):
             cluster.survey_machines(store)
-            run_in_group(entry, ddp_setup, command_line.checked(cfg), store, speak=True)
+            run_in_group(entry, ddp_setup, command_line.checked(cfg, sweep), store, speak=True)
         return
-    cfg = command_line.checked(cfg)
+    cfg = command_line.checked(cfg, sweep)
     if (ranks := cfg.nproc or max(usable_gpus(cfg), 1)) > 1:
         check_gpus(cfg, ranks)
         spawn(partial(run_in_group, entry, ddp_setup, cfg, speak=False), ranks)

@@ -1,19 +1,21 @@
-"""mode=export: a torch.export program, which runs with PyTorch alone."""
+"""mode=export: the model in each of export.formats, for use without Feedline."""
 
-import io
 import json
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from torch import nn
+from torch import Tensor, nn
 
 from feedline import world
 from feedline.augment.frozen import Frozen
 from feedline.config.nodes import updated
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
-from feedline.errors import UserError, message_of
+from feedline.errors import UserError
+from feedline.exports import Export
 from feedline.files import write_atomically
 from feedline.logs import log
 from feedline.run import folder
@@ -30,16 +32,21 @@ def run(cfg: DictConfig, device: torch.device) -> None:
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
     dataset = make_dataset(cfg)
     learner = make_learner(cfg, dataset, make_plan(cfg, dataset, 0, 1), torch.device("cpu"))
-    module, shape = whole_network(learner).eval(), dataset.shapes["val"]
-    about = json.dumps(describe(dataset), indent=2)
-    with folder.claim_for_results(cfg, "model.pt2", "model.json") as run_dir:
-        if world.rank() == 0:
-            program = trace(module, shape, about)
-            difference = compare(program, module, shape)
-            write_atomically(run_dir / "model.pt2", program)
-            write_atomically(run_dir / "model.json", about.encode())
-            log.info(f"The program's outputs are within {difference:.0e} of the model's.")
-            log.info(f"Results are in {run_dir}")
+    export = Export(cfg, whole_network(learner).eval(), dataset.shapes["val"], describe(dataset))
+    files = world.from_rank_zero(lambda: converted(export))
+    with folder.claim_for_results(cfg, *files) as run_dir:
+        for name, content in files.items() if world.rank() == 0 else ():
+            write_atomically(run_dir / name, content)
+        log.info(f"Results are in {run_dir}")
+
+
+def converted(export: Export) -> dict[str, bytes]:
+    files = {"model.json": json.dumps(export.about, indent=2).encode()}
+    for name in export.cfg.export.formats:
+        own, loaded = import_module(f"feedline.exports.{name}").convert(export)
+        log.info(f"{name}: the outputs are within {compare(loaded, export):.0e} of the model's.")
+        files |= own
+    return files
 
 
 def whole_network(learner: Learner) -> nn.Module:
@@ -79,28 +86,16 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def trace(module: nn.Module, shape: tuple[int, ...], about: str) -> bytes:
-    """The file's content. It takes batches of any length."""
-    example, any_length = torch.randn(2, *shape), {0: torch.export.Dim.DYNAMIC}
-    try:
-        program = torch.export.export(module, (example,), dynamic_shapes=(any_length,))
-    except Exception as error:  # there are many kinds, and each means code that cannot be traced
-        reason = message_of(error).splitlines()[0]
-        raise UserError(f"torch.export cannot trace this model's forward(): {reason}") from error
-    torch.export.save(program, file := io.BytesIO(), extra_files={"model.json": about})
-    return file.getvalue()
-
-
 @torch.no_grad()
-def compare(program: bytes, module: nn.Module, shape: tuple[int, ...]) -> float:
-    """Load it as a user would, and try it at other lengths than the one that was traced."""
-    loaded, worst = torch.export.load(io.BytesIO(program)).module(), 0.0
+def compare(loaded: Callable[[Tensor], Tensor], export: Export) -> float:
+    """At other lengths of batch than the one that was traced."""
+    module, shape, worst = export.network, export.shape, 0.0
     for length in 1, 5:
         expected = module(images := torch.randn(length, *shape))
         difference = (loaded(images) - expected).abs().max().item()
         if not difference <= TOLERANCE * expected.abs().max():
             raise UserError(
-                f"The exported program differs from the model by {difference:.2g}, and was not "
+                f"The exported form differs from the model by {difference:.2g}, and was not "
                 "saved. Does forward() use random numbers, or keep state, in eval mode?"
             )
         worst = max(worst, difference)

@@ -1,54 +1,99 @@
-"""predictions.csv and per_class.csv."""
+"""predictions.csv and embeddings.npy, which are written as the rows come; and other CSV files."""
 
 import csv
 import io
+from collections.abc import Iterable
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from feedline.data.dataset import Dataset
-from feedline.files import write_atomically
+from feedline.files import atomic, write_atomically, writing
 
 Columns = dict[str, np.ndarray]  # [N] or [N, K] each
 
 
-def write_predictions(folder: Path, columns: Columns, dataset: Dataset, root: str) -> None:
-    root = str(Path(root).parent) if Path(root).is_file() else root
-    source, table = dataset.sources["val"], dict[str, Any]()
-    for name, values in columns.items():
-        if name == "index":
-            table["file"] = [source.name(i).removeprefix(f"{root}/") for i in values.tolist()]
-        elif values.ndim == 2:
-            # Labels have names, and amounts only places.
-            parts = dataset.classes if len(dataset.classes) == values.shape[1] else count()
-            table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}
-        elif dataset.classes and name in ("predicted", "target") and values.dtype.kind == "i":
-            table[name] = [dataset.classes[number] for number in values]
-        else:
-            table[name] = values
-    write(folder / "predictions.csv", table)
+class Tables(ExitStack):
+    """The files appear when the `with` block ends well."""
+
+    def __init__(self, folder: Path, dataset: Dataset, root: str) -> None:
+        super().__init__()
+        self.folder, self.dataset, self.rows = folder, dataset, 0
+        self.root = str(Path(root).parent) if Path(root).is_file() else root
+        self.files: dict[str, IO[Any]] = {}
+        self.counts = np.zeros((2, len(dataset.classes)), int)  # by class: samples, and hits
+        self.push(self.finish)
+
+    def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
+        if name not in self.files:
+            partial = self.enter_context(atomic(self.folder / name))
+            self.files[name] = self.enter_context(open(partial, mode, **options))  # noqa: SIM115
+        return self.files[name]
+
+    def add(self, columns: Columns) -> None:
+        table, first = self.spelt_out(columns), not self.files
+        with writing(self.folder):
+            file = self.file(
+                "predictions.csv", "w", encoding="utf-8", errors="backslashreplace", newline=""
+            )
+            write_rows(file, [table] * first + list(zip(*table.values())))
+            self.rows += len(columns["index"])
+            if (embeddings := columns.get("embedding")) is not None:
+                # NumPy pads its header, so that the number of rows can grow in place.
+                (file := self.file("embeddings.npy", "wb")).seek(0)
+                header = {
+                    "descr": "<f4",
+                    "fortran_order": False,
+                    "shape": (self.rows, embeddings.shape[1]),
+                }
+                np.lib.format.write_array_header_1_0(file, header)  # type: ignore[arg-type]
+                file.seek(0, io.SEEK_END)
+                file.write(embeddings.tobytes())
+            file.flush()
+        targets, predicted = columns.get("target", np.zeros(0)), columns["predicted"]
+        if targets.dtype.kind == "i" and predicted.ndim == 1:
+            np.add.at(self.counts[0], targets, 1)
+            np.add.at(self.counts[1], targets, targets == predicted)
+
+    def spelt_out(self, columns: Columns) -> dict[str, Any]:
+        """With names in place of numbers, and a column for each number of a row."""
+        source, classes, table = self.dataset.sources["val"], self.dataset.classes, dict[str, Any]()
+        for name, values in columns.items():
+            if name == "index":
+                table["file"] = [
+                    source.name(i).removeprefix(f"{self.root}/") for i in values.tolist()
+                ]
+            elif values.ndim == 2 and name != "embedding":
+                parts = classes if len(set(classes)) == values.shape[1] else count()
+                table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}
+            elif classes and name.startswith(("predicted", "target")) and values.dtype.kind == "i":
+                table[name] = [classes[number] for number in values]
+            elif name != "embedding":
+                table[name] = values
+        return table
+
+    def finish(self, failure: object, *_: object) -> None:
+        if failure:
+            return
+        if "embeddings.npy" not in self.files:  # an earlier one would not match these rows
+            (self.folder / "embeddings.npy").unlink(missing_ok=True)
+        named = zip(self.dataset.classes, *self.counts.tolist())
+        if rows := [
+            (name, seen, round(100 * hits / seen, 2)) for name, seen, hits in named if seen
+        ]:
+            write_csv(self.folder / "per_class.csv", [("class", "count", "top1"), *rows])
 
 
-def write_per_class(folder: Path, columns: Columns, classes: list[str]) -> None:
-    """For the classes that have samples."""
-    if classes and columns["target"].dtype.kind == "i" and columns["predicted"].ndim == 1:
-        targets = columns["target"]
-        counts, hits = np.bincount(targets), np.bincount(targets, targets == columns["predicted"])
-        seen = counts.nonzero()[0]
-        table = {
-            "class": [classes[number] for number in seen],
-            "count": counts[seen],
-            "top1": (100 * hits[seen] / counts[seen]).round(2),
-        }
-        write(folder / "per_class.csv", table)
-
-
-def write(path: Path, table: dict[str, Any]) -> None:
-    text = io.StringIO()
-    csv.writer(text).writerows([table, *(map(as_text, row) for row in zip(*table.values()))])
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    write_rows(text := io.StringIO(), rows)
     write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def write_rows(file: IO[str], rows: Iterable[Iterable[Any]]) -> None:
+    csv.writer(file).writerows(map(as_text, row) for row in rows)
 
 
 def as_text(cell: Any) -> Any:

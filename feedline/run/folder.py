@@ -1,6 +1,7 @@
 """Holding the run folder, so that no job writes over the results of another."""
 
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from feedline import checkpoint, world
+from feedline.config.command_line import COMMAND
 from feedline.config.nodes import plain, updated
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
@@ -45,6 +47,12 @@ def as_used(cfg: DictConfig, dataset: Dataset, loader: DictConfig) -> DictConfig
 
 def write_config(cfg: DictConfig, name: str = "config.yaml") -> None:
     write_atomically(Path(cfg.run_dir, name), OmegaConf.to_yaml(cfg).encode())
+
+
+def write_command(folder: Path, keep: bool) -> None:
+    """`keep` is for a run that continues, whose first command says more than this one."""
+    if (command := os.environ.get(COMMAND)) and not (keep and (folder / "command.txt").exists()):
+        write_atomically(folder / "command.txt", os.fsencode(f"{command}\n"))
 
 
 def job_of(cfg: Any) -> tuple[Any, ...]:

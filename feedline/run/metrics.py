@@ -3,11 +3,15 @@
 import json
 from pathlib import Path
 
+from omegaconf import DictConfig
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
 from torchvision.utils import make_grid
 
+from feedline.config.nodes import plain
 from feedline.files import write_atomically, writing
+from feedline.run.resume import flatten
 
 
 class MetricsWriter:
@@ -36,6 +40,19 @@ class MetricsWriter:
         """A grid of samples as the model sees them."""
         images = images[:32, : 3 if images.shape[1] == 3 else 1].cpu()
         self.board.add_image("train/samples", make_grid(images, normalize=True), step)
+
+    def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
+        """For TensorBoard's HParams tab."""
+        settings = {key: value for key, value in flatten(plain(cfg)).items() if value != "set"}
+        shown = {
+            k: v if isinstance(v, int | float) and abs(v) < 2**53 else str(v)
+            for k, v in settings.items()
+        }
+        final = {f"final/{name}": value for name, value in scores.items()}
+        for part in hparams(shown, final):
+            self.board._get_file_writer().add_summary(part)  # add_hparams would begin another run
+        for tag, value in final.items():
+            self.board.add_scalar(tag, value, step)
 
     def close(self) -> None:
         self.board.close()

@@ -17,7 +17,15 @@ from feedline.run.folder import check_unused
 FIXED = (
     *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
     *("augment", "optim._target_", "decay_norms_and_biases", "freeze_backbone"),
-    *("data.max_side", "data.background", "data.max_value", "balance", "monitor"),
+    *(
+        "data.max_side",
+        "data.background",
+        "data.max_value",
+        "balance",
+        "monitor",
+        "head_lr_scale",
+        "layer_decay",
+    ),
 )
 # These may change, but the result is no longer that of an unbroken run.
 NOTED = (

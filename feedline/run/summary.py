@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -18,7 +19,10 @@ class Totals:
 
     val: dict[str, float] = field(default_factory=dict)  # the latest validation,
     val_step: int | None = None  # and the step that it followed
-    best: float | None = None
+    best: float | None = None  # the highest merit,
+    best_val: dict[str, float] = field(default_factory=dict)  # the scores that had it,
+    best_step: int = 0  # and their step
+    improved_step: int | None = None  # when the merit last rose; best.pt also follows a tie
     skipped: list[str] = field(default_factory=list)
     images: int = 0  # trained on in
     seconds: float = 0.0  # this much time, of which the worst rank
@@ -30,6 +34,22 @@ class Totals:
         self.seconds += seconds
         self.waited += wait * seconds
         self.spent = shortfall.total([self.spent, spent])
+
+    def note_validation(self, val: dict[str, float], step: int, merit: float) -> bool:
+        """Whether it is the best so far."""
+        self.val, self.val_step = val, step
+        if self.best is None or merit > self.best or self.improved_step is None:
+            self.improved_step = step
+        if is_best := self.best is None or merit >= self.best:
+            self.best, self.best_val, self.best_step = merit, val, step
+        return is_best
+
+    def about_best(self, monitor: str | None) -> dict[str, Any]:
+        """The monitored score and its name. A task's merit is usually a score, or its negative."""
+        same = (name for name, value in self.best_val.items() if self.best in (value, -value))
+        name = monitor or next(same, "merit")
+        score = self.best_val.get(name, self.best)
+        return {"monitor": name, "score": score, "merit": self.best, "step": self.best_step}
 
 
 def write_summary(cfg: DictConfig, classes: list[str], step: int, totals: Totals) -> None:
@@ -43,6 +63,7 @@ def write_summary(cfg: DictConfig, classes: list[str], step: int, totals: Totals
         **(shortfall.shares(totals.spent) if totals.spent else {}),
         "skipped": totals.skipped,
         "val": totals.val,
+        **({"best": totals.about_best(cfg.monitor)} if totals.best_val else {}),
     }
     if world.rank() == 0:
         write_atomically(Path(cfg.run_dir, "summary.json"), json.dumps(summary, indent=2).encode())

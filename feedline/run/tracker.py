@@ -22,6 +22,7 @@ from feedline.launch import signals
 from feedline.logs import log
 from feedline.run import folder, resume
 from feedline.run.metrics import MetricsWriter
+from feedline.run.outcome import SHOWN, Outcome, write_report
 from feedline.run.progress import Progress
 from feedline.run.saving import describe_data, describe_run
 from feedline.run.summary import Totals, write_summary
@@ -64,10 +65,19 @@ class Run:
         self.waited = np.zeros(world.size())  # for data, by rank
         self.metrics: MetricsWriter | None = None
         self.trace: Trace | None = None
+        self.rows: dict[str, np.ndarray] = {}  # these two are for the report
+        self.images: Tensor | None = None
 
     @property
     def finished(self) -> bool:
-        return self.totals.val_step == self.stop
+        return self.totals.val_step == self.stop or self.out_of_patience
+
+    @property
+    def out_of_patience(self) -> bool:
+        improved, patience = self.totals.improved_step, self.cfg.patience
+        if not patience or improved is None or self.totals.val_step != self.step:
+            return False
+        return self.step - improved >= patience * self.plan.steps_per_epoch
 
     @property
     def owes_validation(self) -> bool:
@@ -91,8 +101,8 @@ class Run:
         rest = self.start, self.stop, self.owes_validation
         jobs, ahead = tee(self.plan.jobs(*rest))
         with (
-            start_loader(loader, self.dataset, ahead, self.learner) as batches,
             self.recording(loader),
+            start_loader(loader, self.dataset, ahead, self.learner) as batches,
         ):
             stream = zip(jobs, batches)
             yield (
@@ -108,6 +118,7 @@ class Run:
             stack.enter_context(signals.deferred())
             if world.rank() == 0:
                 folder.write_config(self.cfg)
+                folder.write_command(self.folder, keep=self.start > 0)
                 (self.folder / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
                 self.metrics = MetricsWriter(
                     self.folder, self.start, self.totals.val_step == self.start
@@ -126,6 +137,8 @@ class Run:
                 self.save()
                 log.info(f"Stopped at step {self.step}. To continue, add run_dir={self.folder}")
                 raise
+            if self.metrics:
+                self.metrics.write_hparams(self.cfg, self.totals.val, self.step)
         self.summarise()
 
     def count(self, batch: Batch, loss: Tensor) -> None:
@@ -138,6 +151,7 @@ class Run:
         if self.trace:
             self.trace.after_step(self.step)
         if self.metrics and self.step == self.start + 1:
+            self.images = batch.images[:SHOWN].cpu()
             self.metrics.show(self.step, batch.images)
 
     def log_training(self) -> None:
@@ -171,11 +185,8 @@ class Run:
         if not self.saved:  # so that a kill never leaves best.pt without last.pt
             self.save()
         self.skipped |= scores.skipped
-        self.totals.val, self.totals.val_step = val, self.step
         merit = merit_of(val, self.cfg.monitor, self.learner.task)
-        self.is_best = self.totals.best is None or merit >= self.totals.best
-        if self.is_best:
-            self.totals.best = merit
+        self.is_best, self.rows = self.totals.note_validation(val, self.step, merit), scores.rows
         self.write("val", val)
         log.info(f"Validation after step {self.step} (epoch {self.epoch + 1}): {in_words(val)}")
 
@@ -211,17 +222,28 @@ class Run:
         return True
 
     def report_finished(self) -> None:
-        log.info(f"This run is finished, at step {self.step}. Raise epochs or max_steps to go on.")
+        limit = "patience" if self.out_of_patience else "epochs or max_steps"
+        log.info(f"This run is finished, at step {self.step}. Raise {limit} to go on.")
         if not (self.folder / "summary.json").exists():  # killed just after its last checkpoint
             self.summarise()
 
     def summarise(self) -> None:
+        if self.out_of_patience:
+            log.info(
+                f"Stopped early: patience={self.cfg.patience} epoch(s) brought no improvement."
+            )
         write_summary(self.cfg, self.dataset.classes, self.step, self.totals)
-        if self.spent:
-            # Warming up and filling a cache are slow, and no advice changes that.
-            later = shortfall.total(self.spent[len(self.spent) // 2 :])
-            log.info(shortfall.in_words(self.totals.spent, later))
-            on_gpu, graphed = self.learner.device.type == "cuda", self.learner.graphed
-            late_rank = int(self.waited.argmax())
-            for line in shortfall.advice(later, self.cfg.loader.name, on_gpu, graphed, late_rank):
+        if self.spent or self.rows:
+            advice = self.speed_in_words() if self.spent else []
+            write_report(Outcome(self.cfg, self.dataset, self.rows, self.images, advice))
+            for line in advice:
                 log.info(line)
+
+    def speed_in_words(self) -> list[str]:
+        # Warming up and filling a cache are slow, and no advice changes that.
+        later = shortfall.total(self.spent[len(self.spent) // 2 :])
+        on_gpu, graphed = self.learner.device.type == "cuda", self.learner.graphed
+        advice = shortfall.advice(
+            later, self.cfg.loader.name, on_gpu, graphed, int(self.waited.argmax())
+        )
+        return [shortfall.in_words(self.totals.spent, later), *advice]

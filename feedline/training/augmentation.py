@@ -1,19 +1,22 @@
 """From the `augment` keys to the stages that follow the loader."""
 
 import inspect
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 from omegaconf import DictConfig
 
 from feedline import checkpoint
 from feedline.augment.frozen import Frozen
 from feedline.augment.options import AugmentOptions
-from feedline.augment.stages import Augment
+from feedline.augment.stages import Augment, Stage
 from feedline.config.nodes import instantiate, plain
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.errors import UserError
+from feedline.errors import UserError, message_of
 
 Autocast = Callable[[], torch.autocast]
 
@@ -26,12 +29,25 @@ def make_augment(
     stages = options.stages(dataset, device)
     if keys.model:
         stages["model"] = frozen(keys.model, dataset.shape[0], device, autocast)
+        try_out(stages["model"], dataset.shape, device)
     return Augment(stages, cfg.seed)
+
+
+def try_out(stage: Stage, shape: tuple[int, ...], device: torch.device) -> None:
+    images = torch.zeros(2, *shape, device=device)
+    try:
+        stage(Batch(images, images.new_zeros(2), {}), np.zeros((2, stage.draws)))
+    except RuntimeError as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"augment.model fails on images of {list(shape)} with draws={stage.draws}. Check its "
+            f"keys, and image_size.\n{message_of(error)} ({place.filename}:{place.lineno})"
+        ) from error
 
 
 def frozen(node: DictConfig, channels: int, device: torch.device, autocast: Autocast) -> Frozen:
     draws = node.get("draws", 0)
-    torch.manual_seed(0)  # without weights, it is then the same network on every rank and run
+    torch.default_generator.manual_seed(0)  # so that, without weights, it is the same in every run
     network = instantiate(node, channels=channels, without=("weights", "draws", "validate"))
     try:
         inspect.signature(network.forward).bind("images", *["draws"] * bool(draws))

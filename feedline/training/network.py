@@ -19,7 +19,7 @@ def make_network(cfg: DictConfig, inputs: Tensor, outputs: int) -> nn.Module:
     resuming = run_in_progress(cfg)  # then the first weights are not needed, and may be gone
     from_file = cfg.weights and not resuming
     saved = from_file and world.from_rank_zero(lambda: checkpoint.load(Path(cfg.weights)))
-    torch.manual_seed(cfg.seed)
+    torch.default_generator.manual_seed(cfg.seed)
     options = {"channels": inputs.shape[1], "outputs": outputs}
     if (saved or resuming) and cfg.model.get("pretrained"):
         options["pretrained"] = False  # the download would only be overwritten

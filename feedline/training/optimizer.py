@@ -1,6 +1,7 @@
 """The optimiser: building it, setting its rates, and putting its state back."""
 
 import copy
+from collections import defaultdict
 from itertools import chain, repeat
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from feedline.config.nodes import instantiate
 from feedline.errors import UserError
+from feedline.training.network import head_of
 
 Settings = list[dict[str, Any]]  # for each group of parameters
 CONFIGURED: WeakKeyDictionary[Optimizer, Settings] = WeakKeyDictionary()
@@ -21,12 +23,13 @@ def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
     weights = [weight for weight in module.parameters() if weight.requires_grad]
     if not weights:
         raise UserError(f"{cfg.model._target_} has no weights to train. Check the keys of model.")
-    groups: list[dict[str, Any]] = [{"params": weights}]
-    if not cfg.decay_norms_and_biases:  # they are the parameters that have one dimension
-        groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1]},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
+    scales, members = rate_scales(cfg, module), defaultdict(list)
+    for weight in weights:  # norms and biases are the parameters that have one dimension
+        members[weight.ndim <= 1 and not cfg.decay_norms_and_biases, scales[weight]].append(weight)
+    groups = [
+        {"params": params, "lr_scale": scale} | ({"weight_decay": 0.0} if spared else {})
+        for (spared, scale), params in sorted(members.items())
+    ]
     try:
         optimizer: Optimizer = instantiate(cfg.optim, groups)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -43,6 +46,25 @@ def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
         create_state(optimizer, weights)
     CONFIGURED[optimizer] = copy.deepcopy(settings_of(optimizer))
     return optimizer
+
+
+def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]:
+    """Each parameter's learning rate, as a multiple of optim.lr."""
+    depths = dict.fromkeys(module.parameters(), 0)
+    if cfg.layer_decay != 1:
+        from timm.models import group_parameters  # here: timm is slow to import
+
+        if callable(matcher := getattr(module, "group_matcher", None)):  # timm's models name blocks
+            layers = list(
+                group_parameters(module, matcher(coarse=False), return_values=True).values()
+            )
+        else:
+            layers = [own for part in module.modules() if (own := list(part.parameters(False)))]
+        depths |= {weight: depth for depth, layer in enumerate(layers[::-1]) for weight in layer}
+    scales = {weight: cfg.layer_decay**depth for weight, depth in depths.items()}
+    if cfg.head_lr_scale != 1:
+        scales |= dict.fromkeys(head_of(module).parameters(), cfg.head_lr_scale)
+    return scales
 
 
 def create_state(optimizer: Optimizer, weights: list[nn.Parameter]) -> None:

@@ -22,8 +22,9 @@ class Scores:
     sums: dict[str, Tensor] = field(default_factory=dict)
     count: int = 0
     skipped: set[str] = field(default_factory=set)
-    kept: dict[str, list[Tensor]] = field(default_factory=dict)  # for the task's `totals`
+    kept: dict[str, list[Tensor]] = field(default_factory=dict)  # for `totals`, and the report
     counted: list[bool] = field(default_factory=list)  # for each row of those
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # all ranks' `kept`, after `means`
 
     def add(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
         for name, values in per_sample.items():
@@ -34,7 +35,8 @@ class Scores:
             for row in batch.skipped:  # a stand-in is some other sample, and must not count twice
                 values[row].zero_()
             self.sums[name] = values.sum() + self.sums.get(name, 0)
-        self.counted += [row not in batch.skipped for row in range(len(batch.targets))]
+        if self.kept:
+            self.counted += [row not in batch.skipped for row in range(len(batch.targets))]
         self.count += len(batch.targets) - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
@@ -49,11 +51,19 @@ class Scores:
             raise UserError("No file could be read. Try data.on_error=raise to see why.")
         check_skipped(skipped, count + skipped, "val", max_skipped)
         means = {name: total / count for name, total in totals.items()}
-        if hasattr(task, "totals"):
-            own = {n: torch.cat(each).cpu().numpy()[self.counted] for n, each in self.kept.items()}
-            if shares := [share for share in world.gather(own) if share]:
-                means |= task.totals({n: np.concatenate([s[n] for s in shares]) for n in shares[0]})
+        self.rows = self.joined()
+        if self.rows and hasattr(task, "totals"):
+            means |= task.totals(self.rows)
         return means | {"count": count}
+
+    def joined(self) -> dict[str, np.ndarray]:
+        """What all ranks have kept, with each row's "_index" in the validation set."""
+        own = {name: torch.cat(each).cpu().numpy() for name, each in self.kept.items()}
+        if own:
+            own["_index"] = world.rank() + world.size() * np.arange(len(self.counted))
+        shares = world.gather({name: values[self.counted] for name, values in own.items()})
+        shares = [share for share in shares if share] or [{}]  # a rank may have had no samples
+        return {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
 
 
 def merit_of(scores: dict[str, float], monitor: str | None, task: Task) -> float:

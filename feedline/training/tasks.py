@@ -23,7 +23,7 @@ class Task(Protocol):
         """Figures per sample, [N] each, whose means validation reports. One must be "loss".
 
         A name that begins with _ is not averaged. Its values, for the whole validation set, go to
-        the task's `totals` method, which then has to exist.
+        the task's `totals` method, if it has one.
         """
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
@@ -69,6 +69,7 @@ class Classification:
             "loss": F.cross_entropy(outputs, targets, reduction="none"),
             "_predicted": likeliest[:, 0],
             "_target": targets,
+            "_confidence": outputs.softmax(dim=1).amax(dim=1),
             "_margin": outputs[:, -1] - outputs[:, 0],
         }
 
@@ -158,7 +159,8 @@ class Regression:
         errors = self.in_own_units(outputs) - targets
         loss = (outputs - self.standardised(targets)).square().mean(dim=1)
         own = {} if self.scale is None else {"mse": errors.square().mean(dim=1)}
-        return {"mae": errors.abs().mean(dim=1), "loss": loss} | own
+        kept = {"_estimate": self.in_own_units(outputs), "_amount": targets}
+        return {"mae": errors.abs().mean(dim=1), "loss": loss} | own | kept
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         return {"predicted": self.in_own_units(outputs)}

@@ -1,0 +1,116 @@
+"""feedline.load: a trained model as a Python function of image files or Pillow images."""
+
+import copy
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from PIL import Image
+from torch import Tensor
+
+from feedline import checkpoint, world
+from feedline.config.nodes import updated
+from feedline.config.resolve import KEPT_BY_WEIGHTS
+from feedline.config.saved import trusted
+from feedline.data.batch import Target
+from feedline.data.plan import Job
+from feedline.data.sources import Content
+from feedline.data.sources.index import read_file
+from feedline.training.augmentation import make_augment
+from feedline.training.inputs import make_dataset
+from feedline.training.network import make_network
+from feedline.training.rehearsal import random_batch
+from feedline.training.setup import DTYPES, default_precision, make_task
+from feedline.training.tasks import Classification, MultiLabel
+
+Input = str | os.PathLike[str] | Image.Image | Tensor
+
+
+class Predictions(NamedTuple):
+    labels: list[Any]  # for each image: its class, its list of labels, or its numbers
+    probabilities: Tensor | None  # [N, classes], on the CPU. Regression has none
+
+
+@dataclass
+class Given:
+    """The caller's images, as a source."""
+
+    images: Sequence[Input]
+    placeholder: Target
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def name(self, index: int) -> str:
+        image = self.images[index]
+        return f"image {index}" if isinstance(image, Image.Image | Tensor) else os.fspath(image)
+
+    def read(self, index: int) -> tuple[Content, Target]:
+        if isinstance(image := self.images[index], Tensor):
+            return image.cpu().contiguous(), self.placeholder
+        if isinstance(image, Image.Image):
+            return image.copy(), self.placeholder
+        return read_file(os.fspath(image)), self.placeholder
+
+
+class Predictor:
+    def __init__(self, cfg: DictConfig, device: torch.device) -> None:
+        self.dataset, self.device = make_dataset(cfg), device
+        self.classes, precision = self.dataset.classes, default_precision(device)
+        self.autocast = partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
+        self.task = make_task(cfg, self.dataset, device)
+        self.augment = make_augment(cfg, self.dataset, device, self.autocast)
+        inputs = random_batch((2, *self.dataset.shape), self.task, self.augment, device).images
+        self.module = make_network(cfg, inputs, self.task.outputs).to(device).eval()
+
+    @torch.no_grad()
+    def __call__(self, images: Input | Iterable[Input], batch_size: int = 64) -> Predictions:
+        """One image, or many. Either way there is an entry for each."""
+        one = isinstance(images, str | os.PathLike | Image.Image | Tensor)
+        given: Any = [images] if one else list(images)  # type: ignore[arg-type]
+        dataset = copy.copy(self.dataset)
+        dataset.sources = {"val": Given(given, dataset.example_target, self.classes)}
+        parts = [torch.zeros(0, self.task.outputs, device=self.device)]
+        for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
+            batch = dataset.make_on_cpu(job)
+            inputs = self.augment(batch._replace(images=batch.images.to(self.device)), job).images
+            with self.autocast():
+                parts.append(self.module(inputs).float())
+        outputs = torch.cat(parts)
+        predicted = self.task.predictions(outputs)["predicted"].cpu()
+        if isinstance(self.task, Classification):
+            return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())
+        if isinstance(self.task, MultiLabel):
+            names = self.classes or range(self.task.outputs)
+            return Predictions(
+                [[n for n, p in zip(names, row) if p > 0.5] for row in predicted], predicted
+            )
+        return Predictions(predicted.tolist(), None)
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    trust: Iterable[str] = (),
+) -> Predictor:
+    """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
+    path = Path(path).expanduser().absolute()
+    saved = checkpoint.describe(path)["config"]
+    kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
+    kept["data"] = {key: saved["data"][key] for key in ("max_side", "background", "max_value")}
+    trusted(kept, DictConfig({}), path, also=set(trust))
+    rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
+    rest |= {"freeze_backbone": False, "sync_batchnorm": False}
+    cfg = updated(
+        DictConfig(kept), rest | {"data.root": ".", "data.classes": None, "data.on_error": "raise"}
+    )
+    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    with world.alone(), torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
+        return Predictor(cfg, chosen)

@@ -1,0 +1,134 @@
+"""What the validation samples show: which classes the model confuses, and its worst mistakes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.report import pictures
+from feedline.report.tables import write_csv
+from feedline.run.outcome import Outcome
+from feedline.training.metrics import average_precision
+
+MATRIX_CLASSES, CSV_CLASSES, LISTED_CLASSES = 20, 2000, 2000  # at most
+PAIRS, MISTAKES = 20, 24
+
+
+@dataclass
+class Findings:
+    matrix: list[tuple[str, list[int]]] = field(default_factory=list)  # a row for each true class
+    pairs: list[tuple[str, str, int]] = field(default_factory=list)  # true, predicted, how often
+    classes: list[dict[str, Any]] = field(default_factory=list)
+    charts: list[str] = field(default_factory=list)
+    mistakes: list[dict[str, str]] = field(default_factory=list)
+
+
+def of(outcome: Outcome) -> Findings:
+    """A task of the user's own has none, unless it keeps the rows that a built-in one does."""
+    for key, find in {"_confidence": classes, "_present": labels, "_amount": amounts}.items():
+        if key in outcome.rows:
+            return find(outcome)
+    return Findings()
+
+
+def classes(outcome: Outcome) -> Findings:
+    names, rows, found = outcome.dataset.classes, outcome.rows, Findings()
+    target, predicted, size = rows["_target"], rows["_predicted"], len(names)
+    pairs, counts = np.unique(np.column_stack([target, predicted]), axis=0, return_counts=True)
+    path = Path(outcome.cfg.run_dir, "confusion.csv")
+    if size <= CSV_CLASSES:
+        matrix = np.zeros((size, size), int)
+        matrix[tuple(pairs.T)] = counts
+        lines = ([name, *row] for name, row in zip(names, matrix.tolist()))
+        write_csv(path, [["true \\ predicted", *names], *lines])
+    else:
+        lines = ([names[a], names[b], n] for (a, b), n in zip(pairs.tolist(), counts.tolist()))
+        write_csv(path, [["true", "predicted", "count"], *lines])
+    if size <= MATRIX_CLASSES:
+        found.matrix = list(zip(names, matrix.tolist()))
+    else:
+        worst = highest(counts * (pairs[:, 0] != pairs[:, 1]), PAIRS)
+        found.pairs = [(names[pairs[k, 0]], names[pairs[k, 1]], counts[k]) for k in worst]
+    tallies = (
+        np.bincount(each, minlength=size)
+        for each in (target[target == predicted], target, predicted)
+    )
+    found.classes = by_class(names, *tallies)
+
+    def caption(row: int) -> str:
+        said = f"{names[predicted[row]]} ({rows['_confidence'][row]:.0%})"
+        return f"Labelled {names[target[row]]}, predicted {said}"
+
+    found.mistakes = mistakes(outcome, rows["_confidence"] * (target != predicted), caption)
+    return found
+
+
+def labels(outcome: Outcome) -> Findings:
+    outputs, present = outcome.rows["_outputs"], outcome.rows["_present"]
+    names = outcome.dataset.classes or list(map(str, range(present.shape[1])))
+    precisions = [average_precision(*p) if p[1].any() else None for p in zip(outputs.T, present.T)]
+    tallies = (flags.sum(axis=0) for flags in (present & (outputs > 0), present, outputs > 0))
+    wrongness = np.where(present, -outputs, outputs)
+
+    def caption(row: int) -> str:
+        label = wrongness[row].argmax()
+        chance = (1 + np.tanh(outputs[row, label] / 2)) / 2
+        said = "Labelled" if present[row, label] else "Not labelled"
+        return f"{said} {names[label]}, predicted {chance:.0%}"
+
+    return Findings(
+        classes=by_class(names, *tallies, precisions=precisions),
+        mistakes=mistakes(outcome, wrongness.max(axis=1), caption),
+    )
+
+
+def amounts(outcome: Outcome) -> Findings:
+    actual, estimate = outcome.rows["_amount"], outcome.rows["_estimate"]
+    errors = np.abs(estimate - actual) / actual.std(axis=0).clip(1e-12)
+
+    def caption(row: int) -> str:
+        column = errors[row].argmax()
+        which = f"Target {column} is" if actual.shape[1] > 1 else "Labelled"
+        return f"{which} {actual[row, column]:.5g}, predicted {estimate[row, column]:.5g}"
+
+    charts = [pictures.scatter(*pair, k) for k, pair in enumerate(zip(actual.T[:6], estimate.T))]
+    return Findings(charts=charts, mistakes=mistakes(outcome, errors.max(axis=1), caption))
+
+
+def by_class(
+    names: list[str], *tallies: np.ndarray, precisions: list[Any] | None = None
+) -> list[dict[str, Any]]:
+    """From the hits, the samples and the predictions of each. The lowest recall comes first."""
+    table = [
+        {
+            "name": name,
+            "count": actual,
+            "precision": 100 * hits / said if said else None,
+            "recall": 100 * hits / actual if actual else None,
+            **({"average": precisions[number]} if precisions else {}),
+        }
+        for number, (name, hits, actual, said) in enumerate(zip(names, *tallies))
+        if actual or said
+    ]
+    return sorted(table, key=lambda row: 101 if row["recall"] is None else row["recall"])[
+        :LISTED_CLASSES
+    ]
+
+
+def highest(values: np.ndarray, count: int) -> list[int]:
+    """Where the largest values above 0 are."""
+    return [k for k in np.argsort(-values, kind="stable")[:count].tolist() if values[k] > 0]
+
+
+def mistakes(
+    outcome: Outcome, wrongness: np.ndarray, caption: Callable[[int], str]
+) -> list[dict[str, str]]:
+    dataset, found = outcome.dataset, []
+    for row in highest(wrongness, MISTAKES):
+        index = int(outcome.rows["_index"][row])
+        path = dataset.sources["val"].name(index).removeprefix(f"{outcome.cfg.data.root}/")
+        picture = pictures.thumbnail(dataset.read("val", index).image)
+        found.append({"picture": picture, "caption": caption(row), "path": path})
+    return found

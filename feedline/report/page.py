@@ -1,0 +1,52 @@
+"""report.html: one file that opens offline. template.html has its layout."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from feedline.files import write_atomically
+from feedline.report import findings, pictures
+from feedline.run.outcome import Outcome
+
+PERCENT = {"top1", "top5", "f1", "balanced_accuracy", "auroc", "map"}
+SHARES = {
+    "of_ceiling": "Training",
+    "lost_to_data": "Waiting for data",
+    "lost_to_host": "Slower steps",
+    "lost_to_ranks": "Other ranks",
+}
+
+
+def write(outcome: Outcome) -> Path:
+    folder, cfg = Path(outcome.cfg.run_dir), outcome.cfg
+    summary = json.loads((folder / "summary.json").read_text())
+    history = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    command = folder / "command.txt"
+    scores = {name: value for name, value in summary["val"].items() if name != "count"}
+    if len(outcome.dataset.classes) <= 5:
+        scores.pop("top5", None)  # it cannot be less than 100
+    content: dict[str, Any] = {
+        "cfg": cfg,
+        "name": folder.name,
+        "root": cfg.data.root.removeprefix(f"{Path.cwd()}/"),
+        "summary": summary,
+        "scores": {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in scores.items()},
+        "curves": pictures.curves(
+            history, [name for name in scores if name not in ("loss", "mse")][:3]
+        )
+        if cfg.mode == "train"
+        else [],
+        "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
+        "advice": outcome.advice,
+        "batch": pictures.of_batch(outcome.images) if outcome.images is not None else [],
+        "command": command.read_text(errors="replace").strip() if command.exists() else "",
+        "found": findings.of(outcome),
+    }
+    text = Path(__file__).with_name("template.html").read_text(encoding="utf-8")
+    page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(
+        text
+    )
+    write_atomically(folder / "report.html", page.render(content).encode(errors="backslashreplace"))
+    return folder / "report.html"

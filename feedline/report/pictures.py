@@ -1,0 +1,76 @@
+"""The report's charts and thumbnails, each as a data URL."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from feedline.data.images.resize import shrink
+
+SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
+BLUE, ORANGE = "#1f6fb2", "#d9730d"
+
+
+def as_url(content: io.BytesIO, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def thumbnail(image: Tensor) -> str:
+    """From [C, H, W]. A float image is stretched to the whole range."""
+    image = shrink(image[: 3 if len(image) == 3 else 1].contiguous(), SIDE)
+    if image.is_floating_point():
+        image = (255 * (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)).byte()
+    Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).numpy()).save(
+        file := io.BytesIO(), "JPEG", quality=88
+    )
+    return as_url(file, "jpeg")
+
+
+def of_batch(images: Tensor) -> list[str]:
+    """All on one scale, so that a change of brightness shows."""
+    levels = 255 * (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
+    return list(map(thumbnail, levels.to(torch.uint8)))
+
+
+def chart(x_label: str, y_label: str) -> Any:
+    axes = Figure(figsize=(4.4, 2.9), dpi=150, layout="constrained").subplots()
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    return axes
+
+
+def drawn(axes: Any) -> str:
+    axes.figure.savefig(file := io.BytesIO(), format="png")
+    return as_url(file, "png")
+
+
+def curves(history: list[dict[str, float]], scores: list[str]) -> list[str]:
+    """The loss, and these validation scores."""
+    charts = []
+    for title, tags in (
+        ("loss", ["train/loss", "val/loss"]),
+        ("validation", [f"val/{s}" for s in scores]),
+    ):
+        axes = chart("step", title)
+        for tag in tags:
+            points = [(line["step"], line[tag]) for line in history if tag in line]
+            points = points[::-1][:: len(points) // POINTS + 1]
+            axes.plot(*zip(*points), marker="." if len(points) < 40 else "", label=tag)
+        if tags:
+            axes.legend(frameon=False)
+            charts.append(drawn(axes))
+    return charts
+
+
+def scatter(actual: np.ndarray, estimate: np.ndarray, number: int) -> str:
+    axes, every = chart(f"target {number}", "predicted"), len(actual) // POINTS + 1
+    axes.scatter(actual[::every], estimate[::every], s=9, alpha=0.5, color=BLUE)
+    axes.axline((actual[0], actual[0]), slope=1, color=ORANGE, linewidth=1)
+    return drawn(axes)
