@@ -26,7 +26,7 @@ def digest_of_names(source: Source, root: str) -> str:
     else:
         text = "".join(relative_name(source, index, root) for index in range(len(source)))
     labels = getattr(source, "labels", None)
-    numbers = labels.astype(np.int64).tobytes() if isinstance(labels, np.ndarray) else b""
+    numbers = labels.astype(np.float64).tobytes() if isinstance(labels, np.ndarray) else b""
     return hashlib.sha256(os.fsencode(text) + numbers).hexdigest()[:32]
 
 

@@ -115,6 +115,8 @@ def test_a_run_dir_alone_continues_as_configured(tiny):
     assert summary(run("max_steps=5", "loader=naive"))["steps"] == 5
     assert_same_weights(run(), unbroken)
     assert "seed was 3" in refusal("seed=4")
+    smoothed = weights(run("epochs=4", "label_smoothing=0.3"), key="config")
+    assert smoothed["task"]["label_smoothing"] == 0.3
 
 
 def repaint(root, pattern):

@@ -32,11 +32,13 @@ LAYERS = [
     "predictor",
     "modes",
     "benchmark",
+    "doctor",
 ]
 ROOMS = (
     "modes",
     "report",
     "benchmark",
+    "doctor",
     "exports",
     "predictor",
     "data.sources.shards",

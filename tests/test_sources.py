@@ -113,3 +113,33 @@ def test_a_hugging_face_dataset_is_held_out_resumed_and_scored(photos, tiny):
     scored = summary(run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored"))
     assert scored["classes"] == CLASSES and scored["val"] == pytest.approx(summary("run")["val"])
     assert "missing a required argument: 'folder'" in refusal(*arguments[:-1], run_dir="other")
+
+
+class Homemade:
+    """Its attributes have the usual names, and other meanings."""
+
+    def __init__(self):
+        self.features, self.classes, self.targets = torch.zeros(40, 2), 2, [1, 2] * 20
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.rand(1, 16, 16), index % 2
+
+
+def test_a_homemade_random_dataset_has_its_own_classes_and_holdout(tiny):
+    arguments = *tiny, "data=torch", "data.train._target_=test_sources.Homemade"
+    assert summary(run(*arguments, "max_steps=1"))["classes"] == ["0", "1"]
+    scored = run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored")
+    assert summary(scored)["val"]["count"] == 4
+
+
+def test_lists_of_flags_and_bare_numbers(photos, tiny):
+    more = {"flags": [[k % 2, 0, 1] for k in range(48)], "number": [k % 3 for k in range(48)]}
+    hub_rows(photos / "train", **more).to_parquet("hub/train.parquet")
+    source = make_sources(configure(*PARQUET, "data.label_column=flags"))["train"]
+    assert {tuple(row) for row in source.labels} == {(0, 0, 1), (1, 0, 1)}
+    Path("classes.txt").write_text("1\n2\n3")
+    keys = "data.label_column=number", "data.classes=classes.txt"
+    assert "could be a name" in refusal(*tiny, *PARQUET, *keys)

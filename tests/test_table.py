@@ -22,7 +22,7 @@ from running import (
 )
 
 import feedline
-from feedline.data.sources import table
+from feedline.data.sources import folder, table
 from feedline.errors import UserError
 from feedline.training.inputs import make_sources
 
@@ -87,6 +87,8 @@ AMOUNTS = [[1.5], [-20], [3000], [0.25]], []
         ("tags a b|a _ b", {"targets": "multilabel"}, FLAGS),
         ("tags a a_b _ b", {"targets": "multilabel"}, FLAGS),
         ("tags ['a'] ['a',_'b'] [] ['b']", {"targets": "multilabel"}, FLAGS),
+        ("tags a a|b NA b", {"targets": "multilabel"}, FLAGS),
+        ("y [1,0] [1,1] [0,0] [0,1]", {"targets": "multilabel"}, (FLAGS[0], ["0", "1"])),
         ("kg 1,5 -20 3E3 ,25", {}, AMOUNTS),
         ("Kg;x 1.5;1 -20;1 3000;1 0.25;1", {"label_column": "kg"}, AMOUNTS),
         ("grade 1 2 3 2", {"targets": "regression"}, ([[1], [2], [3], [2]], [])),
@@ -110,16 +112,46 @@ def test_the_kinds_of_target(cells, keys, expected, four):
         ("file,age,diagnosis\n001,3,flu\n007,4,cold", "data.label_column.*: file, age, diagnosis"),
         ("image,mask,label\n001,7,a\n007,001,b", "columns image and mask each name files"),
         ("file,a,b\n001,1,0\n007,0,1", "Add task=multilabel"),
-        ('file,y\n001,"1,250"\n007,"2,000"', "decimals or thousands: line 2"),
+        ("file\ty\n001\t1,250\n007\t2,000", "decimals or thousands: line 2"),
         ("file,y\n001,1.5\n007,2.5\n7,n/a", "plain number: line 4"),
         ("file,y,split\n001,a,train\n007,b,later", "not train, val or test: line 3"),
         ('file,y\n001,"cat\n007,dog\n', "quotation mark on line 2"),
+        ("id,mask,y\n001,7.jpg,a\n007,001.jpg,b\n9,007.jpg,a", "columns id and mask each name"),
+        ("file,tags\n001,cat\n007,cat,sky", "more cells than the header.*line 3"),
+        ("file label\n001 red fox\n007 red panda", "more cells than the header"),
+        ("f,y,Usage\n001,a,Training\n007,b,PublicTest", "not train, val or test: line 3"),
+        ("f,y,z\n001,a,train\n007,b,val\n7,a,", "not train, val or test: line 4"),
+        ("file;price\n001;950\n007;1.200", "decimals or thousands: line 3"),
+        ('file,y\n001,"1,2"\n007,3', "task=regression or task=multilabel"),
+        ("file,y\n001,0.0\n007,1.0\n7,2.0", "task=regression or task=classification"),
         ("a,b\nc,d", "no column, beside others, that names image files"),
     ],
 )
 def test_a_fault_is_named_with_its_line(text, expected, four):
     with pytest.raises(UserError, match=expected):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"), [("猫 狗", "utf-8"), ("猫 狗", "utf-8-sig"), ("bébé 1°", "cp1252")]
+)
+def test_text_that_is_not_prose_keeps_its_letters(names, encoding, four):
+    lines = [f"{name},{label}" for name, label in zip(("001", "007"), names.split())]
+    assert read("\n".join(lines * 250), encoding)[1] == sorted(names.split())
+
+
+def test_row_numbers_are_not_taken_for_names():
+    for number in range(4):
+        save(photo(number, 9, 9), Path(f"data/{number}.png"))
+    with pytest.raises(UserError, match=r"no image file .*: line 5 \('9'\)"):
+        read(",id,label\n0,2,a\n1,0,b\n2,1,a\n3,9,b")
+
+
+def test_val_labels_may_begin_with_many_rows_for_other_files(four):
+    Path("data/images").rename("data/val")
+    Path("labels.csv").write_text("".join(f"t{k}.jpg,cat\n" for k in range(999)) + CLEAN[11:])
+    val = folder.splits(Path("data"), None, False, val_labels="labels.csv")["val"]
+    assert val.labels.tolist() == [0, 1, 0, 1]
 
 
 def test_a_name_that_two_files_have_is_refused(four):
@@ -159,6 +191,11 @@ def test_it_resumes_feeds_a_loader_and_scores_only_its_holdout(flat, tiny):
     assert_same_weights(run(*arguments), run(*arguments, run_dir="unbroken"))
     scored = run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored")
     assert summary(scored)["val"] == pytest.approx(summary("run")["val"])
+    shutil.copytree("flat", "up/images")
+    moved = "data.root=up", "data.table=flat/labels.csv", "mode=eval", "weights=run/last.pt"
+    assert summary(run(*arguments, *moved, run_dir="moved"))["val"] == summary(scored)["val"]
+    other = "data.table=up/images/labels.csv"
+    assert "another job's" in refusal(*arguments, *moved, other, run_dir="moved")
     source = table.splits(Path("flat").absolute(), None, True)["train"]
     with feedline.Loader(source, 12, image_size=16, device="cpu", workers=1) as loader:
         assert torch.equal(next(iter(loader))[0], all_batches(*arguments)[0].images)

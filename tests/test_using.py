@@ -127,6 +127,9 @@ def test_a_sweep_names_its_folders_ranks_them_and_returns_the_scores(tiny, capsy
     ranked = sorted(zip(returned, ("0.5", "0.05", "0.001")))
     assert [line.split()[-1] for line in table] == [f"optim.lr={rate}" for _, rate in ranked]
 
+    run(*tiny, "optim.lr=0.3", "-m")  # nothing varies, and it must not follow the link named 0
+    assert curve("run/job=0", "train/lr") != curve(folders[0], "train/lr")
+
     board = EventAccumulator(str(folders[0])).Reload()
     start = board.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     assert (

@@ -45,10 +45,10 @@ class FromTorch:
                 field(first, image_field, IMAGE_FIELDS, "image"),
                 field(first, target_field, TARGET_FIELDS, "target"),
             )
-        feature = (getattr(dataset, "features", None) or {}).get(self.fields[1])  # Hugging Face's
-        self.own = list(
-            map(str, getattr(feature, "names", None) or getattr(dataset, "classes", []))
-        )
+        features = getattr(dataset, "features", None)  # Hugging Face's
+        feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
+        names = getattr(feature, "names", None) or getattr(dataset, "classes", None)
+        self.own = list(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else []
         self.classes = classes or self.own
         self.numbers = None  # from its labels to ours, where they name the classes in another order
         if set(self.own) <= set(self.classes) and self.own and self.own != self.classes:
@@ -86,11 +86,18 @@ class FromTorch:
     def find_labels(self) -> None:
         """From the Dataset's own list if it has one, since reading an item decodes its image."""
         if hasattr(self.dataset, "column_names"):
-            listed = self.dataset[self.fields[1]]
+            listed: Any = self.dataset[self.fields[1]]
         else:
             changed = getattr(self.dataset, "target_transform", None)
             listed = None if changed else getattr(self.dataset, "targets", None)
-        if listed is None or len(listed) != len(self):
+        tried = np.linspace(0, len(self) - 1, 8).astype(int).tolist()
+        try:
+            agrees = len(listed) == len(self) and all(
+                int(listed[row]) == int(self.dataset[row][self.fields[1]]) for row in tried
+            )
+        except (TypeError, ValueError, KeyError):
+            agrees = False
+        if not agrees:
             log.info(f"Reading all of the {type(self.dataset).__name__}, to count its classes.")
             listed = [self.dataset[row][self.fields[1]] for row in range(len(self))]
         labels = np.array([int(label) for label in listed])

@@ -12,6 +12,7 @@ from feedline.data.sources.index import subfolders
 from feedline.errors import UserError
 from feedline.logs import log
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that fits
 MAX_CLASSES = 1_000_000
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -70,10 +71,12 @@ def find_splits(root: Path, training: bool, optional: bool = False) -> dict[str,
 def read_text(path: Path) -> str:
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if not str(text or "").strip():
-        raise UserError(f"{path} is empty, or is not text. Save it as plain text in UTF-8.")
-    return normalize("NFC", str(text))
+    # Every reading that is valid, however odd it looks: a table is not prose.
+    readings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1e9)
+    text = str(min(readings, key=lambda each: ENCODINGS.index(each.encoding), default=""))
+    if not text.strip() or "\0" in text:
+        raise UserError(f"{path} is empty, or is not text. Save it as CSV or plain text, in UTF-8.")
+    return normalize("NFC", text)
 
 
 def read_classes(path: Path) -> list[str]:

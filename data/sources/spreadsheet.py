@@ -9,9 +9,9 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,7 @@ class Sheet:
     lines: np.ndarray  # where each row is in the file
     file_column: int
     delimiter: str
+    overflows: np.ndarray  # a mask of the rows that have more cells than the header
 
     def column_named(self, name: Any, key: str) -> int:
         found = [k for k, each in enumerate(self.header) if each == str(name)]
@@ -66,17 +67,23 @@ def read_sheet(path: Path, files: FileFinder, file_column: str | None = None) ->
     columns, lines = parse(content, delimiter, path)
 
     filled = np.sum([numbers(pc.not_equal(cells, "")) for cells in columns], axis=0)
-    first = next(
-        row
-        for row, cell in enumerate(columns[column][:LOOK_AT].to_pylist())
-        if found[row] or (filled[row] > 1 and looks_like_a_name(cell, file_column))
+    names = columns[column][:LOOK_AT].to_pylist()
+    is_data = (
+        known or (cells > 1 and looks_like_a_name(name, file_column))
+        for known, cells, name in zip(found, filled, names)
     )
+    first = next(compress(count(), is_data), 0)
     above = np.flatnonzero(filled[:first] > 1)  # a title fills only one cell
     header = [
         cells[above[-1]].as_py() if len(above) else str(k) for k, cells in enumerate(columns, 1)
     ]
     rows = (filled > 0) & (np.arange(len(lines)) >= first)
-    sheet = Sheet(path, header, [c.filter(rows) for c in columns], lines[rows], column, delimiter)
+    width = max(k for k, name in enumerate(header) if name) + 1
+    overflows = (
+        np.sum([0 * filled, *(numbers(pc.not_equal(c, "")) for c in columns[width:])], axis=0) > 0
+    )
+    columns = [cells.filter(rows) for cells in columns]
+    sheet = Sheet(path, header, columns, lines[rows], column, delimiter, overflows[rows])
     mine, *theirs = (
         (files.find(sheet.columns[k][:LOOK_AT]) for k, _ in candidates) if rivals else [None]
     )
@@ -91,32 +98,55 @@ def read_sheet(path: Path, files: FileFinder, file_column: str | None = None) ->
 def find_layout(
     content: bytes, path: Path, files: FileFinder, file_column: str | None
 ) -> tuple[str, list[tuple[int, np.ndarray]]]:
-    """The delimiter; and the columns that name the most files, each with a mask of such rows."""
+    """The delimiter; and the columns that name files, each with a mask of the rows that do."""
     start = b"".join(islice(io.BytesIO(content), LOOK_AT))
-    trials = []
-    for delimiter in DELIMITERS:
-        with suppress(UserError):
-            columns = parse(start, delimiter, path, whole=False)[0]
-            trials += [
-                (delimiter, number, cells.combine_chunks())
-                for number, cells in enumerate(columns if len(columns) > 1 else [])
-                if not file_column or fold(file_column) in map(fold, cells[:20].to_pylist())
-            ]
-    found = files.knows(pa.chunked_array([cells for *_, cells in trials], pa.string()))
-    votes = defaultdict(list)
-    for delimiter, number, cells in trials:
-        mine, found = found[: len(cells)], found[len(cells) :]
-        # A row's number may look like a name without its extension; and a name may hold a space.
-        in_full = any(cell.lower().endswith(EXTENSIONS) for cell in cells.to_pylist())
-        if hits := np.count_nonzero(mine):
-            votes[in_full, hits, -DELIMITERS.index(delimiter)].append((number, mine))
-    if not votes:
+    trials = columns_naming_files(start, path, files, file_column)
+    if not trials:  # the first rows may all be about other files
+        spread = islice(io.BytesIO(content), LOOK_AT, None, content.count(b"\n") // 5000 + 1)
+        trials = columns_naming_files(start + b"".join(spread), path, files, file_column)
+    if not trials:
         which = f"column {file_column}" if file_column else "column, beside others,"
         raise UserError(
             f"{path} has no {which} that names image files in {files.folder}. It begins with: "
             + " / ".join(start.decode().split("\n")[:2])[:300]
         )
-    return DELIMITERS[-max(votes)[2]], votes[max(votes)]
+    best = max(trials, key=lambda trial: trial.hits)
+    close = [
+        each for each in trials if each.delimiter == best.delimiter and each.hits >= best.hits / 2
+    ]
+    close = [each for each in close if not each.counts_rows] or close
+    return best.delimiter, [(each.column, each.known) for each in close]
+
+
+class Trial(NamedTuple):
+    delimiter: str
+    column: int
+    known: np.ndarray
+    hits: int  # different files, so that a column of class numbers scores little
+    counts_rows: bool  # it is 0, 1, 2 and so on, under a blank header, as pandas writes it
+
+
+def columns_naming_files(
+    text: bytes, path: Path, files: FileFinder, header: str | None
+) -> list[Trial]:
+    candidates = []
+    for delimiter in DELIMITERS:
+        with suppress(UserError):
+            columns = parse(text, delimiter, path, whole=False)[0]
+            candidates += [
+                (delimiter, number, cells.to_pylist())
+                for number, cells in enumerate(columns if len(columns) > 1 else [])
+                if not header or fold(header) in map(fold, cells[:20].to_pylist())
+            ]
+    known, trials = files.knows(pa.chunked_array([c for *_, c in candidates], pa.string())), []
+    for delimiter, number, cells in candidates:
+        mine, known = known[: len(cells)], known[len(cells) :]
+        counts_rows = cells[0] in ("", "Unnamed: 0") and all(
+            cell.isdecimal() for cell in cells[1:] if cell
+        )
+        if hits := len(set(compress(cells, mine))):
+            trials.append(Trial(delimiter, number, mine, hits, counts_rows))
+    return trials
 
 
 def looks_like_a_name(cell: str, header: str | None) -> bool:

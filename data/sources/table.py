@@ -10,7 +10,7 @@ import numpy as np
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
 from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.index import Files, Listing, composed
+from feedline.data.sources.index import Files, Listing, composed, subfolders
 from feedline.data.sources.layout import few, split_named
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet
 from feedline.data.sources.targets import YES, distinct, is_yes_or_no, read_targets
@@ -18,6 +18,7 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
+SPLIT_HEADERS = {"set", "subset", "usage", "partition", "dataset", "data set", "phase", "stage"}
 GROUP_WORDS = "patient", "subject", "lesion", "site", "hospital"
 
 
@@ -39,12 +40,15 @@ def splits(
     path = Path(table) if table else only_table(root)
     finder = FileFinder(root, Listing(EXTENSIONS).walk(root), elsewhere=path.absolute().parent)
     sheet = read_sheet(path, finder, file_column)
+    too_long = "have more cells than the header. Put any cell that holds a delimiter in quotes"
+    sheet.refuse(sheet.overflows, sheet.file_column, too_long)
     split_at = find_split_column(sheet, split_column)
     group_at = (
         None if group_column is None else sheet.column_named(group_column, "data.group_column")
     )
     columns = find_label_columns(sheet, label_column, {split_at, group_at})
-    log.info(f"{path} gives the targets in: {few([sheet.header[k] for k in columns])}.")
+    named = [sheet.header[k] for k in (sheet.file_column, *columns)]
+    log.info(f"In {path}, the column {named[0]} names the files, and {few(named[1:])} the targets.")
 
     sheet, is_val = rows_in_use(sheet, split_at, training)
     found = finder.find(sheet.columns[sheet.file_column])
@@ -68,6 +72,13 @@ def splits(
         log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
     if is_val.any():
         return divide(files, is_val[rows], drawn=False)
+    if {"train", "val"} <= (parts := set(map(split_named, subfolders(root)))) or {
+        "train",
+        "test",
+    } <= parts:
+        log.info(
+            f"The table has no split column, so the split folders in {root} mean nothing here."
+        )
     return divide(files, choose(as_in_folders(files), files.labels, holdout))
 
 
@@ -93,14 +104,13 @@ def only_table(root: Path) -> Path:
 def find_split_column(sheet: Sheet, name: str | None) -> int | None:
     if name is not None:
         return sheet.column_named(name, "data.split_column")
-    found = [
-        column
-        for column, cells in enumerate(sheet.columns)
-        if fold(sheet.header[column]) in ("split", "is_valid")
-        or (
-            len(cells.unique()) in range(2, 9) and all(map(split_named, cells.unique().to_pylist()))
-        )
-    ]
+    found = []
+    for column, cells in enumerate(sheet.columns):
+        header, values = fold(sheet.header[column]), cells.unique()[:9].to_pylist()
+        words = set(map(split_named, values)) - {None} if len(values) < 9 else set()
+        # A column of vehicles may hold train, so one such word is enough only under a telling name.
+        if header in ("split", "is_valid") or len(words) > (header not in SPLIT_HEADERS):
+            found.append(column)
     if len(found) > 1:
         raise UserError(f"Choose data.split_column from: {few([sheet.header[k] for k in found])}.")
     return found[0] if found else None

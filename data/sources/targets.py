@@ -73,6 +73,13 @@ def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> s
             raise UserError(f"{names} holds lists. Add task=multilabel, or task=classification.")
         return "classes"
     if pc.any(pc.match_substring_regex(values.filter(numeric), "[.,eE]")).as_py():
+        whole_anyway = pc.all(pc.match_substring_regex(values, r"^\d+([.,]0)?$")).as_py()
+        lists = sheet.delimiter == "," and pc.any(pc.match_substring(values, ",")).as_py()
+        if lists or (whole_anyway and len(values) <= MOST_RATINGS):
+            other = "multilabel" if lists else "classification"
+            raise UserError(
+                f"{names} could hold amounts, or not. Add task=regression or task={other}."
+            )
         return "regression"
     whole = sorted(map(int, values.filter(numeric).to_pylist()))
     if len(whole) > MOST_RATINGS and (whole[0] > 1 or whole[-1] - whole[0] >= len(whole)):
@@ -105,8 +112,17 @@ def from_lists(
 ) -> Targets:
     values, rows = distinct(sheet.columns[column])
     values = [re.sub(r"""['"]""", "", v[1:-1]) if v[:1] + v[-1:] == "[]" else v for v in values]
+    values = ["" if v in BLANK and v not in (classes or []) else v for v in values]
     separator = separator or next((s for s in "|;," if any(s in v for v in values)), " ")
     lists = [[name.strip() for name in v.split(separator) if name.strip()] for v in values]
+    log.info(f"The labels in {sheet.header[column]} are separated by data.separator={separator!r}.")
+    if (
+        len({len(names) for names in lists}) == 1
+        and lists[0][1:]
+        and all(set(n) <= {"0", "1"} for n in lists)
+    ):
+        classes = classes or list(map(str, range(len(lists[0]))))  # a flag for each label
+        return (np.array(lists) == "1").astype(np.uint8)[rows], classes
     counts = Counter(name for names in lists for name in names)
     labels, classes = as_classes(list(counts), np.array(list(counts.values())), classes)
     number_of, flags = dict(zip(counts, labels)), np.zeros((len(lists), len(classes) + 1), np.uint8)
@@ -140,6 +156,9 @@ def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
     commas, thousands = matching(","), matching(r"^[-+]?[1-9]\d{0,2},\d{3}$")
     if matching(r"\.").any() or (sheet.delimiter != ";" and (commas == thousands).all()):
         sheet.refuse(commas, column, "have a comma that could mark decimals or thousands")
+    points, grouped = matching(r"\."), matching(r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+    if sheet.delimiter == ";" and (points == grouped).all():
+        sheet.refuse(points, column, "have a point that could mark decimals or thousands")
     with np.errstate(over="ignore"):
         values = numbers(pc.replace_substring(cells, ",", ".").cast(pa.float64())).astype(
             np.float32

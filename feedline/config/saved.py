@@ -73,4 +73,12 @@ def continued(cfg: DictConfig, overrides: list[str], groups: list[str]) -> DictC
     if "loader" in keys:
         del settings["loader"]
     typed = {key: OmegaConf.select(cfg, key) for key in keys if not key.startswith("hydra")}
+    followers = {  # conf/ defines these by another key, which a saved copy no longer follows
+        "label_smoothing": "task.label_smoothing",
+        "augment.min_area": "augment.train.scale",
+        "augment.val_fraction": "augment.val.fraction",
+    }
+    for key in typed.keys() & followers.keys():
+        if followers[key] in dict(leaves(settings)):
+            typed.setdefault(followers[key], OmegaConf.select(cfg, followers[key]))
     return updated(DictConfig(plain(cfg) | trusted(settings, cfg, last)), typed)

@@ -4,6 +4,7 @@ A folder that has no splits is scored whole, unless it is the one that the model
 Then only the files that its run held out are scored.
 """
 
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,20 +34,34 @@ def run(cfg: DictConfig, device: torch.device) -> None:
 
 
 def unseen(files: Files, saved: Checkpoint) -> Files:
-    numbers = {relative_name(files, index, files.folder): index for index in range(len(files))}
-    probes, found = saved["data"]["train"]["probes"], 0
+    """A file is recognised by its content and the end of its path, so it may have moved."""
+    by_name = defaultdict(list)
+    for index in range(len(files)):
+        name = relative_name(files, index, files.folder)
+        by_name[name.rpartition("/")[2]].append((f"/{name}", index))
+
+    def places(name: str) -> list[int]:
+        alike = by_name.get(name.rpartition("/")[2], [])
+        exact = [index for own, index in alike if own == f"/{name}"]
+        return exact or [
+            k for own, k in alike if own.endswith(f"/{name}") or f"/{name}".endswith(own)
+        ]
+
+    train, val, held_out = (saved["data"][key] for key in ("train", "val", "held_out"))
+    probes, found = train["probes"], 0
     for name, content in probes:
-        with suppress(KeyError, OSError, ValueError):
-            inside = name if saved["data"]["held_out"] else name.partition("/")[2]  # of train/
-            found += checksum(files, numbers[inside])[0] == content
-    if saved["data"]["held_out"] and found > len(probes) / 2:
-        names = saved["data"]["held_out"].split("\0")
-        if not (present := [numbers[name] for name in names if name in numbers]):
+        with suppress(OSError, ValueError):
+            found += any(checksum(files, index)[0] == content for index in places(name))
+    # A source that reads at random has no probes, and is known only by its size.
+    is_own = found > len(probes) / 2 if probes else len(files) == train["size"] + val["size"]
+    if held_out and is_own:
+        names = held_out.split("\0")
+        if not (present := [each[0] for each in map(places, names) if len(each) == 1]):
             raise UserError(
                 f"{files.folder} has the run's training files, but none that it held out."
             )
         log.info(
-            f"The model was trained on this folder, so only the {len(present):,} files of the "
+            f"The model was trained on this data, so only the {len(present):,} samples of the "
             f"{len(names):,} that its run held out are scored."
         )
         return files.subset(np.isin(np.arange(len(files)), present))

@@ -16,6 +16,8 @@ from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 from feedline.files import write_atomically, writing
 
+WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
+
 
 @contextmanager
 def claim(cfg: DictConfig) -> Iterator[Path]:
@@ -58,7 +60,8 @@ def write_command(folder: Path, keep: bool) -> None:
 def job_of(cfg: Any) -> tuple[Any, ...]:
     """What must be the same for a command to replace the results of an earlier one."""
     kind = "bench" if "loaders" in cfg else cfg["mode"]
-    return kind, cfg["weights"], cfg["data"]["root"], cfg["model"].get("name")
+    data = [cfg["data"].get(key) for key in WHICH_DATA]
+    return kind, cfg["weights"], cfg["model"].get("name"), *data
 
 
 def job_in(file: Path) -> tuple[Any, ...]:
@@ -83,7 +86,7 @@ def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
     """`claim`, for a job that trains nothing, and will write the files with these names."""
 
     def begin() -> None:
-        first, job = job_in(folder / "config.yaml"), job_of(cfg)
+        first, job = job_in(folder / "config.yaml"), job_of(plain(cfg))
         if first[0] == "train" or any((folder / n).exists() for n in ("last.pt", "best.pt")):
             raise UserError(f"{folder} holds a training run. Choose another run_dir, or none.")
         shared = first != job and (folder / "config.yaml").exists()
