@@ -6,24 +6,19 @@ program, it changes nothing global, and never talks to the other ranks.
 
 import math
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
-from importlib import import_module
 from pathlib import Path
-from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch import Tensor
 
-from feedline import machine, world
+from feedline import world
 from feedline.augment.options import AugmentOptions, Share
 from feedline.augment.stages import Augment
-from feedline.data import cache, loaders
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
@@ -32,14 +27,10 @@ from feedline.data.images.normalise import check_scale
 from feedline.data.plan import Plan
 from feedline.data.sources import Source, folder
 from feedline.data.sources.from_torch import FromTorch
-from feedline.data.sources.index import Files
+from feedline.data.strategy import NAMES, Load, choose
 from feedline.data.stream import Stream
-from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
 from feedline.logs import log
-
-CACHE_SHARE = 0.25  # of a rank's part of the free host memory, for each loader
-QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 class Loader:
@@ -59,7 +50,7 @@ class Loader:
         *,
         split: Literal["train", "val"] = "train",
         image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = 224,
-        strategy: str | Callable[..., Iterator[Batch]] | None = None,
+        strategy: str | Load | None = None,
         device: torch.device | str | int | None = None,
         workers: NonNegativeInt | None = None,
         seed: NonNegativeInt = 0,
@@ -83,9 +74,8 @@ class Loader:
         budget_gb: Annotated[float, Field(ge=0)] | None = None,
         **augmentation: Any,
     ) -> None:
-        names = ["resident", *(module.name for module in iter_modules(loaders.__path__))]
-        if isinstance(strategy, str) and strategy not in ("auto", *names):
-            raise UserError(f"There is no strategy {strategy}. There are: {', '.join(names)}.")
+        if isinstance(strategy, str) and strategy not in NAMES:
+            raise UserError(f"There is no strategy {strategy}. There are: {', '.join(NAMES)}.")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise UserError("Give both rank and world_size, with the rank below it, or neither.")
         if fit:
@@ -229,15 +219,8 @@ class Loader:
                 raise
 
     def _start(self, plan: Plan, device: torch.device) -> Stream:
-        gpus = torch.cuda.device_count() if device.type == "cuda" else plan.world_size
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(plan.world_size, gpus)))
-        cores = min(max(1, machine.cores() // neighbours), MOST_WORKERS)
-        room_gb = self.budget_gb
-        if room_gb is None and self.strategy != "resident":
-            room_gb = CACHE_SHARE * machine.free_memory() / neighbours / cache.GB
-        load = partial(
-            strategy_named(self.strategy, self._dataset, device, room_gb),
-            workers=cores if self.workers is None else self.workers,
+        load = choose(
+            self.strategy, self._dataset, device, plan.world_size, self.workers, self.budget_gb
         )
         stages = self._augmentation.stages(self._dataset, device)
         stream = Stream(load, self._dataset, self.split, plan, device, Augment(stages, plan.seed))
@@ -253,27 +236,3 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
             raise UserError("A source has its own classes. Leave `classes` out.")
         return data
     return FromTorch(data, classes)
-
-
-def strategy_named(
-    name: Any, dataset: Dataset, device: torch.device, room_gb: float | None
-) -> Callable[..., Iterator[Batch]]:
-    """A loader's `load`. By default: a cache if all the data fits, or else the fastest decoder."""
-    if callable(name):
-        return name
-    if name in (None, "auto"):
-        # Only plain files: any other source may give a new image each time that it is read.
-        fits = cache.bytes_needed(dataset, None) <= (room_gb or 0) * cache.GB
-        uncached = "gpu_decode" if device.type == "cuda" else "pinned"
-        name = "cached" if isinstance(dataset.survey.source, Files) and fits else uncached
-    nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
-    if nvjpeg and dataset.survey.has_jpegs and QUEUES not in os.environ:
-        warnings.warn(
-            f"Start this program with {QUEUES}=32 in its environment. CUDA reads it once, as it "
-            "starts. Without it, JPEG decoding waits behind your training step.",
-            stacklevel=5,
-        )
-    if name in ("cached", "resident"):
-        load = import_module(f"{loaders.__name__}.cached").load
-        return partial(load, on_gpu=name == "resident", budget_gb=room_gb)
-    return import_module(f"{loaders.__name__}.{name}").load

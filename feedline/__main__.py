@@ -1,4 +1,4 @@
-"""The `feedline` command, and `python -m feedline`: train.py, from any folder."""
+"""The `feedline` command, and `python -m feedline`: train.py from any folder, or the doctor."""
 
 import os
 import runpy
@@ -8,6 +8,10 @@ from feedline import HOME
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["doctor"]:
+        del sys.argv[1]
+        runpy.run_module("feedline.doctor", run_name="__main__")
+        return
     sys.path.append(os.getcwd())  # so that a _target_ may name a file of the user's
     runpy.run_path(str(HOME / "train.py"), run_name="__main__")
 

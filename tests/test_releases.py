@@ -75,14 +75,14 @@ def python(*arguments):
 @pytest.mark.slow
 def test_a_run_of_the_users_own_model_and_task_opens():
     python(fork(RELEASE / "extending.md")[0])
-    assert_the_releases_results("own", lambda *keys: python("train.py", *keys))
+    assert_the_releases_results("own", lambda *keys: python("train.py", *keys, "report=false"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("docs", [REPO / "docs", RELEASE], ids=["today", "format1"])
 def test_the_worked_examples_work(docs):
     for line in fork(docs / "extending.md"):
-        python(*line.split(), "device=cpu")
+        python(*line.split(), "device=cpu", "report=false")
     assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
     assert curve("runs/grid", "val/top1")[-1][1] > 35  # of six classes
     assert summary("runs/threads")["loader"] == "threads"

@@ -25,10 +25,8 @@ class Sweep:
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:
         """For the next job. Its overrides that were not typed just so are those that vary."""
-        name = (
-            ",".join(each.lstrip("+") for each in overrides if not was_typed(each))
-            or f"job={number}"
-        )
+        varying = [each.lstrip("+") for each in overrides if not was_typed(each)]
+        name = ",".join(varying) or f"job={number}"
         name += f",job={number}" * (name in self.jobs)
         plain = re.sub(r"[^\w.,=+-]+", "_", name)
         if plain != name or len(name.encode()) > LONGEST_NAME:  # two names must not become one

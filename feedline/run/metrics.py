@@ -7,7 +7,6 @@ from omegaconf import DictConfig
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
-from torchvision.utils import make_grid
 
 from feedline.config.nodes import plain
 from feedline.files import write_atomically, writing
@@ -39,7 +38,8 @@ class MetricsWriter:
     def show(self, step: int, images: Tensor) -> None:
         """A grid of samples as the model sees them."""
         images = images[:32, : 3 if images.shape[1] == 3 else 1].cpu()
-        self.board.add_image("train/samples", make_grid(images, normalize=True), step)
+        levels = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
+        self.board.add_images("train/samples", levels, step)
 
     def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
         """For TensorBoard's HParams tab."""

@@ -1,0 +1,37 @@
+"""Python imports this at the start of each of the script's processes, spawned ranks included.
+
+It imports nothing of PyTorch itself, so that the script's own set-up still comes first.
+"""
+
+import os
+import runpy
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+HERE = os.path.dirname(__file__)
+
+
+class AfterTorch:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name != "torch" or not (spec := PathFinder.find_spec(name, path)):
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_and_probe(module: Any) -> None:
+            run(module)
+            sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(HERE))))
+            from feedline.doctor import probe
+
+            sys.path.pop()
+            probe.install()
+
+        loader.exec_module = run_and_probe
+        return spec
+
+
+sys.meta_path.insert(0, AfterTorch())
+theirs = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != HERE])
+if theirs and theirs.origin:  # this file hides it
+    runpy.run_path(theirs.origin)

@@ -1,0 +1,210 @@
+"""Runs inside the script. It takes the training DataLoader through these phases:
+
+    as_is       its own batches
+    replay      one batch over and over, which gives the ceiling
+    transfers   the same, with each copy to the GPU and each wait for it timed
+    trial       its own batches, from another number of workers
+
+The training loader is the one whose batches are followed by a backward pass.
+"""
+
+import copy
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import DataLoader
+
+from feedline.doctor import guard, stages, transfers
+from feedline.files import write_atomically
+
+LEAST_STEPS, LEAD = 6, 3  # in a phase; and how far ahead the ranks agree on a change of phase
+own_iterator = DataLoader.__iter__
+
+
+def install() -> None:
+    probe, backward = Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"])), torch.autograd.backward
+
+    @wraps(backward)
+    def counted(*args: Any, **options: Any) -> Any:
+        probe.backwards += 1
+        return backward(*args, **options)
+
+    torch.autograd.backward = counted
+    DataLoader.__iter__ = lambda loader: Watched(probe, loader)  # type: ignore[assignment,method-assign,return-value]
+
+
+class Watched:
+    """What the script gets for `iter(loader)`."""
+
+    def __init__(self, probe: "Probe", loader: DataLoader) -> None:
+        began = time.perf_counter()
+        self.probe, self.loader, self.taken, self.handed, self.backwards = probe, loader, 0, 0.0, 0
+        self.real: Any = None if probe.replaces(loader) else own_iterator(loader)
+        self.waited = time.perf_counter() - began  # since the last step ended
+        probe.save()
+
+    def __iter__(self) -> "Watched":
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __next__(self) -> Any:
+        probe = self.probe
+        if self.taken and probe.backwards > self.backwards:
+            probe.step_ended(self, time.perf_counter() - self.handed)
+            self.waited = 0
+        probe.others += self.loader is not probe.loader
+        began, self.backwards = time.perf_counter(), probe.backwards
+        self.batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
+        self.taken, self.handed = self.taken + 1, time.perf_counter()
+        self.waited += self.handed - began
+        return self.batch
+
+
+class Probe:
+    def __init__(self, folder: str, seconds: float) -> None:
+        self.folder, self.seconds = Path(folder), seconds
+        self.loader: Any = None
+        self.backwards = self.others = 0  # the latter counts other loaders' batches in this step
+        self.substitutes: Iterator[Any] = iter(())
+        self.notes: dict[str, Any] = {"done": False, "steps": 0, "times": {}}
+        self.saved = 0.0
+        self.begin("warm_up")
+
+    def replaces(self, loader: DataLoader) -> bool:
+        return loader is self.loader and self.phase not in ("warm_up", "as_is")
+
+    def begin(self, phase: str) -> None:
+        self.phase, self.began = phase, time.perf_counter()
+        self.times: list[tuple[float, float, int]] = []  # each step's wait, the rest, and its place
+        self.notes["times"][phase] = self.times
+
+    def save(self) -> None:
+        self.notes["rank"] = dist.get_rank() if dist.is_initialized() else 0
+        with guard.own_writing():
+            write_atomically(self.folder / f"{os.getpid()}.json", json.dumps(self.notes).encode())
+        self.saved = time.perf_counter()
+
+    def step_ended(self, iterator: Watched, seconds: float) -> None:
+        if self.loader is None or iterator.loader.dataset is self.loader.dataset:
+            self.loader = iterator.loader  # a script may build its loader anew for each epoch
+        if iterator.loader is not self.loader:
+            self.notes["second_loader"] = True
+            return
+        self.notes["steps"] += 1
+        due, changing = time.perf_counter() > self.saved + 0.5, self.time_is_up(iterator)
+        seconds += catch_up() if due or changing else 0
+        if self.others < 3:  # or a validation lay inside this step
+            self.times.append((iterator.waited, seconds, iterator.taken))
+        self.others = 0
+        if changing:
+            getattr(self, f"after_{self.phase}")(iterator)
+        if due or changing or self.notes["steps"] == 1:
+            self.save()
+
+    def time_is_up(self, iterator: Watched) -> bool:
+        """The first rank that thinks so names a step, and all change there."""
+        agreed, elapsed = self.folder / f"{self.phase}.step", time.perf_counter() - self.began
+        queue = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        if self.phase == "warm_up":  # until the batches that piled up at the start are gone
+            ripe = len(self.times) >= max(3, queue) or (
+                elapsed > 3 * self.seconds and self.times[2:]
+            )
+        elif self.phase == "as_is":  # a script that counts its steps must still have some left
+            length = stages.length_of(self.loader) or 10**9
+            room = (
+                iterator.taken + LEAD <= length / 2 or length - iterator.taken > 100 or length < 12
+            )
+            ripe = elapsed > self.seconds and len(self.times) >= max(LEAST_STEPS, queue) and room
+        else:
+            share = 0.1 if self.phase == "transfers" else 0.5
+            ripe = elapsed > share * self.seconds and len(self.times) >= LEAST_STEPS
+            ripe &= self.phase != "trial" or len(self.times) >= 6 * self.notes["trial_workers"]
+        if ripe and not agreed.is_symlink():
+            with suppress(FileExistsError):
+                agreed.symlink_to(str(self.notes["steps"] + LEAD))
+        return agreed.is_symlink() and self.notes["steps"] >= int(os.readlink(agreed))
+
+    def after_warm_up(self, iterator: Watched) -> None:
+        caller = sys._getframe(3)  # above step_ended and __next__
+        self.notes["loop"] = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        self.notes |= stages.describe(self.loader, iterator.batch)
+        self.begin("as_is")
+
+    def after_as_is(self, iterator: Watched) -> None:
+        guard.forbid_saving(self.conclude)
+        self.substitutes = replays(iterator.batch)
+        self.begin("replay")
+
+    def after_replay(self, iterator: Watched) -> None:
+        if not torch.cuda.is_initialized():
+            return self.after_transfers(iterator)
+        self.stop_timing: Callable[[], Any] = transfers.time_them(
+            self.notes.setdefault("transfers", {})
+        )
+        self.begin("transfers")
+
+    def after_transfers(self, _: Watched) -> None:
+        if self.phase == "transfers":
+            self.stop_timing()
+        self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
+        if (workers := stages.workers_to_try(self.notes)) is None:
+            self.conclude()
+        other = copy.copy(self.loader)
+        options = {
+            "num_workers": workers,
+            "prefetch_factor": 2 if workers else None,
+            "_iterator": None,
+        }
+        vars(other).update(options | {"persistent_workers": workers > 0})
+        self.notes["trial_workers"], self.substitutes = workers, passes_over(other)
+        self.begin("trial")
+
+    def after_trial(self, _: Watched) -> None:
+        self.conclude()
+
+    def conclude(self) -> NoReturn:
+        """Wait here to be killed. No more of the script runs, not even its `finally` blocks."""
+        if self.times:
+            wait, seconds, place = self.times.pop()
+            self.times.append((wait, seconds + catch_up(), place))
+        self.save()
+        if "stages" not in self.notes:
+            self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
+        self.notes["done"] = True
+        self.save()
+        while self.folder.exists():
+            threading.Event().wait(1)
+        os._exit(1)  # the doctor has gone
+
+
+def catch_up() -> float:
+    """The seconds until the GPU has done what is queued."""
+    began = time.perf_counter()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def replays(batch: Any) -> Iterator[Any]:
+    """New containers each time, and new tensors too if the script changes them in place."""
+    changes = any(isinstance(leaf, torch.Tensor) and leaf._version for leaf in tree_leaves(batch))
+    while True:
+        yield tree_map(lambda x: x.clone() if changes and isinstance(x, torch.Tensor) else x, batch)
+
+
+def passes_over(loader: DataLoader) -> Iterator[Any]:
+    while True:
+        yield from own_iterator(loader)

@@ -1,0 +1,62 @@
+"""Times the script's copies to the GPU, and its waits for the GPU, by file and line."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"
+
+
+def time_them(found: dict[str, Any]) -> Callable[[], Any]:
+    """Fill `found` until the function that this returns is called."""
+
+    def note(kind: str, seconds: float, **facts: bool) -> None:
+        frame: Any = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+            ("torch.", __package__)
+        ):
+            frame = frame.f_back
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        found.setdefault(f"{kind} {place}", {"kind": kind, "place": place, "seconds": 0, **facts})[
+            "seconds"
+        ] += seconds
+
+    def copying(method: Any) -> Any:
+        def timed(tensor: Tensor, *args: Any, **options: Any) -> Any:
+            if tensor.is_cuda:
+                return method(tensor, *args, **options)
+            torch.cuda.synchronize()
+            began, moved = time.perf_counter(), method(tensor, *args, **options)
+            if moved.is_cuda:
+                torch.cuda.synchronize()
+                blocking = not options.get("non_blocking") and not any(a is True for a in args)
+                note(
+                    "copy",
+                    time.perf_counter() - began,
+                    pinned=tensor.is_pinned(),
+                    blocking=blocking,
+                )
+            return moved
+
+        return timed
+
+    def reading(method: Any) -> Any:
+        def timed(tensor: Tensor, *args: Any, **options: Any) -> Any:
+            began, value = time.perf_counter(), method(tensor, *args, **options)
+            if tensor.is_cuda:
+                note("wait", time.perf_counter() - began)
+            return value
+
+        return timed
+
+    stack = ExitStack()
+    for name in "to", "cuda", *READS:
+        timer = reading if name in READS else copying
+        stack.enter_context(patch.object(Tensor, name, timer(getattr(Tensor, name))))
+    return stack.close

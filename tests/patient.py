@@ -1,0 +1,122 @@
+"""A training script with a planted fault, for the doctor: python patient.py FAULT
+
+Its step sleeps for STEP seconds, so its true ceiling is known.
+"""
+
+import io
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+STEP, BATCH = 0.1, 4
+FAULT = sys.argv[1]
+
+
+class Samples(Dataset):
+    def __init__(self):
+        self.encoder = torch.nn.Conv2d(32, 64, 5).requires_grad_(False)
+        Image.effect_noise((3000, 2000), 40).save(file := io.BytesIO(), "JPEG")
+        self.photo = file.getvalue()
+        self.transform = Compose([abs, busy])
+
+    def __len__(self):
+        return BATCH * (6 if FAULT == "restarting_workers" else 80)
+
+    def __getitem__(self, index):
+        if FAULT in ("slow_storage", "lightning") or (
+            FAULT == "ranks" and os.environ["RANK"] == "1"
+        ):
+            time.sleep(STEP)
+        if FAULT == "large_photos":
+            Image.open(io.BytesIO(self.photo)).load()
+        if FAULT == "model_in_workers":
+            self.encoder(torch.ones(32, 192, 192))
+        if FAULT == "slow_transform":
+            self.transform(1)
+        if FAULT == "too_few_workers":
+            busy(STEP / BATCH / 2)
+        return torch.ones(2)
+
+
+class Compose:
+    def __init__(self, transforms):
+        self.transforms = transforms
+
+    def __call__(self, value):
+        for transform in self.transforms:
+            value = transform(value)
+
+
+def busy(seconds):
+    until = time.thread_time() + min(seconds, STEP)
+    while time.thread_time() < until:
+        pass
+
+
+def slow_start(_):
+    time.sleep(0.4)
+
+
+def make_loader():
+    workers = int(FAULT != "too_few_workers")
+    start = slow_start if FAULT == "restarting_workers" else None
+    return DataLoader(Samples(), BATCH, num_workers=workers, worker_init_fn=start)
+
+
+def train(rank=None):
+    model = torch.nn.Linear(2, 1)
+    if rank is not None:
+        os.environ["RANK"] = str(rank)
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    elif "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    loader = make_loader()
+    try:
+        for _ in range(1 if FAULT == "short" else 1000):
+            for step, batch in enumerate(loader):
+                time.sleep(STEP)
+                model(batch).sum().backward()
+                replayed = hasattr(batch, "seen")
+                batch.seen = True
+                if FAULT == "saves":
+                    torch.save(replayed, "checkpoint.pt")
+                if FAULT in ("fails", "short") and step == 3:
+                    assert FAULT == "short", "its own error"
+                    return
+    finally:
+        open("finally", "w").close()
+
+
+def lightning():
+    import lightning as L
+
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch, _):
+            time.sleep(STEP)
+            return self.linear(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)
+
+    L.Trainer(accelerator="cpu", max_epochs=99, enable_progress_bar=False).fit(
+        Module(), make_loader()
+    )
+
+
+if __name__ == "__main__":
+    if FAULT == "lightning":
+        lightning()
+    elif FAULT == "ranks" and "RANK" not in os.environ:
+        torch.multiprocessing.spawn(train, nprocs=2)
+    elif FAULT != "no_loader":
+        train()

@@ -1,0 +1,101 @@
+"""feedline doctor, on scripts whose faults and ceilings are known."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from running import REPO, alive, family, finish, started, torchrun, wait_until
+
+PATIENT = REPO / "tests/patient.py"
+TRUE_CEILING = 4 / 0.1
+needs_a_quiet_machine = pytest.mark.skipif("QUIET" not in os.environ, reason="see make test-doctor")
+
+
+def doctor(fault, status=0, launcher=(sys.executable,)):
+    """Its output and its findings. It must leave no process behind."""
+    words = *launcher, "-m", "feedline", "doctor", "--seconds=1.5", "--json=found.json"
+    with started(fault, launcher=words, script=PATIENT) as running:
+        everyone = set()
+        while running.poll() is None:
+            with suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
+                everyone.update(family(running))
+                running.wait(0.3)
+        output = finish(running, status)
+    wait_until(lambda: not any(map(alive, everyone)), 5)
+    return output, json.loads(Path("found.json").read_text()) if not status else None
+
+
+@needs_a_quiet_machine
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "slow_storage",
+        "large_photos",
+        "model_in_workers",
+        "slow_transform",
+        "restarting_workers",
+        "too_few_workers",
+    ],
+)
+def test_the_planted_cause_comes_first(fault):
+    output, found = doctor(fault)
+    assert found["advice"][0]["cause"] == fault, output
+    assert found["ceiling_samples_per_s"] == pytest.approx(TRUE_CEILING, rel=0.1)
+    assert found["advice"][0]["measured"] == (fault == "too_few_workers")
+    assert "patient.py:" in output and not Path("finally").exists()
+
+
+@needs_a_quiet_machine
+def test_a_healthy_script_gets_no_advice():
+    output, found = doctor("healthy")
+    assert found["of_ceiling"] > 0.9 and not found["advice"] and "not the problem" in output
+
+
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("spawn", marks=needs_a_quiet_machine), "torchrun"]
+)
+def test_two_ranks_get_one_report_that_names_the_slower(launcher):
+    two = torchrun("--standalone", "--nproc-per-node=2")
+    output, found = doctor("ranks", launcher=two if launcher == "torchrun" else (sys.executable,))
+    assert output.count("Your loop runs at") == 1 and "rank 1 waits longest" in output
+    assert found["advice"][0]["cause"] == "slow_storage"
+
+
+@needs_a_quiet_machine
+def test_lightning_is_ended_before_its_checkpoint():
+    pytest.importorskip("lightning")
+    _, found = doctor("lightning")
+    assert found["advice"][0]["cause"] == "slow_storage" and not list(Path().rglob("*.ckpt"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("no_loader", "had not used a torch DataLoader"),
+        ("short", "too soon to be timed"),
+        ("fails", "AssertionError: its own error"),
+        ("saves", "saves too often"),
+    ],
+)
+def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
+    assert expected in doctor(fault, status=1)[0]
+    assert fault != "saves" or torch.load("checkpoint.pt") is False  # not of a replayed batch
+
+
+@pytest.mark.gpu
+def test_copies_and_waits_are_found_by_their_lines():
+    from feedline.doctor import transfers
+
+    stop = transfers.time_them(found := {})
+    moved = torch.ones(1000).cuda()
+    moved.sum().item()
+    stop()
+    copy, wait = found.values()
+    assert (copy["pinned"], copy["blocking"], wait["kind"]) == (False, True, "wait")
+    assert copy["place"].startswith(__file__) and copy["place"] != wait["place"]
