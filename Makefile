@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-QUICK := plan loaders training augment layout docs
+QUICK := plan loaders training layout docs
 
 .PHONY: train bench cookbook test test-quick test-gpu test-kills test-doctor test-fuzz lint
 

@@ -24,6 +24,7 @@ from feedline.training.setup import make_learner
 
 REPO = Path(__file__).parent.parent
 LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
+STRATEGIES = [name for name in LOADERS if name != "auto"]  # auto only picks one of these
 COUNTING = "data._target_=probes.counting_splits"
 EVERY_AUGMENT = (
     "augment.pad=2 augment.trivial=true augment.erase=0.5 augment.mixup=0.2 augment.cutmix=1 "

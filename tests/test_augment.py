@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 import torch
 from photos import MEAN, STD, photo
-from running import EVERY_AUGMENT, LOADERS, all_batches, assert_same_weights, command, refusal, run
+from running import (
+    EVERY_AUGMENT,
+    STRATEGIES,
+    all_batches,
+    assert_same_weights,
+    command,
+    refusal,
+    run,
+)
 from torchvision.transforms import InterpolationMode, v2
 
 from feedline.augment import mix
@@ -132,7 +140,7 @@ def test_float_targets_are_mixed_and_an_odd_sample_out_stays_whole():
     assert 0 < targets[0] < 10 and 0 < targets[1] < 10 and targets[2] == 7
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_every_loader_is_augmented_alike_and_validation_is_not(loader, device, tiny):
     ours = all_batches(*tiny, *EVERYTHING, f"loader={loader}", f"device={device}")
     for one, other, plain in zip(ours, all_batches(*tiny, *EVERYTHING), all_batches(*tiny)):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from running import (
-    LOADERS,
+    STRATEGIES,
     all_batches,
     assert_same_weights,
     command,
@@ -32,7 +32,7 @@ def draws_seen(*arguments):
     return seen
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_a_samples_draws_are_its_own_under_every_loader(loader, device, tiny):
     seen = draws_seen(*tiny, f"loader={loader}", f"device={device}", "loader.workers=2")
     assert seen == pytest.approx(draws_seen(*tiny, "batch_size=8"), abs=1e-5)

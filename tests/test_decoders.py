@@ -12,8 +12,8 @@ import torch
 from photos import levels_apart, photo, pillow, save, validation_crop
 from PIL import Image, PngImagePlugin
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     assert_same_weights,
@@ -122,7 +122,7 @@ def large(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_every_loader_shrinks_alike(loader, device, tiny, large, nvjpeg_calls):
     arguments = *tiny, f"data.root={large}", "data.max_side=60", "image_size=48", "epochs=3"
     batches = all_batches(*arguments, f"loader={loader}", f"device={device}", "loader.workers=2")

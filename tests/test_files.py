@@ -11,8 +11,8 @@ import pytest
 from photos import levels_apart, make_folder, photo, pillow, save, validation_crop
 from PIL import Image
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     assert_same_weights,
@@ -102,7 +102,7 @@ def root():
     return make_folder(Path("data").absolute(), train=12, val=3)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_odd_files_are_read_correctly(loader, device, tiny, nvjpeg_calls):
     files = odd_files()
     for split in "train", "val":
@@ -131,7 +131,7 @@ def test_only_whole_ordinary_jpegs_go_to_nvjpeg():
         assert not any(jpeg_frame(whole[:length]) for length in range(len(whole)))
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_a_bad_file_is_named(loader, device, tiny, root):
     write(root / "train/bee/cut.jpg", bad_files()["cut.jpg"])
     arguments = f"loader={loader}", f"device={device}", "loader.workers=1", "batch_size=13"
@@ -151,7 +151,7 @@ def spoilt(root, tiny):
     return arguments, sorted(map(str, [*bad, root / "train/cat/gone.jpg"]))
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_bad_files_are_skipped_alike(loader, device, spoilt):
     arguments, bad = spoilt
     chosen = f"loader={loader}", f"device={device}", "loader.workers=2"

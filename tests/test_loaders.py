@@ -15,6 +15,7 @@ import torch
 from photos import levels_apart, make_folder, photo, pillow, save, training_crop, validation_crop
 from running import (
     LOADERS,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     loading,
@@ -91,7 +92,7 @@ def test_a_reader_that_dies_is_reported(tiny):
     assert not helpers()
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_copies_of_one_image_get_different_crops(loader, tiny, tmp_path):
     for name in [f"train/a/{number}.jpg" for number in range(64)] + ["val/a/0.jpg"]:
         save(photo(0, 200, 150), tmp_path / name)
@@ -106,7 +107,7 @@ def helpers():
     return threads + multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_ending_early_leaves_no_thread_or_worker(loader, device, tiny):
     with loading(*tiny, f"loader={loader}", "loader.workers=2", f"device={device}") as (
         *_,
@@ -143,7 +144,7 @@ def test_a_stuck_worker_is_ended_too(tiny, monkeypatch):
     assert not helpers()
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_an_error_in_the_background_reaches_the_user(loader, tiny, monkeypatch):
     views = Dataset.views
 
@@ -193,7 +194,7 @@ def test_too_little_shared_memory_is_reported_at_the_start(tiny, monkeypatch):
     assert summary(run(*arguments, "loader=gpu_decode"))["steps"] == 1
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_256_open_files_are_enough(loader, tiny, tmp_path):
     root = make_folder(tmp_path / "many", train=300, val=3)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 from photos import make_folder, pillow
-from running import LOADERS, all_batches, refusal, rows, run, summary, weights
+from running import STRATEGIES, all_batches, refusal, rows, run, summary, weights
 
 ABOUT = {
     "file": "weights.pth",
@@ -36,7 +36,7 @@ def pretrained(photos, **changes):
     return model, transform, (*keys, *data)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_eval_agrees_with_timms_own_pipeline(loader, device, photos):
     model, transform, keys = pretrained(photos)
     keys += "mode=eval", "data.classes=classes.txt", "precision=fp32"

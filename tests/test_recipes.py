@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from photos import levels_apart, pillow, validation_crop
 from running import (
-    LOADERS,
     REPO,
+    STRATEGIES,
     all_batches,
     assert_same_weights,
     command,
@@ -69,7 +69,7 @@ def test_synchronised_batch_norm_equals_one_rank_and_resumes_exactly(tiny):
     assert_same_weights("two/1", run(*arguments), 1e-3)
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_validation_has_its_own_size_under_every_loader(loader, device, tiny, photos):
     keys = "val_image_size=28", "augment.interpolation=bicubic"
     *training, val = all_batches(*tiny, *keys, "epochs=1", f"loader={loader}", f"device={device}")

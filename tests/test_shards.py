@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from photos import make_folder
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     assert_same_weights,
@@ -45,7 +45,7 @@ def contents(folder):
     return [(Path(path).read_bytes(), label) for path, label in ImageFolder(folder).samples]
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_shards_give_the_folders_batches(loader, device, packed, tiny):
     batches = all_batches(
         *tiny, *SHARDS, f"loader={loader}", f"device={device}", "loader.workers=1"

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     assert_same_weights,
@@ -56,7 +56,7 @@ def from_torch(photos):
     return "data=torch", *keys
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_they_give_the_folders_batches(loader, device, hub, photos, tiny):
     expected, chosen = all_batches(*tiny), (f"loader={loader}", f"device={device}")
     for keys in PARQUET, from_torch(photos):

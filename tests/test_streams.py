@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from running import EVERY_AUGMENT, LOADERS, loading, run, summary
+from running import EVERY_AUGMENT, LOADERS, STRATEGIES, loading, run, summary
 
 from feedline.data.background import side_stream
 from feedline.data.images import resize
@@ -39,7 +39,7 @@ def checksums(arguments, monkeypatch, stall=None):
     return torch.stack(sums).tolist()
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))  # auto may choose differently
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_batches_survive_a_stalled_stream(loader, on_gpu, monkeypatch):
     arguments = [*on_gpu, f"loader={loader}"]
     expected = checksums(arguments, monkeypatch)
@@ -96,7 +96,7 @@ def test_the_naive_copy_does_wait(on_gpu, forbid_waiting):
         run(*on_gpu, *forbid_waiting, "loader=naive")
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_memory_is_flat_over_40_short_epochs(loader, on_gpu):
     reserved = []
     with loading(*on_gpu, f"loader={loader}", "epochs=40", "image_size=128") as (*_, batches):

@@ -9,8 +9,8 @@ import pytest
 import torch
 from photos import photo, save
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     assert_same_weights,
@@ -177,7 +177,7 @@ def flat(photos):
     return lines
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_a_table_gives_the_folders_batches(loader, device, flat, tiny):
     keys = *write([["file", "label", "set"], *flat]), f"loader={loader}", f"device={device}"
     assert_same_batches(

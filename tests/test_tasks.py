@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from photos import MEAN, STD, levels_apart, make_folder, photo, pillow
 from PIL import Image, ImageOps
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assemble,
     assert_same_batches,
@@ -112,7 +112,7 @@ def test_monitor_picks_best(tiny):
     assert "top1, top5, loss, f1" in refusal(*tiny, "monitor=auroc", run_dir="other")
 
 
-@pytest.mark.parametrize("loader", sorted(set(LOADERS) - {"auto"}))
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_an_oblong_padded_fit_is_pillows(loader, device, tiny, photos):
     keys = "augment=fit", "image_size=[20,36]", f"loader={loader}", f"device={device}"
     images = all_batches(*tiny, *keys, "epochs=1")[-1].images

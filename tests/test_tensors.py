@@ -7,8 +7,8 @@ import pytest
 import torch
 from photos import pillow
 from running import (
-    LOADERS,
     ONE_LEVEL,
+    STRATEGIES,
     all_batches,
     assert_same_batches,
     loading,
@@ -40,7 +40,7 @@ def fill(make, train=8, val=3):
     return contents
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_float_images_and_targets_arrive_unchanged(loader, device, capsys):
     saved = fill(lambda _: {"images": torch.randn(5, 12, 20), "targets": torch.randn(2)})
     chosen = f"loader={loader}", f"device={device}", "loader.workers=1", "epochs=4"
@@ -53,7 +53,7 @@ def test_float_images_and_targets_arrive_unchanged(loader, device, capsys):
     assert said or (loader, device) != ("gpu_decode", "cuda")
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", STRATEGIES)
 def test_bare_tensors_give_the_batches_of_their_photos(loader, device, photos, tiny):
     for path in photos.rglob("*.jpg"):
         store(pil_to_tensor(pillow(path)), path.relative_to(photos).with_suffix(".pt"))
