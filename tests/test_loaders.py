@@ -128,6 +128,7 @@ def test_a_dataloader_ends_its_own_workers(loader, device, tiny):
     assert [worker.exitcode for worker in workers] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_ended_too(tiny, monkeypatch):
     make = Dataset.make_on_cpu
 
@@ -167,6 +168,7 @@ def test_a_loader_says_what_has_no_effect_without_a_gpu(loader, tiny, capsys):
     assert capsys.readouterr().out.count("No GPU in use") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 @pytest.mark.parametrize("loader", ["pinned", "gpu_decode"])
 def test_workers_start_once_under_every_start_method(loader, method, tiny, photos):
@@ -195,6 +197,7 @@ def test_too_little_shared_memory_is_reported_at_the_start(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("loader", STRATEGIES)
+@pytest.mark.slow
 def test_256_open_files_are_enough(loader, tiny, tmp_path):
     root = make_folder(tmp_path / "many", train=300, val=3)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
