@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from feedline import checkpoint, world
 from feedline.config.nodes import updated
-from feedline.config.resolve import KEPT_BY_WEIGHTS
+from feedline.config.resolve import KEPT_BY_WEIGHTS, PIXEL_KEYS
 from feedline.config.saved import trusted
 from feedline.data.batch import Target
 from feedline.data.plan import Job
@@ -26,7 +25,7 @@ from feedline.training.augmentation import make_augment
 from feedline.training.inputs import make_dataset
 from feedline.training.network import make_network
 from feedline.training.rehearsal import random_batch
-from feedline.training.setup import DTYPES, default_precision, make_task
+from feedline.training.setup import default_precision, make_autocast, make_task
 from feedline.training.tasks import Classification, MultiLabel
 
 Input = str | os.PathLike[str] | Image.Image | Tensor
@@ -63,8 +62,8 @@ class Given:
 class Predictor:
     def __init__(self, cfg: DictConfig, device: torch.device) -> None:
         self.dataset, self.device = make_dataset(cfg), device
-        self.classes, precision = self.dataset.classes, default_precision(device)
-        self.autocast = partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
+        self.classes = self.dataset.classes
+        self.autocast = make_autocast(device, default_precision(device))
         self.task = make_task(cfg, self.dataset, device)
         self.augment = make_augment(cfg, self.dataset, device, self.autocast)
         inputs = random_batch((2, *self.dataset.shape), self.task, self.augment, device).images
@@ -104,7 +103,7 @@ def load(
     path = Path(path).expanduser().absolute()
     saved = checkpoint.describe(path)["config"]
     kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
-    kept["data"] = {key: saved["data"][key] for key in ("max_side", "background", "max_value")}
+    kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}
     trusted(kept, DictConfig({}), path, also=set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
     rest |= {"freeze_backbone": False, "sync_batchnorm": False}

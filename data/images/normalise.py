@@ -43,3 +43,8 @@ def check_scale(dtype: torch.dtype, mean: Any, std: Any) -> None:
             raise UserError(
                 f"augment.{name}={values}: it is on a scale from 0 to 1. Divide it by 255."
             )
+
+
+def stretched(images: Tensor) -> Tensor:
+    """For showing float images: their lowest value becomes 0, and their highest 1."""
+    return (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)

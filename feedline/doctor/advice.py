@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+# The stages of loading a sample, as stages.py names them.
+WAITING, DECODING, MODEL, REST = "reading (waiting for storage)", "decoding", "a model", "the rest"
 WORTH_IT, LARGE_PHOTO = 1.05, 1.5  # a gain; and megapixels
 LESSONS = {
     "ladder": "00_ladder.md",
@@ -47,13 +49,13 @@ def changes(
 
     blame(
         "slow_storage",
-        "reading (waiting for storage)",
+        WAITING,
         "is spent waiting. Copy the data to a local disk, or pack it into shards.",
         "files",
     )
     blame(
         "model_in_workers",
-        "a model",
+        MODEL,
         "goes to a model. Run it in the training loop, on the whole batch.",
         "model",
     )

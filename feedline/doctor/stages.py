@@ -21,9 +21,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import machine
+from feedline.doctor.advice import DECODING, MODEL, REST, WAITING
 from feedline.doctor.report import step_seconds
 
-WAITING, DECODING, MODEL, REST = "reading (waiting for storage)", "decoding", "a model", "the rest"
 MOST_WORKERS = 32
 
 
@@ -44,7 +44,6 @@ def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
     return {
         "workers": loader.num_workers,
         "persistent": loader.persistent_workers,
-        "length": length_of(loader),
         "batch_size": loader.batch_size or (len(tensors[0]) if tensors else 1),
         "cuda_batches": any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),

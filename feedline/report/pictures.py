@@ -5,11 +5,11 @@ import io
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from feedline.data.images.normalise import stretched
 from feedline.data.images.resize import shrink
 
 SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
@@ -24,7 +24,7 @@ def thumbnail(image: Tensor) -> str:
     """From [C, H, W]. A float image is stretched to the whole range."""
     image = shrink(image[: 3 if len(image) == 3 else 1].contiguous(), SIDE)
     if image.is_floating_point():
-        image = (255 * (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)).byte()
+        image = (255 * stretched(image)).byte()
     Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).numpy()).save(
         file := io.BytesIO(), "JPEG", quality=88
     )
@@ -33,8 +33,7 @@ def thumbnail(image: Tensor) -> str:
 
 def of_batch(images: Tensor) -> list[str]:
     """All on one scale, so that a change of brightness shows."""
-    levels = 255 * (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
-    return list(map(thumbnail, levels.to(torch.uint8)))
+    return list(map(thumbnail, (255 * stretched(images)).byte()))
 
 
 def chart(x_label: str, y_label: str) -> Any:

@@ -9,6 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from feedline.config.nodes import plain
+from feedline.data.images.normalise import stretched
 from feedline.files import write_atomically, writing
 from feedline.run.resume import flatten
 
@@ -38,8 +39,7 @@ class MetricsWriter:
     def show(self, step: int, images: Tensor) -> None:
         """A grid of samples as the model sees them."""
         images = images[:32, : 3 if images.shape[1] == 3 else 1].cpu()
-        levels = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
-        self.board.add_images("train/samples", levels, step)
+        self.board.add_images("train/samples", stretched(images), step)
 
     def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
         """For TensorBoard's HParams tab."""

@@ -13,7 +13,7 @@ from feedline.data.plan import Plan
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.training import cuda_graph
-from feedline.training.augmentation import make_augment
+from feedline.training.augmentation import Autocast, make_augment
 from feedline.training.ema import ModelEma
 from feedline.training.learner import Learner, Step
 from feedline.training.network import make_network
@@ -29,7 +29,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 def make_learner(cfg: DictConfig, dataset: Dataset, plan: Plan, device: torch.device) -> Learner:
     precision = default_precision(device) if cfg.precision == "auto" else cfg.precision
     log.info(f"{world.size()} rank(s) on {machine.name_of(device)}, in {precision}.")
-    autocast = partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
+    autocast = make_autocast(device, precision)
     layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
     task = make_task(cfg, dataset, device)
     augment = make_augment(cfg, dataset, device, autocast)
@@ -65,6 +65,10 @@ def make_task(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Task:
             raise UserError(f"balance=loss does not apply to the task {type(task).__name__}.")
         task.balance(labels_of(dataset.sources["train"]), device)
     return task
+
+
+def make_autocast(device: torch.device, precision: str) -> Autocast:
+    return partial(torch.autocast, device.type, DTYPES[precision], precision != "fp32")
 
 
 def default_precision(device: torch.device) -> str:
