@@ -40,7 +40,14 @@ class Samples(Dataset):
             self.transform(1)
         if FAULT == "too_few_workers":
             busy(STEP / BATCH / 2)
-        return torch.ones(2)
+        return SlowToReceive() if FAULT == "too_many_workers" else torch.ones(2)
+
+
+class SlowToReceive:
+    """Like a sample of many small tensors, it costs nothing to make and much to unpickle."""
+
+    def __reduce__(self):
+        return busy, (STEP / BATCH,)
 
 
 class Compose:
@@ -65,7 +72,14 @@ def slow_start(_):
 def make_loader():
     workers = int(FAULT != "too_few_workers")
     start = slow_start if FAULT == "restarting_workers" else None
-    return DataLoader(Samples(), BATCH, num_workers=workers, worker_init_fn=start)
+    collate = with_extras if FAULT == "too_many_workers" else None
+    return DataLoader(
+        Samples(), BATCH, num_workers=workers, worker_init_fn=start, collate_fn=collate
+    )
+
+
+def with_extras(samples):
+    return torch.ones(BATCH, 2), samples
 
 
 def train(rank=None):
@@ -80,6 +94,7 @@ def train(rank=None):
     try:
         for _ in range(1 if FAULT == "short" else 1000):
             for step, batch in enumerate(loader):
+                batch = batch[0] if FAULT == "too_many_workers" else batch
                 time.sleep(STEP)
                 model(batch).sum().backward()
                 replayed = hasattr(batch, "seen")

@@ -17,10 +17,10 @@ TRUE_CEILING = 4 / 0.1
 needs_a_quiet_machine = pytest.mark.skipif("QUIET" not in os.environ, reason="see make test-doctor")
 
 
-def doctor(fault, status=0, launcher=(sys.executable,)):
+def doctor(fault, status=0, launcher=(sys.executable,), script=PATIENT):
     """Its output and its findings. It must leave no process behind."""
     words = *launcher, "-m", "feedline", "doctor", "--seconds=1.5", "--json=found.json"
-    with started(fault, launcher=words, script=PATIENT) as running:
+    with started(fault, launcher=words, script=script) as running:
         everyone = set()
         while running.poll() is None:
             with suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
@@ -41,13 +41,14 @@ def doctor(fault, status=0, launcher=(sys.executable,)):
         "slow_transform",
         "restarting_workers",
         "too_few_workers",
+        "too_many_workers",
     ],
 )
 def test_the_planted_cause_comes_first(fault):
     output, found = doctor(fault)
     assert found["advice"][0]["cause"] == fault, output
     assert found["ceiling_samples_per_s"] == pytest.approx(TRUE_CEILING, rel=0.1)
-    assert found["advice"][0]["measured"] == (fault == "too_few_workers")
+    assert found["advice"][0]["measured"] == fault.startswith("too_")
     assert "patient.py:" in output and not Path("finally").exists()
 
 
@@ -86,6 +87,34 @@ def test_lightning_is_ended_before_its_checkpoint():
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
     assert expected in doctor(fault, status=1)[0]
     assert fault != "saves" or torch.load("checkpoint.pt") is False  # not of a replayed batch
+
+
+@pytest.mark.gpu
+@needs_a_quiet_machine
+@pytest.mark.parametrize("fault", ["healthy", "pageable_memory", "blocking_copy", "cuda_in_loader"])
+def test_the_planted_cause_comes_first_on_a_gpu(fault):
+    output, found = doctor(fault, script=PATIENT.with_name("gpu_patient.py"))
+    causes = [change["cause"] for change in found["advice"]]
+    assert causes[:1] == ([] if fault == "healthy" else [fault]), output
+    blocked = fault in ("pageable_memory", "blocking_copy")  # then the host's half step adds to it
+    step = 0.06 if blocked else 0.04
+    assert found["ceiling_samples_per_s"] == pytest.approx(16 / step, rel=0.1), output
+    assert not blocked or found["advice"][0]["gain"] == pytest.approx(1.5, rel=0.1), output
+
+
+@needs_a_quiet_machine
+def test_a_hydra_script_gets_its_own_arguments():
+    Path("mine.py").write_text(
+        "import sys, hydra\n"
+        "@hydra.main(version_base='1.1', config_path=None)  # which changes the working folder\n"
+        "def main(cfg):\n"
+        "    sys.argv[1] = cfg.fault\n"
+        "    import patient\n"
+        "    patient.train()\n"
+        "main()\n"
+    )
+    _, found = doctor("+fault=slow_storage", script=Path("mine.py").absolute())
+    assert found["advice"][0]["cause"] == "slow_storage"
 
 
 @pytest.mark.gpu

@@ -1,10 +1,12 @@
 """From one rank's measurements to what to change, the largest gain first."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 # The stages of loading a sample, as stages.py names them.
-WAITING, DECODING, MODEL, REST = "reading (waiting for storage)", "decoding", "a model", "the rest"
+WAITING, DECODING = "reading (waiting for storage)", "decoding"
+MODEL, REST = "running a model", "the rest"
 WORTH_IT, LARGE_PHOTO = 1.05, 1.5  # a gain; and megapixels
 LESSONS = {
     "ladder": "00_ladder.md",
@@ -14,6 +16,12 @@ LESSONS = {
     "transform": "04_per_sample.md",
     "copies": "05_ddp_copies.md",
     "workers": "06_cheap_samples.md",
+    "slow_files": "09_slow_files.md",
+}
+REMEDIES = {  # by the first word of a stage: the cause, what to do, and the lesson
+    "reading": ("slow_storage", "Copy the data to a local disk, or pack it into shards.", "files"),
+    "running": ("model_in_workers", "Run it in the training loop, on the whole batch.", "model"),
+    "transform": ("slow_transform", "Apply it to the batch, on the device.", "transform"),
 }
 
 
@@ -26,93 +34,27 @@ class Change:
     measured: bool = False
 
 
-def changes(
-    notes: dict[str, Any], actual: float, ceiling: float, restart: float, trial: float | None
-) -> list[Change]:
-    """The arguments are seconds for each step."""
-    spent, workers, found = notes.get("stages", {}).get("seconds", {}), notes["workers"], []
-    total = sum(spent.values()) or 1
+@dataclass
+class Timings:
+    """Seconds for each step, in the phases of probe.py."""
 
-    def without(seconds: float) -> float:
-        """The gain if a sample took so much less."""
-        left, steady = 1 - seconds / total, actual - restart
-        step = max(ceiling, steady * left) if workers else ceiling + (steady - ceiling) * left
-        return actual / (step + restart)
+    actual: float
+    ceiling: float
+    restart: float  # the part of `actual` that goes to starting epochs
+    trial: float | None
+    unblocked: float | None
 
-    def blame(cause: str, stage: str, words: str, lesson: str) -> None:
-        if (share := spent.get(stage, 0) / total) > 0.4:
-            found.append(
-                Change(
-                    cause, f"{share:.0%} of a sample's time {words}", lesson, without(spent[stage])
-                )
-            )
+    @property
+    def loader_is_slow(self) -> bool:
+        return self.ceiling < 0.9 * self.actual
 
-    blame(
-        "slow_storage",
-        WAITING,
-        "is spent waiting. Copy the data to a local disk, or pack it into shards.",
-        "files",
-    )
-    blame(
-        "model_in_workers",
-        MODEL,
-        "goes to a model. Run it in the training loop, on the whole batch.",
-        "model",
-    )
-    if (megapixels := notes.get("stages", {}).get("megapixels", 0)) > LARGE_PHOTO:
-        words = f"The photos have {megapixels:.1f} megapixels. Shrink them once, beforehand."
-        found.append(
-            Change("large_photos", words, "ladder", without(total * (1 - 0.3 / megapixels)))
-        )
-    else:
-        for stage in spent:
-            if stage.startswith("transform "):
-                blame(
-                    "slow_transform",
-                    stage,
-                    f"goes to the {stage}. Apply it to the batch, on the device.",
-                    "transform",
-                )
-    if workers and not notes["persistent"]:
-        words = "The workers start again in every epoch. Pass persistent_workers=True."
-        found.append(Change("restarting_workers", words, "workers", actual / (actual - restart)))
-    if trial:
-        cause = "too_few_workers" if notes["trial_workers"] > workers else "too_many_workers"
-        words = f"Pass num_workers={notes['trial_workers']}, in place of {workers}."
-        found.append(
-            Change(cause, words, "workers", (actual - restart) / max(trial, ceiling), True)
-        )
-    elif "trial_workers" not in notes and workers < notes["cores"] and not notes["cuda_batches"]:
-        words = f"Pass num_workers={notes['cores']}, in place of {workers}."
-        found.append(
-            Change(
-                "too_few_workers",
-                words,
-                "workers",
-                without(total * (1 - max(workers, 0.9) / notes["cores"])),
-            )
-        )
-    if notes["cuda_batches"]:
-        words = "The loader makes CUDA tensors. Have workers make CPU ones, and copy each batch."
-        found.append(Change("cuda_in_loader", words, "cuda", actual / ceiling))
-    found = found if ceiling < 0.9 * actual else []
 
-    for each in notes.get("transfers", {}).values():
-        if each["kind"] == "copy" and (each["blocking"] or not each["pinned"]):
-            cause = "blocking_copy" if each["pinned"] else "pageable_memory"
-            words = (
-                f"Copy with non_blocking=True at {each['place']}"
-                + ", and pass pin_memory=True" * (not each["pinned"])
-            )
-            seconds = min(each["seconds"] / max(len(notes["times"]["transfers"]), 1), ceiling / 2)
-            found.append(Change(cause, f"{words}.", "copies", ceiling / (ceiling - 0.8 * seconds)))
-
+def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
+    found = [*in_samples(notes, times), *in_workers(notes, times)] if times.loader_is_slow else []
     # A cause comes before the extra workers that only hide it.
-    found = [change for change in found if (change.gain or 0) >= WORTH_IT]
-    found.sort(
-        key=lambda change: -(change.gain or 0) / (1.15 if change.cause == "too_few_workers" else 1)
-    )
-    if notes["image_folder"] and ceiling < 0.9 * actual:
+    found.sort(key=lambda each: -(each.gain or 0) / (1.15 if "too_few" in each.cause else 1))
+    found = [each for each in [*found, *in_copies(notes, times)] if (each.gain or 0) >= WORTH_IT]
+    if notes["image_folder"] and times.loader_is_slow:
         words = (
             "Replace the data set, its transforms, any sampler and the DataLoader:\n"
             "       import feedline\n"
@@ -120,3 +62,61 @@ def changes(
         )
         found.append(Change("feedline_loader", words, "ladder", None))
     return found
+
+
+def gain_without(share: float, workers: int, times: Timings) -> float:
+    """If loading took `share` less time. Workers load beside the step, and not before it."""
+    steady, ceiling = times.actual - times.restart, times.ceiling
+    step = max(ceiling, steady * (1 - share)) if workers else steady - (steady - ceiling) * share
+    return times.actual / (step + times.restart)
+
+
+def in_samples(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+    """A stage that takes much of a sample's time."""
+    spent = notes["stages"].get("seconds", {})
+    if large := (megapixels := notes["stages"].get("megapixels", 0)) > LARGE_PHOTO:
+        words = f"The photos have {megapixels:.1f} megapixels. Shrink them once, beforehand."
+        gain = gain_without(1 - 0.3 / megapixels, notes["workers"], times)
+        yield Change("large_photos", words, "slow_files", gain)
+    for stage, seconds in spent.items():
+        kind, share = stage.split()[0], seconds / (sum(spent.values()) or 1)
+        if share > 0.4 and kind in REMEDIES and not (large and kind == "transform"):
+            cause, remedy, lesson = REMEDIES[kind]
+            words = f"{share:.0%} of a sample's time goes to {stage}. {remedy}"
+            yield Change(cause, words, lesson, gain_without(share, notes["workers"], times))
+
+
+def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+    workers, cores, steady = notes["workers"], notes["cores"], times.actual - times.restart
+    if workers and not notes["persistent"]:
+        words = "The workers start again in every epoch. Pass persistent_workers=True."
+        yield Change("restarting_workers", words, "workers", times.actual / steady)
+    if notes["cuda_batches"]:
+        words = "The loader makes CUDA tensors. Have workers make CPU ones, and copy each batch."
+        yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
+    elif times.trial:
+        cause = "too_few_workers" if notes["trial_workers"] > workers else "too_many_workers"
+        words = f"Pass num_workers={notes['trial_workers']}, in place of {workers}."
+        yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
+    elif "trial_workers" not in notes and workers < cores:
+        words = f"Pass num_workers={cores}, in place of {workers}."
+        gain = gain_without(1 - max(workers, 0.9) / cores, workers, times)
+        yield Change("too_few_workers", words, "workers", gain)
+
+
+def in_copies(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+    """Their gain is in the ceiling, so a slow loader hides it."""
+    if times.unblocked and (copies := slow_copies(notes)):
+        places = " and ".join(each["place"] for each in copies if each["blocking"])
+        steps = [f"copy with non_blocking=True at {places}"] if places else []
+        if pageable := not all(each["pinned"] for each in copies):
+            steps.insert(0, "pass pin_memory=True")
+        words = "once the loader keeps up, " * times.loader_is_slow + ", and ".join(steps)
+        cause = "pageable_memory" if pageable else "blocking_copy"
+        gain = times.ceiling / times.unblocked
+        yield Change(cause, f"{words[0].upper()}{words[1:]}.", "copies", gain, True)
+
+
+def slow_copies(notes: dict[str, Any]) -> list[dict[str, Any]]:
+    copies = [each for each in notes.get("transfers", {}).values() if each["kind"] == "copy"]
+    return [each for each in copies if each["blocking"] or not each["pinned"]]

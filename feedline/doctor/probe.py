@@ -3,6 +3,7 @@
     as_is       its own batches
     replay      one batch over and over, which gives the ceiling
     transfers   the same, with each copy to the GPU and each wait for it timed
+    unblocked   the same, pinned, and copied with non_blocking=True
     trial       its own batches, from another number of workers
 
 The training loader is the one whose batches are followed by a backward pass.
@@ -24,8 +25,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.doctor import guard, stages, transfers
+from feedline.doctor import advice, guard, stages, transfers
 from feedline.files import write_atomically
 
 LEAST_STEPS, LEAD = 6, 3  # in a phase; and how far ahead the ranks agree on a change of phase
@@ -81,6 +83,7 @@ class Probe:
         self.substitutes: Iterator[Any] = iter(())
         self.notes: dict[str, Any] = {"done": False, "steps": 0, "times": {}}
         self.saved = 0.0
+        self.unpatch: Callable[[], Any] = lambda: None
         self.begin("warm_up")
 
     def replaces(self, loader: DataLoader) -> bool:
@@ -150,15 +153,19 @@ class Probe:
 
     def after_replay(self, iterator: Watched) -> None:
         if not torch.cuda.is_initialized():
-            return self.after_transfers(iterator)
-        self.stop_timing: Callable[[], Any] = transfers.time_them(
-            self.notes.setdefault("transfers", {})
-        )
+            return self.after_unblocked(iterator)
+        self.unpatch = transfers.time_them(self.notes.setdefault("transfers", {}))
         self.begin("transfers")
 
-    def after_transfers(self, _: Watched) -> None:
-        if self.phase == "transfers":
-            self.stop_timing()
+    def after_transfers(self, iterator: Watched) -> None:
+        self.unpatch()
+        if not advice.slow_copies(self.notes):
+            return self.after_unblocked(iterator)
+        self.substitutes, self.unpatch = replays(pin_memory(iterator.batch)), transfers.unblock()
+        self.begin("unblocked")
+
+    def after_unblocked(self, _: Watched) -> None:
+        self.unpatch()
         self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
         if (workers := stages.workers_to_try(self.notes)) is None:
             self.conclude()

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from feedline.doctor.advice import LESSONS, changes
+from feedline.doctor.advice import LESSONS, Timings, changes
 
 Notes = dict[str, Any]  # of one process: see probe.py
 
@@ -47,7 +47,8 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
     if "seconds" not in notes.get("stages", {}):  # it was ended before its profile
         notes["stages"] = next((each["stages"] for each in ranks if "stages" in each), {})
     steps = max(len(notes["times"].get("transfers", [])), 1)
-    advice = changes(notes, actual, ceiling, restart, step_seconds(notes, "trial"))
+    trial, unblocked = step_seconds(notes, "trial"), step_seconds(notes, "unblocked")
+    advice = changes(notes, Timings(actual, ceiling, restart, trial, unblocked))
     return {
         "of_ceiling": ceiling / actual,
         "samples_per_s": len(ranks) * notes["batch_size"] / actual,
@@ -106,7 +107,7 @@ def in_words(found: dict[str, Any]) -> str:
         lines.append("\nThe loader costs time, but no single cause stands out.")
     for number, change in enumerate(found["advice"], 1):
         how = "measured" if change["measured"] else "estimated"
-        gain = f"{change['gain']:.1f}x, {how}" if change["gain"] else "Gain not estimated"
+        gain = f"{change['gain']:.2f}x, {how}" if change["gain"] else "Gain not estimated"
         lines += [
             f"  {number}. {change['words']}",
             f"     {gain}. See docs/cookbook/{LESSONS[change['lesson']]}",

@@ -23,9 +23,8 @@ def time_them(found: dict[str, Any]) -> Callable[[], Any]:
         ):
             frame = frame.f_back
         place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        found.setdefault(f"{kind} {place}", {"kind": kind, "place": place, "seconds": 0, **facts})[
-            "seconds"
-        ] += seconds
+        new = {"kind": kind, "place": place, "seconds": 0, **facts}
+        found.setdefault(f"{kind} {place}", new)["seconds"] += seconds
 
     def copying(method: Any) -> Any:
         def timed(tensor: Tensor, *args: Any, **options: Any) -> Any:
@@ -59,4 +58,21 @@ def time_them(found: dict[str, Any]) -> Callable[[], Any]:
     for name in "to", "cuda", *READS:
         timer = reading if name in READS else copying
         stack.enter_context(patch.object(Tensor, name, timer(getattr(Tensor, name))))
+    return stack.close
+
+
+def unblock() -> Callable[[], Any]:
+    """Copies from pinned memory do not block, until the function that this returns is called."""
+
+    def unblocked(method: Any) -> Any:
+        def copy(tensor: Tensor, *args: Any, **options: Any) -> Any:
+            if tensor.is_cpu and tensor.is_pinned() and bool not in map(type, args):
+                options["non_blocking"] = True
+            return method(tensor, *args, **options)
+
+        return copy
+
+    stack = ExitStack()
+    for name in "to", "cuda":
+        stack.enter_context(patch.object(Tensor, name, unblocked(getattr(Tensor, name))))
     return stack.close
