@@ -1,5 +1,6 @@
 """Feedline's own training step and loaders, set up for an experiment to time."""
 
+import io
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 
 from cookbook import lab
 from feedline import machine
@@ -16,6 +18,7 @@ from feedline.config.command_line import compose
 from feedline.config.nodes import has_cache, loader_named
 from feedline.config.resolve import resolve
 from feedline.data.batch import Batch
+from feedline.data.sources import read
 from feedline.data.workers import PREFETCH
 from feedline.launch.rank import prepare
 from feedline.logs import log
@@ -32,6 +35,14 @@ def photo_keys() -> list[str]:
     """The photos that the command line names; or else Imagenette, which is downloaded."""
     keys = lab.arguments.keys or [lab.size("data=imagenette", "data=demo")]
     return [f"image_size={lab.size(224, 32)}", *keys]
+
+
+def some_photos(count: int) -> list[Image.Image]:
+    """The first of the training set of `photo_keys`."""
+    log.disabled = True
+    photos = make_dataset(resolve(compose(*photo_keys()))).sources["train"]
+    files = [read(photos, index)[0] for index in range(count)]
+    return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]  # type: ignore[arg-type]
 
 
 def write_examples(

@@ -20,11 +20,15 @@ ON_A_CPU = {  # these have no figures there
     "00": "".join(f"loader={name} feeds the training step.*\n" for name in LADDER),
     "06": "The dict batches feed the training step",
     "07": "loader=gpu_decode feeds the training step",
+    "08": "The step runs in DistributedDataParallel",
+    "09": r"(\| [\w ,]+ \| \d+ \| \d+\.\d \|\n){4}",
 }
 EXPECTED = {
     "00": "(?s)" + ".*".join(rf"\| `{name}` \| {SPEED} \|" for name in LADDER),
     "06": rf"(?s)`on_side_stream` \| {SPEED}.*Cause 2.*(\| {SPEED} ){{4}}\|",
     "07": rf"(?s)(As shipped (\| {SPEED} ){{2}}\| [1-9]\d*%.*){{2}}A tensor each \| \d",
+    "08": rf"(?s)(DDP, [\w ]+ (\| {SPEED} ){{2}}\| [1-9]\d*%.*){{4}}",
+    "09": rf"(\| [\w ,]+ \| \d+ \| \d+\.\d \| {SPEED} \| \d+\.\d \|\n){{4}}",
     "01": r"(\| \d \| \S+ \| \de(\+00|-0[6-9]|-1\d) \|\n){2}",
     "02": r"`examples\[0\]` \| 12,2\d\d,\d\d\d .*\n.*clone\(\)` \| 1\d,\d\d\d ",
     "03": r"(\| .* \| [\d.]+ \| [\d,]+ ± [\d,]+ \|\n){5}",
