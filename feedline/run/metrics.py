@@ -1,6 +1,7 @@
 """A run's curves, written twice: to metrics.jsonl for programs, and to TensorBoard for people."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -27,6 +28,7 @@ class MetricsWriter:
         lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
         write_atomically(self.path, b"".join(line + b"\n" for line in lines if stands(line)))
         self.board = SummaryWriter(str(folder), purge_step=start + 1)
+        self.painter = ThreadPoolExecutor(1)
 
     def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
         with writing(self.path):
@@ -37,9 +39,9 @@ class MetricsWriter:
             self.board.flush()
 
     def show(self, step: int, images: Tensor) -> None:
-        """A grid of samples as the model sees them."""
-        images = images[:32, : 3 if images.shape[1] == 3 else 1].cpu()
-        self.board.add_images("train/samples", stretched(images), step)
+        """A grid of samples as the model sees them. It takes too long to draw inside the loop."""
+        images = images[:, : 3 if images.shape[1] == 3 else 1]
+        self.painter.submit(lambda: self.board.add_images("train/samples", stretched(images), step))
 
     def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
         """For TensorBoard's HParams tab."""
@@ -55,4 +57,5 @@ class MetricsWriter:
             self.board.add_scalar(tag, value, step)
 
     def close(self) -> None:
+        self.painter.shutdown()
         self.board.close()

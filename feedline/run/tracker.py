@@ -152,7 +152,7 @@ class Run:
             self.trace.after_step(self.step)
         if self.metrics and self.step == self.start + 1:
             self.images = batch.images[:SHOWN].cpu()
-            self.metrics.show(self.step, batch.images)
+            self.metrics.show(self.step, self.images)
 
     def log_training(self) -> None:
         """Log the steps since the last call. The host waits here for the GPU."""
