@@ -12,7 +12,7 @@ from PIL import Image
 from running import LOADERS, assert_same_weights, command, loading, refusal, run, summary
 
 import bench
-from feedline.benchmark import usage
+from feedline.benchmark import report, usage
 from feedline.speed import clock, timing
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
@@ -105,3 +105,9 @@ def test_a_profile_names_the_loaders_stages(device, tiny):
     decoding = {"read", "decode"} if device == "cuda" else {"decode on the CPU"}
     assert {"next batch", "cache lookup", *decoding, "crop"} <= names
     assert ("crop_kernel" in names) == (device == "cuda")
+
+
+@pytest.mark.parametrize(("ceilings", "warned"), [([99, 100, 101], False), ([50, 50, 100], True)])
+def test_a_machine_whose_speed_changes_spoils_the_race(ceilings, warned):
+    table = report.table({"ceiling": 100, "ceiling_repeats": ceilings, "rows": {}})
+    assert ("cannot be compared" in table) == warned

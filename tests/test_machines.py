@@ -140,8 +140,14 @@ def test_cores_are_divided_only_where_ranks_share_them(theirs, expected, monkeyp
     assert machine.cores_per_rank() == expected
 
 
-def test_nvjpeg_running_out_of_memory_is_not_taken_for_a_bad_file(tiny, nvjpeg_calls, monkeypatch):
-    monkeypatch.setattr(nvjpeg, "library", lambda: SimpleNamespace(nvjpegDecodeBatched=lambda: 5))
+def test_nvjpeg_running_out_of_memory_is_not_taken_for_a_bad_file(
+    tiny, device, nvjpeg_calls, monkeypatch
+):
+    class Full:
+        def __getattr__(self, name, library=nvjpeg.library):
+            return (lambda: 5) if name == "nvjpegDecodeBatched" else getattr(library(), name)
+
+    monkeypatch.setattr(nvjpeg, "library", Full)
     monkeypatch.setattr(nvjpeg.Decoder, "decode", lambda *_: nvjpeg.call("DecodeBatched"))
     with pytest.raises(SystemExit, match="ran out of memory while decoding"):
-        run(*tiny, "loader=gpu_decode", "data.on_error=skip")
+        run(*tiny, "loader=gpu_decode", "data.on_error=skip", f"device={device}")

@@ -19,6 +19,7 @@ COLUMNS = {  # heading: the row's key, and its format
     "host GB": ("host_gb", ".1f"),
     "GPU GB": ("gpu_gb", ".1f"),
 }
+STEADY = 0.1  # the largest spread that the ceiling may have
 OURS, THEIRS = "#1f6fb2", "#a3a9b0"
 
 
@@ -50,6 +51,11 @@ def table(results: dict[str, Any]) -> str:
         elif "chose" in row:
             cells.append(f"chose {row['chose']} in {row['trial_s']:.0f} s")
         lines.append("  ".join([name.ljust(width), *cells]))
+    if ceiling["spread"] > STEADY:
+        lines.append(
+            f"\nThe ceiling itself varied by {ceiling['spread']:.0%}, so the machine's speed "
+            "changed during the race. These figures cannot be compared. Run it again."
+        )
     return "\n".join(lines)
 
 
