@@ -15,7 +15,7 @@ import tifffile
 import torch
 from photos import make_folder, photo, save
 from PIL import Image
-from running import REPO, all_batches, assert_same_batches, refusal, rows, run, summary
+from running import REPO, all_batches, assert_same_batches, command, refusal, rows, run, summary
 from test_files import encoded, sources, turned, write
 
 from feedline.data.images import crops, resize
@@ -236,6 +236,14 @@ def test_it_trains_where_torchcodec_does_not_load(tiny):
     output = subprocess.check_output(arguments, env=os.environ | {"PYTHONPATH": "."}, text=True)
     assert output.count("Pillow decodes") == 1 and "libcudart" in output
     assert summary("without")["val"] == pytest.approx(summary(run(*tiny))["val"])
+
+
+@pytest.mark.gpu
+def test_a_machine_without_a_c_compiler_trains(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    bare = {"PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path / "triton")}
+    output = command(*tiny, "device=cuda", "loader=gpu_decode", "run_dir=run", env=bare)
+    assert "Failed to find C compiler" in output and summary("run")["val"]["count"] == 5
 
 
 def test_a_kernel_that_cannot_be_built_is_noticed(device, monkeypatch, tiny, capsys):
