@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 STEP, BATCH = 0.1, 4
 FAULT = sys.argv[1]
@@ -72,10 +73,16 @@ def slow_start(_):
 def make_loader():
     workers = int(FAULT != "too_few_workers")
     start = slow_start if FAULT == "restarting_workers" else None
-    collate = with_extras if FAULT == "too_many_workers" else None
+    collate = {"too_many_workers": with_extras, "slow_collate": slowly_stacked}.get(FAULT)
     return DataLoader(
         Samples(), BATCH, num_workers=workers, worker_init_fn=start, collate_fn=collate
     )
+
+
+def slowly_stacked(samples):
+    for _ in samples:
+        busy(STEP)
+    return torch.stack(samples)
 
 
 def with_extras(samples):
@@ -93,7 +100,7 @@ def train(rank=None):
     loader = make_loader()
     try:
         for _ in range(1 if FAULT == "short" else 1000):
-            for step, batch in enumerate(loader):
+            for step, batch in enumerate(tqdm(loader, disable=True)):
                 batch = batch[0] if FAULT == "too_many_workers" else batch
                 time.sleep(STEP)
                 model(batch).sum().backward()
@@ -104,6 +111,7 @@ def train(rank=None):
                 if FAULT in ("fails", "short") and step == 3:
                     assert FAULT == "short", "its own error"
                     return
+            list(DataLoader(range(4)))  # a validation
     finally:
         open("finally", "w").close()
 

@@ -39,6 +39,7 @@ def doctor(fault, status=0, launcher=(sys.executable,), script=PATIENT):
         "large_photos",
         "model_in_workers",
         "slow_transform",
+        "slow_collate",
         "restarting_workers",
         "too_few_workers",
         "too_many_workers",
@@ -87,6 +88,32 @@ def test_lightning_is_ended_before_its_checkpoint():
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
     assert expected in doctor(fault, status=1)[0]
     assert fault != "saves" or torch.load("checkpoint.pt") is False  # not of a replayed batch
+
+
+def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
+    from feedline.doctor.probe import Replay
+
+    (batch,) = torch.utils.data.DataLoader([{"x": torch.ones(2)}], num_workers=1)
+    replay, images = Replay(batch), batch.pop("x")
+    assert next(iter(replay))["x"] is images
+    with torch.inference_mode():  # as in Lightning's validation
+        Replay(torch.ones(2))
+    images += 1
+    assert [each["x"].add_(1).sum() for each, _ in zip(replay, range(2))] == [6, 6]
+
+
+def test_a_checkpoint_is_kept_whatever_its_folder_is_called():
+    Path("dev").mkdir()
+    (checkpoint := Path("dev/last.pt").absolute()).touch()
+    lines = (
+        "import os, sys; from feedline.doctor import guard",
+        "guard.forbid_saving(lambda: os._exit(7))",
+        "open('/dev/null', 'w'); print('went on', flush=True); os.remove(sys.argv[1])",
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", "\n".join(lines), checkpoint], capture_output=True
+    )
+    assert (ended.returncode, ended.stdout, checkpoint.exists()) == (7, b"went on\n", True)
 
 
 @pytest.mark.gpu

@@ -6,22 +6,24 @@ from typing import Any
 
 # The stages of loading a sample, as stages.py names them.
 WAITING, DECODING = "reading (waiting for storage)", "decoding"
-MODEL, REST = "running a model", "the rest"
+MODEL, COLLATING, REST = "running a model", "collate_fn", "the rest"
 WORTH_IT, LARGE_PHOTO = 1.05, 1.5  # a gain; and megapixels
+HEALTHY = 0.9  # of the ceiling
 LESSONS = {
-    "ladder": "00_ladder.md",
-    "cuda": "01_cuda_in_collate.md",
-    "files": "02_pt_files.md",
-    "model": "03_model_in_workers.md",
-    "transform": "04_per_sample.md",
-    "copies": "05_ddp_copies.md",
-    "workers": "06_cheap_samples.md",
-    "slow_files": "09_slow_files.md",
+    "ladder": "cookbook/00_ladder.md",
+    "cuda": "cookbook/01_cuda_in_collate.md",
+    "model": "cookbook/03_model_in_workers.md",
+    "transform": "cookbook/04_per_sample.md",
+    "copies": "cookbook/05_ddp_copies.md",
+    "workers": "cookbook/06_cheap_samples.md",
+    "slow_files": "cookbook/09_slow_files.md",
+    "shards": "data.md#shards",
 }
 REMEDIES = {  # by the first word of a stage: the cause, what to do, and the lesson
-    "reading": ("slow_storage", "Copy the data to a local disk, or pack it into shards.", "files"),
+    "reading": ("slow_storage", "Copy the data to a local disk, or pack it into shards.", "shards"),
     "running": ("model_in_workers", "Run it in the training loop, on the whole batch.", "model"),
     "transform": ("slow_transform", "Apply it to the batch, on the device.", "transform"),
+    "collate_fn": ("slow_collate", "Do its work on the device, after the copy.", "transform"),
 }
 
 
@@ -46,7 +48,7 @@ class Timings:
 
     @property
     def loader_is_slow(self) -> bool:
-        return self.ceiling < 0.9 * self.actual
+        return self.ceiling < HEALTHY * self.actual
 
 
 def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
@@ -58,7 +60,8 @@ def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
         words = (
             "Replace the data set, its transforms, any sampler and the DataLoader:\n"
             "       import feedline\n"
-            f"       loader = feedline.Loader({notes['image_folder']!r}, {notes['batch_size']})"
+            f"       loader = feedline.Loader({notes['image_folder']!r}, "
+            f"{notes['batch_size']}, holdout=0)"
         )
         found.append(Change("feedline_loader", words, "ladder", None))
     return found
@@ -90,7 +93,7 @@ def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
     workers, cores, steady = notes["workers"], notes["cores"], times.actual - times.restart
     if workers and not notes["persistent"]:
         words = "The workers start again in every epoch. Pass persistent_workers=True."
-        yield Change("restarting_workers", words, "workers", times.actual / steady)
+        yield Change("restarting_workers", words, "model", times.actual / steady)
     if notes["cuda_batches"]:
         words = "The loader makes CUDA tensors. Have workers make CPU ones, and copy each batch."
         yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
@@ -98,9 +101,9 @@ def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
         cause = "too_few_workers" if notes["trial_workers"] > workers else "too_many_workers"
         words = f"Pass num_workers={notes['trial_workers']}, in place of {workers}."
         yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
-    elif "trial_workers" not in notes and workers < cores:
-        words = f"Pass num_workers={cores}, in place of {workers}."
-        gain = gain_without(1 - max(workers, 0.9) / cores, workers, times)
+    elif workers < (wanted := notes.get("trial_workers", cores)):  # a save came before the trial
+        words = f"Pass num_workers={wanted}, in place of {workers}."
+        gain = gain_without(1 - max(workers, 0.9) / wanted, workers, times)
         yield Change("too_few_workers", words, "workers", gain)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 LOGS = ".log", ".txt", ".csv", ".json", ".jsonl", ".yaml", ".lock"
-SCRATCH = "/dev/", "/proc/", "__pycache__", "events.out.tfevents", "torchinductor", "/.triton/"
+DEVICES = "/dev/", "/proc/"
+SCRATCH = "__pycache__", "events.out.tfevents", "torchinductor", "/.triton/"
 REMOVALS = "os.remove", "os.rename", "shutil.rmtree"  # as scripts rotate their checkpoints
 local = threading.local()
 
@@ -40,7 +41,8 @@ def forbid_saving(conclude: Callable[[], None]) -> None:
         ):
             return
         path = os.fsdecode(arguments[0])
-        harmless = path.endswith(LOGS) or any(part in path for part in (*SCRATCH, sockets))
+        harmless = path.endswith(LOGS) or path.startswith((*DEVICES, sockets))
+        harmless |= any(part in path for part in SCRATCH)
         if not harmless and os.getpid() == process and not getattr(local, "allowed", False):
             stop()
 

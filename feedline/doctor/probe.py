@@ -23,7 +23,8 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -31,6 +32,9 @@ from feedline.doctor import advice, guard, stages, transfers
 from feedline.files import write_atomically
 
 LEAST_STEPS, LEAD = 6, 3  # in a phase; and how far ahead the ranks agree on a change of phase
+LONGEST_WARM_UP = 3  # times --seconds
+PLENTY = 100  # steps, for all the phases after as_is
+VALIDATION = 3  # a step with this many batches of other loaders had a validation inside it
 own_iterator = DataLoader.__iter__
 
 
@@ -51,7 +55,9 @@ class Watched:
 
     def __init__(self, probe: "Probe", loader: DataLoader) -> None:
         began = time.perf_counter()
-        self.probe, self.loader, self.taken, self.handed, self.backwards = probe, loader, 0, 0.0, 0
+        self.probe, self.loader, self.taken = probe, loader, 0
+        self.handed = 0.0  # when the script got its last batch
+        self.backwards = self.batches = 0  # the probe's counts at that time
         self.real: Any = None if probe.replaces(loader) else own_iterator(loader)
         self.waited = time.perf_counter() - began  # since the last step ended
         probe.save()
@@ -67,19 +73,44 @@ class Watched:
         if self.taken and probe.backwards > self.backwards:
             probe.step_ended(self, time.perf_counter() - self.handed)
             self.waited = 0
-        probe.others += self.loader is not probe.loader
-        began, self.backwards = time.perf_counter(), probe.backwards
-        self.batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
-        self.taken, self.handed = self.taken + 1, time.perf_counter()
+        began = time.perf_counter()
+        batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
+        if not self.taken:  # an epoch's last batch may be short, so its first is the one to replay
+            self.first = Replay(batch)
+        self.taken, probe.batches = self.taken + 1, probe.batches + 1
+        self.backwards, self.batches = probe.backwards, probe.batches
+        self.handed = time.perf_counter()
         self.waited += self.handed - began
-        return self.batch
+        return batch
+
+
+class Replay:
+    """One batch, without end."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = tree_map(lambda leaf: leaf, batch)  # the script may alter its containers
+        self.versions = self.versions_now()
+
+    def versions_now(self) -> list[int]:
+        tensors = (leaf for leaf in tree_leaves(self.batch) if isinstance(leaf, Tensor))
+        return [each._version for each in tensors if not each.is_inference()]  # those have none
+
+    def __iter__(self) -> Iterator[Any]:
+        """Copying takes time, so tensors are copied only if the script changes them in place."""
+        changed = self.versions_now() != self.versions
+
+        def fresh(x: Tensor) -> Tensor:
+            return torch.empty_like(x, pin_memory=x.is_pinned()).copy_(x) if changed else x
+
+        while True:
+            yield tree_map_only(Tensor, fresh, self.batch)
 
 
 class Probe:
     def __init__(self, folder: str, seconds: float) -> None:
         self.folder, self.seconds = Path(folder), seconds
         self.loader: Any = None
-        self.backwards = self.others = 0  # the latter counts other loaders' batches in this step
+        self.backwards = self.batches = 0  # so far, of any loader
         self.substitutes: Iterator[Any] = iter(())
         self.notes: dict[str, Any] = {"done": False, "steps": 0, "times": {}}
         self.saved = 0.0
@@ -109,9 +140,8 @@ class Probe:
         self.notes["steps"] += 1
         due, changing = time.perf_counter() > self.saved + 0.5, self.time_is_up(iterator)
         seconds += catch_up() if due or changing else 0
-        if self.others < 3:  # or a validation lay inside this step
+        if self.batches - iterator.batches < VALIDATION:
             self.times.append((iterator.waited, seconds, iterator.taken))
-        self.others = 0
         if changing:
             getattr(self, f"after_{self.phase}")(iterator)
         if due or changing or self.notes["steps"] == 1:
@@ -119,36 +149,37 @@ class Probe:
 
     def time_is_up(self, iterator: Watched) -> bool:
         """The first rank that thinks so names a step, and all change there."""
-        agreed, elapsed = self.folder / f"{self.phase}.step", time.perf_counter() - self.began
-        queue = self.loader.num_workers * (self.loader.prefetch_factor or 0)
-        if self.phase == "warm_up":  # until the batches that piled up at the start are gone
-            ripe = len(self.times) >= max(3, queue) or (
-                elapsed > 3 * self.seconds and self.times[2:]
-            )
-        elif self.phase == "as_is":  # a script that counts its steps must still have some left
-            length = stages.length_of(self.loader) or 10**9
-            room = (
-                iterator.taken + LEAD <= length / 2 or length - iterator.taken > 100 or length < 12
-            )
-            ripe = elapsed > self.seconds and len(self.times) >= max(LEAST_STEPS, queue) and room
-        else:
-            share = 0.1 if self.phase == "transfers" else 0.5
-            ripe = elapsed > share * self.seconds and len(self.times) >= LEAST_STEPS
-            ripe &= self.phase != "trial" or len(self.times) >= 6 * self.notes["trial_workers"]
-        if ripe and not agreed.is_symlink():
+        agreed = self.folder / f"{self.phase}.step"
+        if not agreed.is_symlink() and self.phase_is_long_enough(iterator):
             with suppress(FileExistsError):
                 agreed.symlink_to(str(self.notes["steps"] + LEAD))
         return agreed.is_symlink() and self.notes["steps"] >= int(os.readlink(agreed))
 
+    def phase_is_long_enough(self, iterator: Watched) -> bool:
+        steps, elapsed = len(self.times), (time.perf_counter() - self.began) / self.seconds
+        queue = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        if self.phase == "warm_up":  # until the batches that piled up at the start are gone
+            return steps >= LEAD and (steps >= queue or elapsed > LONGEST_WARM_UP)
+        if self.phase == "as_is":
+            return elapsed > 1 and steps >= max(LEAST_STEPS, queue) and self.has_room(iterator)
+        rounds = self.notes["trial_workers"] if self.phase == "trial" else 0
+        share = 0.1 if self.phase == "transfers" else 0.5
+        return elapsed > share and steps >= LEAST_STEPS * max(rounds, 1)
+
+    def has_room(self, iterator: Watched) -> bool:
+        """A script that saves after each epoch is ended there, so replays must start before."""
+        length = stages.length_of(self.loader) or sys.maxsize
+        early = iterator.taken + LEAD <= length / 2 or length - iterator.taken > PLENTY
+        return early or length < 2 * LEAST_STEPS  # waiting would not help so short an epoch
+
     def after_warm_up(self, iterator: Watched) -> None:
-        caller = sys._getframe(3)  # above step_ended and __next__
-        self.notes["loop"] = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-        self.notes |= stages.describe(self.loader, iterator.batch)
+        self.notes["loop"] = transfers.line_of_the_script()
+        self.notes |= stages.describe(self.loader, iterator.first.batch)
         self.begin("as_is")
 
     def after_as_is(self, iterator: Watched) -> None:
         guard.forbid_saving(self.conclude)
-        self.substitutes = replays(iterator.batch)
+        self.substitutes = iter(iterator.first)
         self.begin("replay")
 
     def after_replay(self, iterator: Watched) -> None:
@@ -161,7 +192,8 @@ class Probe:
         self.unpatch()
         if not advice.slow_copies(self.notes):
             return self.after_unblocked(iterator)
-        self.substitutes, self.unpatch = replays(pin_memory(iterator.batch)), transfers.unblock()
+        self.substitutes = iter(Replay(pin_memory(next(self.substitutes))))
+        self.unpatch = transfers.unblock()
         self.begin("unblocked")
 
     def after_unblocked(self, _: Watched) -> None:
@@ -203,13 +235,6 @@ def catch_up() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - began
-
-
-def replays(batch: Any) -> Iterator[Any]:
-    """New containers each time, and new tensors too if the script changes them in place."""
-    changes = any(isinstance(leaf, torch.Tensor) and leaf._version for leaf in tree_leaves(batch))
-    while True:
-        yield tree_map(lambda x: x.clone() if changes and isinstance(x, torch.Tensor) else x, batch)
 
 
 def passes_over(loader: DataLoader) -> Iterator[Any]:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from feedline.doctor.advice import LESSONS, Timings, changes
+from feedline.doctor.advice import HEALTHY, LESSONS, Timings, changes
 
 Notes = dict[str, Any]  # of one process: see probe.py
 
@@ -12,9 +12,8 @@ Notes = dict[str, Any]  # of one process: see probe.py
 def step_seconds(notes: Notes, phase: str) -> float | None:
     """After as_is, a phase's first half is left out: workers are still filling their queues."""
     times = notes["times"].get(phase, [])
-    times = (
-        times if phase == "as_is" else [each for each in times[len(times) // 2 :] if each[2] > 1]
-    )
+    if phase != "as_is":  # and so is the first batch of each epoch
+        times = [(wait, rest, place) for wait, rest, place in times[len(times) // 2 :] if place > 1]
     return fmean(wait + rest for wait, rest, _ in times) if times[1:] else None
 
 
@@ -64,6 +63,7 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
             for each in notes.get("transfers", {}).values()
         ],
         "seconds_per_sample": notes["stages"].get("seconds", {}),
+        "profile_error": notes["stages"].get("error"),
         "second_loader": notes.get("second_loader", False),
         "advice": list(map(asdict, advice)),
     }
@@ -92,6 +92,8 @@ def in_words(found: dict[str, Any]) -> str:
     for each in sorted(found["transfers"], key=lambda each: -each["seconds"])[:6]:
         what = "copying to the GPU" if each["kind"] == "copy" else "the host waiting for the GPU"
         lines.append(f"  {1000 * each['seconds']:7.2f} ms  {what}, at {each['place']}")
+    if found["profile_error"]:
+        lines.append(f"\nLoading a sample outside the workers failed: {found['profile_error']}")
     if found["seconds_per_sample"]:
         lines.append("\nInside the loader, for each sample:")
     lines += [
@@ -101,7 +103,7 @@ def in_words(found: dict[str, Any]) -> str:
 
     if found["advice"]:
         lines.append("\nWhat to change:")
-    elif found["of_ceiling"] >= 0.9:
+    elif found["of_ceiling"] >= HEALTHY:
         lines.append("\nLoading is not the problem.")
     else:
         lines.append("\nThe loader costs time, but no single cause stands out.")
@@ -110,6 +112,6 @@ def in_words(found: dict[str, Any]) -> str:
         gain = f"{change['gain']:.2f}x, {how}" if change["gain"] else "Gain not estimated"
         lines += [
             f"  {number}. {change['words']}",
-            f"     {gain}. See docs/cookbook/{LESSONS[change['lesson']]}",
+            f"     {gain}. In Feedline's repository, see docs/{LESSONS[change['lesson']]}",
         ]
     return "\n".join(lines)

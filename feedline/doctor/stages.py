@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import machine
-from feedline.doctor.advice import DECODING, MODEL, REST, WAITING
+from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, WAITING
 from feedline.doctor.report import step_seconds
 
-MOST_WORKERS = 32
+MOST_WORKERS, MOST_SAMPLES = 32, 500
 
 
 def length_of(loader: DataLoader) -> int | None:
@@ -76,6 +76,8 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
     """Loads some samples in this process, on one thread, as a worker would."""
     timer, threads, call = Timer(), torch.get_num_threads(), torch.nn.Module.__call__
     as_model = timer.timed(MODEL, call)
+    batch: list[Any] = []
+    collate = timer.timed(COLLATING, loader.collate_fn) if loader.batch_sampler is not None else len
 
     def call_module(module: torch.nn.Module, *args: Any, **options: Any) -> Any:
         has_weights = next(module.parameters(), None) is not None
@@ -102,12 +104,17 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
             timer.seconds.clear()
             began, cpu, waited = time.perf_counter(), time.thread_time(), 0.0
             before = off_the_core()
-            for _ in samples:
+            for sample in samples:
+                batch.append(sample)
+                last = taken + 1 >= MOST_SAMPLES or time.perf_counter() > began + seconds
+                if last or len(batch) == (loader.batch_size or 1):
+                    collate(batch)
+                    batch.clear()
                 now, taken = off_the_core(), taken + 1
                 # Time off the core is no fault of the storage unless the thread chose to sleep.
                 waited += (now[0] - before[0]) * (now[1] > before[1])
                 before = now
-                if taken >= 500 or time.perf_counter() > began + seconds:
+                if last:
                     break
         except Exception as error:  # it may depend on its worker_init_fn
             return {"error": f"{type(error).__name__}: {error}"}
@@ -145,7 +152,13 @@ def workers_to_try(notes: dict[str, Any]) -> int | None:
     """The number that the profile suggests, if the loader is slow and has another."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
     actual, ceiling = (step_seconds(notes, phase) for phase in ("as_is", "replay"))
-    if not spent or notes["cuda_batches"] or not actual or not ceiling or ceiling > 0.9 * actual:
+    if (
+        not spent
+        or notes["cuda_batches"]
+        or not actual
+        or not ceiling
+        or ceiling > HEALTHY * actual
+    ):
         return None
     sample = sum(spent.values())
     if (batch := sample * notes["batch_size"]) < (actual - ceiling) / 4:

@@ -1,7 +1,9 @@
 """Times the script's copies to the GPU, and its waits for the GPU, by file and line."""
 
-import sys
+import os
+import site
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,18 +13,21 @@ import torch
 from torch import Tensor
 
 READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"
+LIBRARIES = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(__file__)
+
+
+def line_of_the_script() -> str:
+    """The innermost call that is not in a library, such as tqdm or Lightning."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    own = (each for each in frames if not each[0].startswith(LIBRARIES))
+    return "{}:{}".format(*next(own, frames[-1]))
 
 
 def time_them(found: dict[str, Any]) -> Callable[[], Any]:
     """Fill `found` until the function that this returns is called."""
 
     def note(kind: str, seconds: float, **facts: bool) -> None:
-        frame: Any = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-            ("torch.", __package__)
-        ):
-            frame = frame.f_back
-        place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        place = line_of_the_script()
         new = {"kind": kind, "place": place, "seconds": 0, **facts}
         found.setdefault(f"{kind} {place}", new)["seconds"] += seconds
 
