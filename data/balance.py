@@ -5,18 +5,26 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, Plan, shuffled
-from feedline.data.sources import Source
 from feedline.errors import UserError
 from feedline.logs import log
 
 
-def labels_of(source: Source) -> np.ndarray:
-    """Every sample's target: [N] class numbers, or [N, K]."""
+def labels_of(dataset: Dataset) -> np.ndarray:
+    """The training targets: [N] class numbers, with -1 for a bad file; or [N, K], without those."""
+    source, targets = dataset.sources["train"], {}
     if isinstance(labels := getattr(source, "labels", None), np.ndarray):
         return labels
     log.info("Reading all the training samples, to count their classes.")
-    return np.array([np.asarray(source.read(index)[1]) for index in range(len(source))])
+    for index in range(len(source)):
+        try:
+            targets[index] = np.asarray(source.read(index)[1])
+        except Exception:
+            dataset.decode("train", index)  # which names the file, unless bad ones are skipped
+    if np.ndim(dataset.example_target):
+        return np.array(list(targets.values()))
+    return np.array([targets.get(index, -1) for index in range(len(source))])
 
 
 @dataclass(frozen=True, eq=False)

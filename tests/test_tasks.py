@@ -197,3 +197,16 @@ def test_a_transform_of_ones_own_is_seeded_from_the_plan(target, device, tiny):
         run(*arguments, "model.dropout=0.2"),
         run(*arguments, "model.dropout=0.2", run_dir="unbroken"),
     )
+
+
+@pytest.mark.parametrize("balance", ["loss", "sampling"])
+def test_balance_names_or_skips_a_file_whose_label_cannot_be_read(balance):
+    for split in "train", "val":
+        Path("set", split).mkdir(parents=True)
+        for number in range(8):
+            torch.save((torch.rand(3, 8, 8), number % 2), f"set/{split}/{number}.pt")
+    Path("set/train/5.pt").write_bytes(b"cut short")
+    keys = "data=tensors", "data.root=set", f"balance={balance}", "batch_size=4", "epochs=1"
+    keys += "device=cpu", "loader.workers=0"
+    assert "5.pt" in refusal(*keys)
+    assert summary(run(*keys, "data.on_error=skip", run_dir="skipping"))["val"]["count"] == 8

@@ -115,7 +115,7 @@ def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> 
         )
     fields = sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, rank, world_size
     if cfg.balance == "sampling" and "train" in sizes:
-        return BalancedPlan(*fields, labels_of(dataset.sources["train"]))
+        return BalancedPlan(*fields, labels_of(dataset))
     return Plan(*fields)
 
 

@@ -63,7 +63,7 @@ def make_task(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Task:
     if cfg.balance == "loss" and cfg.mode == "train":
         if not hasattr(task, "balance"):
             raise UserError(f"balance=loss does not apply to the task {type(task).__name__}.")
-        task.balance(labels_of(dataset.sources["train"]), device)
+        task.balance(labels_of(dataset), device)
     return task
 
 
