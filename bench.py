@@ -31,7 +31,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
     learner.model = wrap(learner.model, cfg)
     take_step = prepare_step(learner, train_step)
     title = (
-        f"{cfg.model.get('name', 'small')}{', compiled' * cfg.compile}"
+        f"{cfg.model.get('name', type(learner.module).__name__)}{', compiled' * cfg.compile}"
         f"{', CUDA graph' * learner.graphed}, batch "
         f"{cfg.batch_size}, {dataset.shape[1]} px, {learner.precision}. {world.size()} rank(s) on "
         f"{machine.name_of(device)}, {machine.cores()} cores"

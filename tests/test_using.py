@@ -13,7 +13,7 @@ import pytest
 import timm.optim
 import torch
 from photos import MEAN, STD, pillow, validation_crop
-from running import REPO, assemble, curve, rows, run, summary, weights
+from running import REPO, assemble, curve, refusal, rows, run, summary, weights
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from test_releases import RELEASE
@@ -57,6 +57,7 @@ def test_an_onnx_model_takes_any_batch_and_plain_weights_load(tiny):
         session.run(None, {"images": images.numpy()})[0], model(images).detach(), atol=1e-5
     )
     assert not Path("out/model.pt2").exists()
+    assert "onnx, pt2" in refusal("mode=export", *USE, "export.formats=[tflite]", run_dir="other")
 
 
 def test_top_k_probabilities_embeddings_and_flips(device, tiny, photos, monkeypatch):

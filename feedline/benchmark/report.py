@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from feedline.benchmark.race import RIVALS
 from feedline.files import write_atomically
 
 COLUMNS = {  # heading: the row's key, and its format
@@ -64,7 +65,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(8, 1.4 + 0.32 * len(rows)), dpi=120, layout="constrained")
     axes, ceiling = figure.subplots(), results["ceiling"]
     for y, (name, row) in enumerate(rows.items()):
-        theirs = name.split()[0] in ("imagefolder", "timm", "dali")
+        theirs = name.split()[0] in RIVALS
         axes.barh(y, row["images_per_s"], color=THEIRS if theirs else OURS)
         axes.plot([min(row["repeats"]), max(row["repeats"])], [y, y], color="black")
         label = f"  {row['images_per_s']:,.0f} ({row['of_ceiling']:.0%})"

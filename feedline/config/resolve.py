@@ -1,8 +1,5 @@
-"""Gives a value to each key that was left null or auto. After this, nothing changes a key."""
+"""Gives a value to keys that were left null or auto. After this, nothing changes a key."""
 
-import secrets
-import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +10,7 @@ from feedline.config import schema
 from feedline.config.nodes import plain, updated
 from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
 from feedline.config.saved import trusted
+from feedline.config.sweep import new_folder
 from feedline.data.images.levels import WHITE
 from feedline.errors import UserError
 from feedline.logs import log
@@ -31,8 +29,7 @@ def resolve(cfg: DictConfig) -> DictConfig:
 
 
 def run_folder(cfg: DictConfig) -> dict[str, Any]:
-    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
-    folder = world.from_rank_zero(lambda: cfg.run_dir or str(Path("runs", stamp).absolute()))
+    folder = world.from_rank_zero(lambda: cfg.run_dir or str(new_folder().absolute()))
     return {"run_dir": folder, "nproc": world.local_size()}
 
 

@@ -32,7 +32,7 @@ def files_in(folder: str) -> tuple[str, ...]:
     return tuple(module.name for module in iter_modules([str(PACKAGE / folder)]))
 
 
-MODES, FORMATS = ("train", *files_in("modes")), files_in("exports")
+MODES = "train", *files_in("modes")
 
 
 class Keys(BaseModel):
@@ -113,7 +113,7 @@ class Predict(Keys):
 
 
 class Export(Keys):
-    formats: Annotated[list[Literal[FORMATS]], Field(min_length=1)]  # type: ignore[valid-type]
+    formats: Annotated[list[Text], Field(min_length=1)]
 
 
 class Train(Keys):

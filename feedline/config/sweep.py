@@ -18,9 +18,14 @@ from hydra.errors import HydraException
 LONGEST_NAME = 120
 
 
+def new_folder() -> Path:
+    """For a run or a sweep that names none."""
+    return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+
+
 class Sweep:
     def __init__(self) -> None:
-        self.default = Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+        self.default = new_folder()
         self.jobs: dict[str, Path] = {}  # their folders, by name
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:

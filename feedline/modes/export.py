@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from feedline import world
 from feedline.augment.frozen import Frozen
 from feedline.config.nodes import updated
+from feedline.config.schema import files_in
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
 from feedline.errors import UserError
@@ -29,6 +30,8 @@ TOLERANCE = 1e-4  # of the largest output
 
 def run(cfg: DictConfig, device: torch.device) -> None:
     """In float32 and on the CPU, so that the file loads anywhere."""
+    if unknown := set(cfg.export.formats) - set(known := files_in("exports")):
+        raise UserError(f"export.formats has {min(unknown)}. Choose from: {', '.join(known)}.")
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
     dataset = make_dataset(cfg)
     learner = make_learner(cfg, dataset, make_plan(cfg, dataset, 0, 1), torch.device("cpu"))

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.report import pictures
 from feedline.report.tables import write_csv
 from feedline.run.outcome import Outcome
-from feedline.training.metrics import average_precision
+from feedline.training.metrics import average_precision, class_counts, label_counts
 
 MATRIX_CLASSES, CSV_CLASSES, LISTED_CLASSES = 20, 2000, 2000  # at most
 PAIRS, MISTAKES = 20, 24
@@ -51,11 +51,7 @@ def classes(outcome: Outcome) -> Findings:
     else:
         worst = highest(counts * (pairs[:, 0] != pairs[:, 1]), PAIRS)
         found.pairs = [(names[pairs[k, 0]], names[pairs[k, 1]], counts[k]) for k in worst]
-    tallies = (
-        np.bincount(each, minlength=size)
-        for each in (target[target == predicted], target, predicted)
-    )
-    found.classes = by_class(names, *tallies)
+    found.classes = by_class(names, *class_counts(target, predicted, size))
 
     def caption(row: int) -> str:
         said = f"{names[predicted[row]]} ({rows['_confidence'][row]:.0%})"
@@ -69,7 +65,7 @@ def labels(outcome: Outcome) -> Findings:
     outputs, present = outcome.rows["_outputs"], outcome.rows["_present"]
     names = outcome.dataset.classes or list(map(str, range(present.shape[1])))
     precisions = [average_precision(*p) if p[1].any() else None for p in zip(outputs.T, present.T)]
-    tallies = (flags.sum(axis=0) for flags in (present & (outputs > 0), present, outputs > 0))
+    tallies = label_counts(present, outputs)
     wrongness = np.where(present, -outputs, outputs)
 
     def caption(row: int) -> str:

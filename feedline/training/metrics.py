@@ -1,6 +1,20 @@
 """Scores that need the whole validation set at once. They are scikit-learn's, in percent."""
 
+from functools import partial
+
 import numpy as np
+
+Counts = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each class: hits, actual, predicted
+
+
+def class_counts(target: np.ndarray, predicted: np.ndarray, classes: int) -> Counts:
+    count = partial(np.bincount, minlength=classes)
+    return count(target[target == predicted]), count(target), count(predicted)
+
+
+def label_counts(present: np.ndarray, outputs: np.ndarray) -> Counts:
+    said = outputs > 0
+    return (present & said).sum(axis=0), present.sum(axis=0), said.sum(axis=0)
 
 
 def macro_f1(hits: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> float:

@@ -75,10 +75,7 @@ class Classification:
 
     def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
         target, predicted = kept["_target"], kept["_predicted"]
-        hits, actual, said = (
-            np.bincount(labels, minlength=self.outputs)
-            for labels in (target[target == predicted], target, predicted)
-        )
+        hits, actual, said = metrics.class_counts(target, predicted, self.outputs)
         found = {
             "f1": metrics.macro_f1(hits, actual, said),
             "balanced_accuracy": metrics.balanced_accuracy(hits, actual),
@@ -122,7 +119,7 @@ class MultiLabel:
 
     def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
         outputs, present = kept["_outputs"], kept["_present"]
-        counts = (flags.sum(axis=0) for flags in (present & (outputs > 0), present, outputs > 0))
+        counts = metrics.label_counts(present, outputs)
         each = [
             metrics.average_precision(*pair) for pair in zip(outputs.T, present.T) if pair[1].any()
         ]
