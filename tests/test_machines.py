@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
 from running import (
     alive,
@@ -28,10 +29,24 @@ from running import (
 )
 from test_nccl import SCRIPT
 
-from feedline import machine, world
+from feedline import heartbeat, machine, world
 from feedline.data.images import nvjpeg
 from feedline.errors import UserError
-from feedline.launch import cluster
+from feedline.launch import cluster, stall
+
+
+def test_the_stack_of_a_run_that_moves_is_left_alone(monkeypatch):
+    looks = []
+    monkeypatch.setattr(stall, "TICK", 0.01)
+    monkeypatch.setattr(stall.Watch, "main_stack", lambda _: looks.append(1) or [])
+    monkeypatch.setattr(heartbeat.Pulse, "reads", None)
+    with stall.watched(torch.distributed.HashStore(), 600, True), heartbeat.expecting_beats():
+        for _ in range(30):
+            heartbeat.beat()
+            time.sleep(0.01)
+        assert not looks
+        monkeypatch.setattr(stall, "QUIET", 0.05)
+        wait_until(lambda: looks, 10)
 
 
 def test_a_read_that_never_returns_is_named(tiny):

@@ -23,6 +23,7 @@ from feedline.launch.failures import fail
 from feedline.processes import WORKERS, leave
 
 TICK = 0.5  # seconds
+QUIET = 30  # seconds without progress, before the main thread's stack is looked at
 # Where the main thread may stay for long with nothing wrong: in a compiler, or in a debugger.
 PATIENT = "/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/triton/compiler/", "/bdb.py"
 # Where it waits for other ranks.
@@ -72,12 +73,11 @@ class Watch:
         """Keep `state` up to date."""
         beats, reads = Pulse.beats, Counter[str]()
         while not self.done.wait(TICK):
-            frames = list(traceback.walk_stack(sys._current_frames()[self.main]))[::-1]
-            stack = [f"{f.f_code.co_filename}:{line}, in {f.f_code.co_name}" for f, line in frames]
-            del frames
+            reads = Counter({read: reads[read] + 1 for read in heartbeat.reads_under_way()})
+            quiet = max([self.state["idle"], *(TICK * ticks for ticks in reads.values())])
+            stack = self.main_stack() if quiet > min(self.timeout / 2, QUIET) else []
             busy = Pulse.beats != beats or not Pulse.expected or is_in(stack, PATIENT)
             beats = Pulse.beats
-            reads = Counter({read: reads[read] + 1 for read in heartbeat.reads_under_way()})
             self.state = {
                 "tick": self.state["tick"] + 1,
                 "idle": 0 if busy else self.state["idle"] + TICK,
@@ -88,6 +88,11 @@ class Watch:
             if self.unanswered > 2 * self.timeout + 10:
                 print(f"Error: rank {self.rank} has lost touch with the others.", file=sys.stderr)
                 leave(1)
+
+    def main_stack(self) -> list[str]:
+        """Only for a run that seems stuck: walking a busy thread's frames can crash Python 3.11."""
+        frames = list(traceback.walk_stack(sys._current_frames()[self.main]))[::-1]
+        return [f"{f.f_code.co_filename}:{line}, in {f.f_code.co_name}" for f, line in frames]
 
     def exchange(self) -> None:
         """Post our state, and watch the next rank's. Look at all of them only on a suspicion."""
@@ -133,15 +138,11 @@ class Watch:
         if not stuck:
             lines.append("Every rank is waiting for the GPU or for the other ranks.")
         for rank in (stuck or everyone)[:4]:
-            what = (
-                "does not answer, as if it was stopped. It was last"
-                if rank in silent
-                else "is stuck"
-            )
-            lines += [
-                f"Rank {rank} {what} at:",
-                *(f"  {f}" for f in telling(states[rank]["stack"])),
-            ]
+            if rank in silent:
+                lines.append(f"Rank {rank} does not answer, as if it was stopped.")
+                continue
+            lines.append(f"Rank {rank} is stuck at:")
+            lines += [f"  {frame}" for frame in telling(states[rank]["stack"])]
             lines += [f"  reading {name}" for name in states[rank]["reading"]]
         return "\n".join(lines)
 
