@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUICK := plan loaders training layout docs
 
-.PHONY: train bench cookbook test test-quick test-gpu test-kills test-doctor test-fuzz lint
+.PHONY: train bench cookbook test test-quick test-gpu test-kills test-cookbook test-doctor test-fuzz lint
 
 train: $(READY)
 	$(BIN)/python train.py $(ARGS)
@@ -27,6 +27,9 @@ test-gpu: $(READY)
 
 test-kills: $(READY)
 	KILLS=50 $(BIN)/python -m pytest -s tests/test_resume.py -k sigkills
+
+test-cookbook: $(READY)
+	COOKBOOK=1 $(BIN)/python -m pytest -n 2 tests/test_cookbook.py $(ARGS)
 
 test-doctor: $(READY)
 	QUIET=1 $(BIN)/python -m pytest tests/test_doctor.py $(ARGS)

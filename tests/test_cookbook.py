@@ -1,6 +1,7 @@
 """Each experiment runs; and what the cookbook says about DDP is still so."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from cookbook import timeline
 
 SCRIPTS = sorted(path.name for path in (REPO / "cookbook").glob("[0-9]*.py"))
+LONGEST = "00", "01", "03", "06", "08"
 SPEED = r"[1-9][\d,]* ± [\d,]+"
 LADDER = "naive", "pinned", "prefetch", "gpu_preprocess", "gpu_decode", "cached", "resident"
 ON_A_CPU = {  # these have no figures there
@@ -39,6 +41,8 @@ EXPECTED = {
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_an_experiment_runs(script, device, photos):
+    if device == "cpu" and script[:2] in LONGEST and "COOKBOOK" not in os.environ:
+        pytest.skip("see make test-cookbook")
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     keys = "data=folder", f"data.root={photos}", "batch_size=8"
     output = command("--quick", *keys, script=f"cookbook/{script}", env=hidden)
