@@ -4,8 +4,6 @@
 """
 
 import os
-import time
-from collections.abc import Callable
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -41,22 +39,6 @@ def race(_process: int, queues: int) -> None:
 
 def profile_the_host(bench: rig.Rig) -> None:
     """An eager step's backward pass is queued by C++, without the GIL. The rest needs it."""
-    steps: list[float] = []
-    backward: list[float] = []
-
-    def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            began = time.perf_counter()
-            result = function(*args)
-            times.append(1000 * (time.perf_counter() - began))
-            return result
-
-        return call
-
-    def from_an_empty_queue(*args: Any) -> Any:  # a full one would make the host wait
-        torch.cuda.current_stream().synchronize()
-        return timed(train_step, steps)(*args)
-
     bench.step = train_step
     ceiling = bench.ceiling()
     title = f"No CUDA graph: the host's ms to queue a step. The ceiling is {ceiling}"
@@ -64,10 +46,9 @@ def profile_the_host(bench: rig.Rig) -> None:
     for name, keys in ("Nothing", None), ("`gpu_decode`", {}), ("A tensor each", PER_IMAGE):
         with bench.no_loader() if keys is None else bench.loader("gpu_decode", **keys) as watch:
             share = rig.speed(watch, 16).mean / ceiling.mean
-            watch.train_step, steps[:], backward[:] = from_an_empty_queue, [], []
-            with patch.object(torch.Tensor, "backward", timed(torch.Tensor.backward, backward)):
-                watch.run(lab.size(40, 2))
-        rest = median(steps) - median(backward)
+            backward: list[float] = []
+            with patch.object(torch.Tensor, "backward", rig.timed(torch.Tensor.backward, backward)):
+                rest = rig.host_ms(watch) - median(backward)
         lab.row(name, f"{median(backward):.1f}", f"{rest:.1f}", f"{share:.0%}")
 
 

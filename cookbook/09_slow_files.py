@@ -7,9 +7,10 @@ import os
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from cookbook import lab, rig
@@ -19,18 +20,31 @@ from feedline.data.background import thread_pool
 PHOTOS, FILES, BATCH = lab.size((32, 2048, 64), (2, 16, 4))
 
 
-def enlarged(image: Image.Image) -> Image.Image:
-    """To 12 megapixels, with a sensor's noise, without which the file would be far too small."""
-    width, height = lab.size((4032, 3024), (400, 300))
-    noise = np.random.default_rng(0).integers(-6, 7, (height, width, 1), np.int16)
-    pixels = np.asarray(image.resize((width, height))) + noise
-    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+class Kind(NamedTuple):
+    suffix: str
+    progressive: bool = False
+    size: tuple[int, int] | None = None
 
 
-def save(kind: str, folder: Path, number: int, image: Image.Image) -> Path:
-    path = folder / f"{number}.{'png' if kind == 'PNG' else 'jpg'}"
-    image = enlarged(image) if "12" in kind else image
-    image.save(path, quality=90, progressive="Progressive" in kind)
+KINDS = {
+    "Baseline JPEG": Kind(".jpg"),
+    "Progressive JPEG": Kind(".jpg", progressive=True),
+    "PNG": Kind(".png"),
+    "Baseline JPEG, 12 megapixels": Kind(".jpg", size=lab.size((4000, 3000), (400, 300))),
+}
+
+
+def tiled(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Copies side by side. Unlike an enlargement, they have detail in every pixel."""
+    canvas = Image.new("RGB", size)
+    for corner in product(range(0, size[0], photo.width), range(0, size[1], photo.height)):
+        canvas.paste(photo, corner)
+    return canvas
+
+
+def save(kind: Kind, folder: Path, number: int, photo: Image.Image) -> Path:
+    image = tiled(photo, kind.size) if kind.size else photo
+    image.save(path := folder / f"{number}{kind.suffix}", quality=90, progressive=kind.progressive)
     return path
 
 
@@ -66,9 +80,9 @@ if __name__ == "__main__":
     on_gpu = lab.has_gpu_for("the figures of gpu_decode")
     headings = ["`gpu_decode` alone, images/s", "Its cores"] * on_gpu
     lab.table("Decoding", "", "kB", "Pillow on one core, ms", *headings)
-    for kind in "Baseline JPEG", "Progressive JPEG", "PNG", "Baseline JPEG, 12 megapixels":
+    for name, kind in KINDS.items():
         with tempfile.TemporaryDirectory() as scratch, thread_pool(16) as pool:
             paths = list(pool.map(partial(save, kind, Path(scratch)), range(PHOTOS), images))
             kilobytes = sum(path.stat().st_size for path in paths) / PHOTOS / 1000
             figures = by_gpu_decode(link_many(paths, Path(scratch, "set"))) if on_gpu else ()
-            lab.row(kind, f"{kilobytes:,.0f}", on_one_core(paths), *figures)
+            lab.row(name, f"{kilobytes:,.0f}", on_one_core(paths), *figures)

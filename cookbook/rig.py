@@ -3,9 +3,11 @@
 import io
 import math
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -103,3 +105,30 @@ def speed(watch: Stopwatch, queue: int = 32, train: bool = True) -> lab.Speed:
     seconds = queue * watch.learner.cfg.batch_size / watch.run(queue, train)[0]
     steps = queue * max(1, math.ceil(SECONDS / seconds))
     return lab.Speed([watch.run(steps, train)[0] for _ in range(lab.REPEATS)])
+
+
+def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    """`function`, adding the milliseconds of each call to `times`."""
+
+    def call(*args: Any) -> Any:
+        began = time.perf_counter()
+        result = function(*args)
+        times.append(1000 * (time.perf_counter() - began))
+        return result
+
+    return call
+
+
+def host_ms(watch: Stopwatch) -> float:
+    """The time that the host takes to queue a step."""
+    step = watch.train_step
+    times: list[float] = []
+
+    def from_an_empty_queue(*args: Any) -> Any:  # a full one would make the host wait
+        torch.cuda.current_stream().synchronize()
+        return timed(step, times)(*args)
+
+    watch.train_step = from_an_empty_queue
+    watch.run(lab.size(40, 2))
+    watch.train_step = step
+    return median(times)

@@ -7,6 +7,7 @@ from typing import Any
 # The stages of loading a sample, as stages.py names them.
 WAITING, DECODING = "reading (waiting for storage)", "decoding"
 MODEL, COLLATING, REST = "running a model", "collate_fn", "the rest"
+TRANSFORM = "transform"  # followed by its name
 WORTH_IT, LARGE_PHOTO = 1.05, 1.5  # a gain; and megapixels
 HEALTHY = 0.9  # of the ceiling
 LESSONS = {
@@ -19,11 +20,11 @@ LESSONS = {
     "slow_files": "cookbook/09_slow_files.md",
     "shards": "data.md#shards",
 }
-REMEDIES = {  # by the first word of a stage: the cause, what to do, and the lesson
-    "reading": ("slow_storage", "Copy the data to a local disk, or pack it into shards.", "shards"),
-    "running": ("model_in_workers", "Run it in the training loop, on the whole batch.", "model"),
-    "transform": ("slow_transform", "Apply it to the batch, on the device.", "transform"),
-    "collate_fn": ("slow_collate", "Do its work on the device, after the copy.", "transform"),
+REMEDIES = {  # by stage: the cause, what to do, and the lesson
+    WAITING: ("slow_storage", "Copy the data to a local disk, or pack it into shards.", "shards"),
+    MODEL: ("model_in_workers", "Run it in the training loop, on the whole batch.", "model"),
+    TRANSFORM: ("slow_transform", "Apply it to the batch, on the device.", "transform"),
+    COLLATING: ("slow_collate", "Do its work on the device, after the copy.", "transform"),
 }
 
 
@@ -82,8 +83,9 @@ def in_samples(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
         gain = gain_without(1 - 0.3 / megapixels, notes["workers"], times)
         yield Change("large_photos", words, "slow_files", gain)
     for stage, seconds in spent.items():
-        kind, share = stage.split()[0], seconds / (sum(spent.values()) or 1)
-        if share > 0.4 and kind in REMEDIES and not (large and kind == "transform"):
+        kind = TRANSFORM if stage.startswith(TRANSFORM) else stage
+        share = seconds / (sum(spent.values()) or 1)
+        if share > 0.4 and kind in REMEDIES and not (large and kind == TRANSFORM):
             cause, remedy, lesson = REMEDIES[kind]
             words = f"{share:.0%} of a sample's time goes to {stage}. {remedy}"
             yield Change(cause, words, lesson, gain_without(share, notes["workers"], times))

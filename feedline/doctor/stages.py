@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import machine
-from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, WAITING
+from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, TRANSFORM, WAITING
 from feedline.doctor.report import step_seconds
 
 MOST_WORKERS, MOST_SAMPLES = 32, 500
@@ -94,7 +94,7 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
         )
         for compose in composes(loader.dataset):
             named = [
-                timer.timed(f"transform {getattr(t, '__name__', type(t).__name__)}", t)
+                timer.timed(f"{TRANSFORM} {getattr(t, '__name__', type(t).__name__)}", t)
                 for t in compose.transforms
             ]
             stack.enter_context(patch.object(compose, "transforms", named))

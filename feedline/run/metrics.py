@@ -1,7 +1,7 @@
 """A run's curves, written twice: to metrics.jsonl for programs, and to TensorBoard for people."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -12,6 +12,7 @@ from torch.utils.tensorboard.summary import hparams
 from feedline.config.nodes import plain
 from feedline.data.images.normalise import stretched
 from feedline.files import write_atomically, writing
+from feedline.logs import log
 from feedline.run.resume import flatten
 
 
@@ -29,6 +30,7 @@ class MetricsWriter:
         write_atomically(self.path, b"".join(line + b"\n" for line in lines if stands(line)))
         self.board = SummaryWriter(str(folder), purge_step=start + 1)
         self.painter = ThreadPoolExecutor(1)
+        self.grid: Future[None] | None = None
 
     def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
         with writing(self.path):
@@ -41,7 +43,9 @@ class MetricsWriter:
     def show(self, step: int, images: Tensor) -> None:
         """A grid of samples as the model sees them. It takes too long to draw inside the loop."""
         images = images[:, : 3 if images.shape[1] == 3 else 1]
-        self.painter.submit(lambda: self.board.add_images("train/samples", stretched(images), step))
+        self.grid = self.painter.submit(
+            lambda: self.board.add_images("train/samples", stretched(images), step)
+        )
 
     def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
         """For TensorBoard's HParams tab."""
@@ -59,3 +63,5 @@ class MetricsWriter:
     def close(self) -> None:
         self.painter.shutdown()
         self.board.close()
+        if self.grid and (error := self.grid.exception()):
+            log.warning(f"TensorBoard has no grid of samples: {error}")
