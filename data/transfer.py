@@ -1,7 +1,10 @@
 """A copy to the device that does not make the host wait, and a way to wait when it must."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
+from torch.cuda import Event
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -14,5 +17,20 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def wait_for_stream(device: torch.device) -> None:
     """Sleep until the current stream has done its work. `Stream.synchronize` would spin a core."""
-    if device.type == "cuda":
-        torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
+    if caught_up := latest_mark(device):
+        caught_up.synchronize()
+
+
+def latest_mark(device: torch.device) -> Event | None:
+    """An event behind all that the current stream has queued. The next call moves it further on."""
+    if device.type != "cuda":
+        return None
+    stream = torch.cuda.current_stream()
+    return stream.record_event(event_of(stream))
+
+
+@cache  # making an event locks the whole driver, which takes milliseconds while nvJPEG is busy
+def event_of(_stream: torch.cuda.Stream) -> Event:
+    event = Event(blocking=True)
+    event.record()  # PyTorch makes it only now
+    return event

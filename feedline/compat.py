@@ -65,6 +65,7 @@ MOVED = {  # within the package. A colon comes between a module and a name in it
     "runtime.trace": "speed.profiler",
     "data.readers:Found": "data.readers:Reply",
 }
+NEW_IN_RECIPES = {"head_lr_scale": 1.0, "layer_decay": 1.0}  # as the first release's runs had them
 
 
 def current(name: str) -> Any:
@@ -126,7 +127,7 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
         config["data"] = old | config["data"]
         if config["data"]["_target_"] == "feedline.data.sources.folder.splits":
             config["data"]["listing"] = 1
-        config |= {"balance": None, "monitor": None, "head_lr_scale": 1.0, "layer_decay": 1.0}
+        config |= {"balance": None, "monitor": None} | NEW_IN_RECIPES
         off = {"jitter": 0.0, "gray": 0.0, "rotate": 0.0, "vflip": 0.0, "blur": 0.0}
         config["augment"] |= off | {"quarter_turns": False, "transform": None}
         config["augment"]["min_area"] = config["augment"]["train"].get("scale", [0.08])[0]

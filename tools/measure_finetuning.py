@@ -25,6 +25,7 @@ TUTORIAL = (  # the recipe of PyTorch's "Transfer Learning for Computer Vision T
     "layer_decay=1 augment.min_area=0.08 augment.trivial=false augment.val_fraction=0.875 "
     "augment.interpolation=bilinear"
 )
+LOADER = "loader=resident", "loader.workers=2"
 TASKS = {  # the data set, its classes, and each class's files for training and for validation
     "cifar": ("cifar", "*", 100, 200),
     "cat_or_dog": ("cifar", "[cd][ao][tg]", 120, 500),
@@ -49,7 +50,7 @@ def make_task(source: Path, classes: str, train: int, val: int, tuning: bool, ro
 
 def top1(*keys: str) -> float:
     """The loop of train.py, with no run folder and only the last validation."""
-    dataset, plan, learner = assemble("experiment=finetune", "loader=resident", *keys)
+    dataset, plan, learner = assemble("experiment=finetune", *LOADER, *keys)
     take_step = prepare_step(learner, train_step)
     steps = learner.cfg.epochs * plan.steps_per_epoch
     jobs = iter([*plan.train_jobs(0, steps), *plan.val_jobs()])

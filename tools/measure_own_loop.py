@@ -1,6 +1,8 @@
 """A plain, eager ResNet-50 script, before and after it takes feedline.Loader.
 
 CUDA_DEVICE_MAX_CONNECTIONS=32 python tools/measure_own_loop.py PATH     where PATH holds train/
+
+Its DataLoader is tuned. With --untuned it is as people first write it: a patient for the doctor.
 """
 
 import argparse
@@ -18,7 +20,7 @@ import feedline
 from feedline import machine
 
 
-def stock(root: str, batch_size: int) -> DataLoader:
+def stock(root: str, batch_size: int, tuned: bool) -> DataLoader:
     steps = [
         transforms.RandomResizedCrop(224),
         transforms.RandomHorizontalFlip(),
@@ -29,10 +31,10 @@ def stock(root: str, batch_size: int) -> DataLoader:
         datasets.ImageFolder(f"{root}/train", transforms.Compose(steps)),
         batch_size,
         shuffle=True,
-        num_workers=machine.cores(),
-        pin_memory=torch.cuda.is_available(),
+        num_workers=machine.cores() if tuned else 4,
+        pin_memory=tuned and torch.cuda.is_available(),
         drop_last=True,
-        persistent_workers=True,
+        persistent_workers=tuned,
     )
 
 
@@ -41,7 +43,7 @@ def endless(loader: Iterable[Any]) -> Iterator[Any]:
         yield from loader
 
 
-def speeds(loader: Iterable[Any], steps: int) -> list[int]:
+def speeds(loader: Iterable[Any], steps: int, tuned: bool = True) -> list[int]:
     """Images a second in each of four stretches. The first is the warm-up."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = models.resnet50().to(device, memory_format=torch.channels_last)
@@ -50,9 +52,10 @@ def speeds(loader: Iterable[Any], steps: int) -> list[int]:
     for _ in range(4):
         began = time.perf_counter()
         for images, targets in islice(batches, steps):
-            images = images.to(device, non_blocking=True, memory_format=torch.channels_last)
+            images = images.to(device, non_blocking=tuned, memory_format=torch.channels_last)
+            targets = targets.to(device, non_blocking=tuned)
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
-                loss = F.cross_entropy(model(images), targets.to(device, non_blocking=True))
+                loss = F.cross_entropy(model(images), targets)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -66,8 +69,10 @@ if __name__ == "__main__":
     parser.add_argument("root")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--untuned", dest="tuned", action="store_false")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    print("Before:", speeds(stock(options.root, options.batch_size), options.steps)[1:])
+    before = stock(options.root, options.batch_size, options.tuned)
+    print("Before:", speeds(before, options.steps, options.tuned)[1:])
     with feedline.Loader(options.root, batch_size=options.batch_size) as loader:
         print("After:", speeds(loader, options.steps)[1:])

@@ -19,7 +19,7 @@ import torch
 from torch.cuda import Event
 from torch.profiler import record_function
 
-from feedline.data.background import Fetch, adopt, in_background, mark, stream_pool, thread_count
+from feedline.data.background import Fetch, adopt, in_background, stream_pool, thread_count
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
@@ -28,6 +28,7 @@ from feedline.data.images.encoded import Jpegs
 from feedline.data.images.resize import shrink_all
 from feedline.data.plan import Job
 from feedline.data.readers import Readers
+from feedline.data.transfer import latest_mark
 from feedline.logs import log, without_gpu
 
 STREAMS = 6  # batches made at once
@@ -110,7 +111,7 @@ class Decoding:
         return shrink_all(decoded, self.dataset.max_side)
 
     def on_own_stream(self, jpegs: Jpegs) -> tuple[Decoded, Event | None]:
-        return self.on_gpu(jpegs, nvjpeg.HYBRID), mark(self.device)
+        return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_mark(self.device)
 
     def on_cpu(self, job: Job) -> Decoded:
         with self.readers.borrow() as reader, record_function("decode on the CPU"):

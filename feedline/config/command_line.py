@@ -111,6 +111,7 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
             schema.check(plain(as_saved), "config")
             return as_saved
         check_root(cfg, overrides)
+        return saved.with_own_recipe(cfg, overrides)
     return cfg
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from omegaconf import DictConfig
@@ -65,6 +66,19 @@ def run_in_progress(cfg: DictConfig) -> checkpoint.Checkpoint | None:
         return None
     last = Path(cfg.run_dir, "last.pt")
     return world.from_rank_zero(lambda: checkpoint.describe(last) if last.exists() else None)
+
+
+def size_of_weights(cfg: DictConfig) -> float | None:
+    """The root mean square of the first weights, in their median layer. None if they are random."""
+    if cfg.weights:
+        state = checkpoint.load(Path(cfg.weights))["model"]
+    elif cfg.model.get("pretrained"):
+        state = instantiate(cfg.model, without=("static",), channels=3, outputs=1).state_dict()
+    else:
+        return None
+    layers = [each for each in state.values() if getattr(each, "ndim", 0) > 1]
+    sizes = [each.square().mean().sqrt().item() for each in layers if each.is_floating_point()]
+    return median(sizes) if sizes else None
 
 
 @cache

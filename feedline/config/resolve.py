@@ -8,7 +8,13 @@ from omegaconf import DictConfig
 from feedline import world
 from feedline.config import schema
 from feedline.config.nodes import plain, updated
-from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
+from feedline.config.pretrained import (
+    INFERENCE,
+    checkpoint_in_use,
+    pretrained_cfg,
+    run_in_progress,
+    size_of_weights,
+)
 from feedline.config.saved import trusted
 from feedline.config.sweep import new_folder
 from feedline.data.images.levels import WHITE
@@ -16,6 +22,8 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
+AUTO_LR = 0.005  # times the size of the trained weights that a run starts from
+SCRATCH_LR = 5e-4  # for random ones
 KEPT_BY_WEIGHTS = ("model", "task", "image_size", "val_image_size", "augment")
 AUTO_KEYS = "max_side", "background", "listing"
 PIXEL_KEYS = "max_side", "background", "max_value"
@@ -23,7 +31,7 @@ PIXEL_KEYS = "max_side", "background", "max_value"
 
 def resolve(cfg: DictConfig) -> DictConfig:
     """Every rank must call it, and gets the same result."""
-    for step in run_folder, from_checkpoint, preprocessing, reading, kind_of_targets:
+    for step in run_folder, from_checkpoint, preprocessing, reading, kind_of_targets, peak_rate:
         cfg = updated(cfg, step(cfg))
     return cfg
 
@@ -92,3 +100,16 @@ def kind_of_targets(cfg: DictConfig) -> dict[str, Any]:
         )
     kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
     return {"data.targets": kinds.get(kind.lower(), "auto")}
+
+
+def peak_rate(cfg: DictConfig) -> dict[str, Any]:
+    """Adam moves a weight by about `lr` a step, and one model's are ten times another's in size."""
+    if cfg.optim.lr != "auto":
+        return {}
+    if begun := run_in_progress(cfg):
+        return {"optim.lr": begun["config"]["optim"]["lr"]}
+    if not (size := cfg.mode == "train" and world.from_rank_zero(lambda: size_of_weights(cfg))):
+        return {"optim.lr": SCRATCH_LR}
+    rate = float(f"{AUTO_LR * size:.2g}")
+    log.info(f"optim.lr={rate:g}, to suit weights of a typical size of {size:.2g}.")
+    return {"optim.lr": rate}

@@ -55,12 +55,28 @@ def leaves_in_conf(cfg: DictConfig) -> Iterator[tuple[str, str]]:
             yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
 
 
+def typed_keys(overrides: list[str]) -> list[str]:
+    return [override.partition("=")[0].lstrip("+") for override in overrides]
+
+
+def with_own_recipe(cfg: DictConfig, overrides: list[str]) -> DictConfig:
+    """A run that began before its recipe set a key continues without it."""
+    last = Path(cfg.run_dir or "", "last.pt")
+    if cfg.mode != "train" or not cfg.run_dir or not last.is_file():
+        return cfg
+    begun, typed = checkpoint.describe(last)["config"], typed_keys(overrides)
+    for key, before in compat.NEW_IN_RECIPES.items():
+        if key not in typed and begun[key] == before != cfg[key]:
+            cfg = updated(cfg, {key: before})
+    return cfg
+
+
 def continued(cfg: DictConfig, overrides: list[str], groups: list[str]) -> DictConfig | None:
     """For `train.py run_dir=RUN`: the settings of the run there, with the command's keys on top.
 
     None if there is no such run, or if the command chooses a group and so describes a whole run.
     """
-    keys = [override.partition("=")[0].lstrip("+") for override in overrides]
+    keys = typed_keys(overrides)
     whole = any(key[0] == "~" or (key in groups and key != "loader") for key in keys)
     last = Path(cfg.run_dir or "", "last.pt")
     if whole or cfg.mode != "train" or not cfg.run_dir or not last.is_file():

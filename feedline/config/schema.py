@@ -93,7 +93,7 @@ class Model(Node):
 
 
 class Optim(Node):
-    lr: Amount
+    lr: Amount | Literal["auto"]
 
 
 class Schedule(Keys):

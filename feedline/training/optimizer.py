@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from feedline.config.nodes import instantiate
 from feedline.errors import UserError
+from feedline.logs import log
 from feedline.training.network import head_of
 
 Settings = list[dict[str, Any]]  # for each group of parameters
@@ -50,21 +51,24 @@ def make_optimizer(cfg: DictConfig, module: nn.Module) -> Optimizer:
 
 def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]:
     """Each parameter's learning rate, as a multiple of optim.lr."""
-    depths = dict.fromkeys(module.parameters(), 0)
+    scales = dict.fromkeys(module.parameters(), 1.0)
     if cfg.layer_decay != 1:
-        from timm.models import group_parameters  # here: timm is slow to import
-
-        if callable(matcher := getattr(module, "group_matcher", None)):  # timm's models name blocks
-            layers = list(
-                group_parameters(module, matcher(coarse=False), return_values=True).values()
-            )
-        else:
-            layers = [own for part in module.modules() if (own := list(part.parameters(False)))]
-        depths |= {weight: depth for depth, layer in enumerate(layers[::-1]) for weight in layer}
-    scales = {weight: cfg.layer_decay**depth for weight, depth in depths.items()}
-    if cfg.head_lr_scale != 1:
+        for depth, layer in enumerate(reversed(layers_of(module))):
+            scales |= dict.fromkeys(layer, cfg.layer_decay**depth)
+    if cfg.head_lr_scale != 1 and hasattr(module, "get_classifier"):
         scales |= dict.fromkeys(head_of(module).parameters(), cfg.head_lr_scale)
+    elif cfg.head_lr_scale != 1:
+        log.info(f"{type(module).__name__} has no get_classifier(), so head_lr_scale is not used.")
     return scales
+
+
+def layers_of(module: nn.Module) -> list[list[nn.Parameter]]:
+    """From the input to the output: a timm model's blocks, or any other's modules."""
+    if not callable(matcher := getattr(module, "group_matcher", None)):
+        return [own for part in module.modules() if (own := list(part.parameters(False)))]
+    from timm.models import group_parameters  # here: timm is slow to import
+
+    return list(group_parameters(module, matcher(coarse=False), return_values=True).values())
 
 
 def create_state(optimizer: Optimizer, weights: list[nn.Parameter]) -> None:
