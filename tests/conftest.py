@@ -11,6 +11,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks PyPI for its latest v
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does, before CUDA starts
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
+    os.environ["TESTS_WITHOUT_GPU"] = "1"
 
 from photos import make_folder, make_mixed
 

@@ -54,6 +54,13 @@ def test_a_checkpoint_cannot_choose_code(key, value, tiny):
     assert not Path("executed").exists()
 
 
+@pytest.mark.parametrize("key", ["optim.lr", "data.max_side"])
+def test_auto_takes_no_interpolation_from_a_run_that_has_begun(key, tiny):
+    run(*tiny, "max_steps=1")
+    tamper(key, "${oc.env:HOME}")
+    assert "Nothing in a checkpoint is interpolated" in refusal(*tiny, f"{key}=auto")
+
+
 def test_a_model_of_ones_own_is_named_by_the_command_or_by_a_config_dir(tiny):
     trained = summary(run(*tiny, "model._target_=probes.Heavy", "max_steps=1"))["val"]
     scoring = *tiny, "mode=eval", "weights=run/last.pt"

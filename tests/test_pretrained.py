@@ -114,3 +114,20 @@ def test_imagenets_classes_need_no_list(photos):
 def test_mistakes_are_explained(change, expected, photos):
     Path("three.txt").write_text("ant\nbee\ncat")
     assert expected in refusal(*pretrained(photos)[2], *change.split())
+
+
+def test_an_automatic_rate_follows_the_weights_size_and_is_kept_by_its_run(photos):
+    def rate(folder):
+        return weights(folder, key="config")["optim"]["lr"]
+
+    keys = *pretrained(photos)[2], "optim=adamw", "optim.lr=auto", "epochs=1"
+    state = torch.load("weights.pth")
+    for size in 0.02, 0.3:
+        torch.save(
+            {k: size * v.sign() if v.ndim > 1 else v for k, v in state.items()}, "weights.pth"
+        )
+        assert rate(run(*keys, "max_steps=1", run_dir=f"{size}")) == pytest.approx(0.005 * size)
+    Path("weights.pth").unlink()
+    assert rate(run(*keys, run_dir="0.02")) == pytest.approx(1e-4)
+    assert rate(run(*keys, "weights=0.3/last.pt", "max_steps=1")) == pytest.approx(1.5e-3)
+    assert rate(run(*keys, "model.pretrained=false", "max_steps=1", run_dir="new")) == 5e-4

@@ -41,6 +41,8 @@ def assert_the_releases_results(name, train):
     exported = torch.export.load("exported/model.pt2").state_dict
     torch.testing.assert_close(dict(exported), dict(weights("run", key="ema") or weights("run")))
 
+    if train is run:  # the second command meets a checkpoint of today's format
+        train(*keys, "run_dir=run", "max_steps=4")
     train(*keys, "run_dir=run")
     assert curve("run", "train/loss")[:3] == logged
     for key in "model", "ema":
@@ -68,21 +70,28 @@ def fork(page):
     return re.findall(r"^python (.*)", page.read_text(), re.MULTILINE)
 
 
-def python(*arguments):
-    subprocess.run([sys.executable, *arguments], check=True)
+def python(*commands):
+    """Each script with its arguments, in one process, so that PyTorch is imported once."""
+    lines = (
+        "import runpy, sys",
+        "for sys.argv in map(str.split, sys.argv[1:]):",
+        "    runpy.run_path(sys.argv[0], run_name='__main__')",
+    )
+    subprocess.run([sys.executable, "-c", "\n".join(lines), *commands], check=True)
 
 
 @pytest.mark.slow
 def test_a_run_of_the_users_own_model_and_task_opens():
     python(fork(RELEASE / "extending.md")[0])
-    assert_the_releases_results("own", lambda *keys: python("train.py", *keys, "report=false"))
+    assert_the_releases_results(
+        "own", lambda *keys: python(f"train.py {' '.join(keys)} report=false")
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("docs", [REPO / "docs", RELEASE], ids=["today", "format1"])
 def test_the_worked_examples_work(docs):
-    for line in fork(docs / "extending.md"):
-        python(*line.split(), "device=cpu", "report=false")
+    python(*(f"{line} device=cpu report=false" for line in fork(docs / "extending.md")))
     assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
     assert curve("runs/grid", "val/top1")[-1][1] > 35  # of six classes
     assert summary("runs/threads")["loader"] == "threads"

@@ -40,6 +40,12 @@ def test_the_default_run_learns_and_fills_its_folder(device):
         assert [event.value for event in board.Scalars(tag)] == pytest.approx(values)
 
 
+def test_a_grid_of_samples_that_cannot_be_drawn_is_reported(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("feedline.run.metrics.stretched", lambda _: 1 / 0)
+    assert summary(run(*tiny, "max_steps=1"))["steps"] == 1
+    assert "no grid of samples: division by zero" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("optim", ["sgd", "adamw"])
 def test_the_loop_equals_a_textbook_one(optim, tiny):
     arguments = *tiny, f"optim={optim}", "label_smoothing=0.1", "clip_grad=0.5"

@@ -1,5 +1,6 @@
 """Exported formats, more from mode=predict, feedline.load, sweeps and early stopping."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -165,3 +166,14 @@ def test_layer_decay_is_timms_and_the_head_has_its_own_rate(tiny):
     for group in timm.optim.param_groups_layer_decay(learner.module, layer_decay=0.5):
         for weight in group["params"]:
             assert rates[weight] == pytest.approx(1 if weight in head else 0.1 * group["lr_scale"])
+
+
+def test_a_model_that_names_no_head_can_be_fine_tuned(tiny, capsys):
+    Path("plain.py").write_text(
+        "from torch import nn\n"
+        "def make(channels, outputs, **_):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(channels * 16 * 16, outputs))\n"
+    )
+    with patch.object(sys, "path", [os.getcwd(), *sys.path]):
+        folder = run("experiment=finetune", *tiny, "model._target_=plain.make")
+    assert summary(folder)["steps"] == 8 and "head_lr_scale is not used" in capsys.readouterr().out

@@ -56,11 +56,12 @@ class Names:
         return map(text.__getitem__, map(slice, self.starts, islice(self.starts, 1, None)))
 
     def take(self, indices: np.ndarray) -> "Names":
-        starts, text, taken = np.frombuffer(self.starts, np.int64), bytes(self.text), Names()
-        for part in np.array_split(indices, len(indices) // 50_000 + 1):  # so that little is held
-            places = map(slice, starts[part].tolist(), starts[part + 1].tolist())
-            taken.text += b"".join(map(text.__getitem__, places))
-        taken.starts.frombytes(np.diff(starts)[indices].cumsum().tobytes())
+        starts, text = np.frombuffer(self.starts, np.int64), np.frombuffer(self.text, np.uint8)
+        lengths, taken = np.diff(starts), Names()
+        for part in np.array_split(indices, len(indices) // 5000 + 1):  # so that little is held
+            moves = starts[part + 1] - lengths[part].cumsum()
+            taken.text += text[np.arange(lengths[part].sum()) + moves.repeat(lengths[part])].data
+        taken.starts.frombytes(lengths[indices].cumsum().tobytes())
         return taken
 
 

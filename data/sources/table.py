@@ -13,7 +13,7 @@ from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import Files, Listing, composed, subfolders
 from feedline.data.sources.layout import few, split_named
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet
-from feedline.data.sources.targets import YES, distinct, is_yes_or_no, read_targets
+from feedline.data.sources.targets import YES, distinct, is_yes_or_no, read_targets, some_values
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -72,10 +72,8 @@ def splits(
         log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
     if is_val.any():
         return divide(files, is_val[rows], drawn=False)
-    if {"train", "val"} <= (parts := set(map(split_named, subfolders(root)))) or {
-        "train",
-        "test",
-    } <= parts:
+    parts = set(map(split_named, subfolders(root))) if b"/" in files.names.text else set()
+    if "train" in parts and parts & {"val", "test"}:
         log.info(
             f"The table has no split column, so the split folders in {root} mean nothing here."
         )
@@ -106,7 +104,7 @@ def find_split_column(sheet: Sheet, name: str | None) -> int | None:
         return sheet.column_named(name, "data.split_column")
     found = []
     for column, cells in enumerate(sheet.columns):
-        header, values = fold(sheet.header[column]), cells.unique()[:9].to_pylist()
+        header, values = fold(sheet.header[column]), some_values(cells, 9)
         words = set(map(split_named, values)) - {None} if len(values) < 9 else set()
         # A column of vehicles may hold train, so one such word is enough only under a telling name.
         if header in ("split", "is_valid") or len(words) > (header not in SPLIT_HEADERS):
@@ -123,7 +121,7 @@ def find_label_columns(sheet: Sheet, names: Any, taken: set[int | None]) -> list
     free = [
         k for k, name in enumerate(sheet.header) if name and k not in {*taken, sheet.file_column}
     ]
-    free = [k for k in free if sheet.columns[k].unique()[:2].to_pylist() != [""]]
+    free = [k for k in free if some_values(sheet.columns[k], 2) != [""]]
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]
     if len(free) == 1 or len(named) == 1:
         return named or free

@@ -27,8 +27,14 @@ def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
     return coded.dictionary.to_pylist(), numbers(coded.indices)
 
 
+def some_values(cells: Any, count: int) -> list[str]:
+    """The first `count` different ones. In a long column, the first rows often have them all."""
+    values = cells[:1000].unique()
+    return (values if len(values) >= count else cells.unique())[:count].to_pylist()
+
+
 def is_yes_or_no(cells: Any) -> bool:
-    values = set(map(fold, cells.unique()[:20].to_pylist())) - {""}
+    values = set(map(fold, some_values(cells, 20))) - {""}
     return bool(values) and values <= YES | NO
 
 

@@ -85,7 +85,8 @@ def reading(cfg: DictConfig) -> dict[str, Any]:
     }
     if begun := run_in_progress(cfg):
         usual |= begun["config"]["data"]
-    return {f"data.{key}": usual[key] for key in AUTO_KEYS if cfg.data.get(key) == "auto"}
+    chosen = {f"data.{key}": usual[key] for key in AUTO_KEYS if cfg.data.get(key) == "auto"}
+    return trusted(chosen, cfg, f"{cfg.run_dir}/last.pt") if begun else chosen
 
 
 def kind_of_targets(cfg: DictConfig) -> dict[str, Any]:
@@ -107,7 +108,7 @@ def peak_rate(cfg: DictConfig) -> dict[str, Any]:
     if cfg.optim.lr != "auto":
         return {}
     if begun := run_in_progress(cfg):
-        return {"optim.lr": begun["config"]["optim"]["lr"]}
+        return trusted({"optim.lr": begun["config"]["optim"]["lr"]}, cfg, f"{cfg.run_dir}/last.pt")
     if not (size := cfg.mode == "train" and world.from_rank_zero(lambda: size_of_weights(cfg))):
         return {"optim.lr": SCRATCH_LR}
     rate = float(f"{AUTO_LR * size:.2g}")

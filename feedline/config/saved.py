@@ -66,7 +66,7 @@ def with_own_recipe(cfg: DictConfig, overrides: list[str]) -> DictConfig:
         return cfg
     begun, typed = checkpoint.describe(last)["config"], typed_keys(overrides)
     for key, before in compat.NEW_IN_RECIPES.items():
-        if key not in typed and begun[key] == before != cfg[key]:
+        if key not in typed and begun.get(key) == before != cfg[key]:
             cfg = updated(cfg, {key: before})
     return cfg
 

@@ -119,7 +119,7 @@ class Watch:
             time.sleep(TICK)
             self.post_and_read([])
         states = {
-            rank: state or self.state | {"stack": []}
+            rank: state or self.state | {"stack": [], "reading": {}}
             for rank, state in enumerate(self.post_and_read(everyone))
         }
         silent = [rank for rank in everyone if not before[rank] or states[rank] == before[rank]]
@@ -140,8 +140,9 @@ class Watch:
         for rank in (stuck or everyone)[:4]:
             if rank in silent:
                 lines.append(f"Rank {rank} does not answer, as if it was stopped.")
-                continue
-            lines.append(f"Rank {rank} is stuck at:")
+            else:
+                lines.append(f"Rank {rank} is stuck at:")
+            # Of a silent rank, this is what it posted last.
             lines += [f"  {frame}" for frame in telling(states[rank]["stack"])]
             lines += [f"  reading {name}" for name in states[rank]["reading"]]
         return "\n".join(lines)
