@@ -1,10 +1,12 @@
 """A URL as data.root, against an S3 server on loopback."""
 
 import resource
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from running import all_batches, assert_same_batches, refusal, run, summary
+from running import all_batches, assert_same_batches, refusal, run, started, summary, wait_until
 
 import pack
 from feedline.data.sources import remote
@@ -44,6 +46,7 @@ def requests(monkeypatch):
         if start and made.faults:
             raise made.faults.pop()
         made.append((path, start))
+        made.bytes += end - start
         return await fetch(self, path, start=start, end=end, **options)
 
     monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", noting)
@@ -51,7 +54,7 @@ def requests(monkeypatch):
 
 
 class Requests(list):
-    faults = ()
+    faults, bytes = (), 0
 
 
 def test_it_is_copied_once_and_again_where_it_has_changed(bucket, requests, tiny, capsys):
@@ -81,6 +84,27 @@ def test_a_copy_continues_after_a_lost_connection_and_a_full_disk(
     assert_same_batches(all_batches(*tiny, *KEYS), all_batches(*tiny))
     firsts = [path for path, start in requests if start == 0]
     assert len(firsts) == len(set(firsts))
+
+
+def test_a_copy_continues_after_a_kill(bucket, requests, tiny):
+    slowly = "import sys, train; from feedline.data.sources import remote; remote.CHUNK = 200"
+    launcher = sys.executable, "-c", f"{slowly}; sys.argv.pop(0); train.main()"
+
+    def begun():  # on a shard, since the small files are soon finished
+        return any((size_of(p) or 0) > 1000 for p in Path("cache/objects").glob("*.partial"))
+
+    with started(*tiny, *KEYS, "nproc=1", launcher=launcher) as copying:  # and then SIGKILL
+        wait_until(lambda: begun() or copying.poll() is not None)
+        assert copying.poll() is None, copying.stdout.read()
+    kept = sum(path.stat().st_size for path in Path("cache/objects").iterdir())
+    assert begun()
+    assert_same_batches(all_batches(*tiny, *KEYS), all_batches(*tiny))
+    assert requests.bytes == bucket.du("photos/set") - kept
+
+
+def size_of(path):
+    with suppress(FileNotFoundError):  # a small file has just been finished
+        return path.stat().st_size
 
 
 def test_mistakes_are_explained(bucket, tiny):

@@ -55,8 +55,7 @@ def open_unusual(
         values = (top - values.clip(max=top)).astype(values.dtype)
     image = levels.from_array(values, options)
     if page.extrasamples[-1:] == (PREMULTIPLIED,):
-        image = Image.frombytes(image.mode[:-1] + "a", image.size, image.tobytes()).convert(
-            image.mode
-        )
+        premultiplied = Image.frombytes(image.mode[:-1] + "a", image.size, image.tobytes())
+        image = premultiplied.convert(image.mode)
     image.getexif()[ORIENTATION] = orientation
     return image

@@ -83,6 +83,9 @@ class FromTorch:
             part.labels = self.labels[chosen]
         return part
 
+    def has_classes(self) -> bool:
+        return isinstance(as_target(self.dataset[0][self.fields[1]]), int)
+
     def find_labels(self) -> None:
         """From the Dataset's own list if it has one, since reading an item decodes its image."""
         if hasattr(self.dataset, "column_names"):
@@ -101,10 +104,8 @@ class FromTorch:
             log.info(f"Reading all of the {type(self.dataset).__name__}, to count its classes.")
             listed = [self.dataset[row][self.fields[1]] for row in range(len(self))]
         labels = np.array([int(label) for label in listed])
-        if labels.min() < 0:
-            raise UserError(
-                f"{self.name(int(labels.argmin()))} has no label: it is {labels.min()}."
-            )
+        if labels[lowest := int(labels.argmin())] < 0:
+            raise UserError(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
         self.labels: np.ndarray = labels if self.numbers is None else self.numbers[labels]
         self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
 
@@ -126,27 +127,23 @@ def splits(
     holdout: float = 0.1,
 ) -> dict[str, FromTorch]:
     """`train` and `val` each have a `_target_` to call, and its arguments."""
-    sources = {}
-    for split, keys in {"train": train if training or not val else None, "val": val}.items():
-        if keys:
-            source = FromTorch(
-                create(keys), classes, image_field, target_field, "" if val else str(root)
-            )
-            first = source.dataset[0][source.fields[1]]
-            if not torch.as_tensor(as_target(first)).is_floating_point() and (
-                split == "train" or not source.classes
-            ):
-                source.find_labels()
-            sources[split], classes = source, source.classes
+
+    def opened(keys: dict[str, Any], classes: list[str] | None, count: bool) -> FromTorch:
+        folder = "" if val else str(root)
+        source = FromTorch(create(keys), classes, image_field, target_field, folder)
+        if source.has_classes() and (count or not source.classes):
+            source.find_labels()
+        return source
+
+    if val and not training:
+        return {"val": opened(val, classes, count=False)}
+    whole = opened(train, classes, count=True)
     if val:
-        return sources
-    whole = sources["train"]
+        return {"train": whole, "val": opened(val, whole.classes, count=False)}
+    if not training:
+        return {"val": whole}
     labels = getattr(whole, "labels", np.zeros(len(whole), int))
-    return (
-        divide(whole, choose((b"%d" % row for row in whole.rows), labels, holdout))
-        if training
-        else {"val": whole}
-    )
+    return divide(whole, choose((b"%d" % row for row in whole.rows), labels, holdout))
 
 
 def create(keys: dict[str, Any]) -> Any:

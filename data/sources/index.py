@@ -35,9 +35,11 @@ class Names:
 
     def extend(self, names: Iterable[str]) -> None:
         names = iter(names)
-        while some := [name.encode(*AS_FILES_ARE) for name in islice(names, 10_000)]:
-            self.starts.extend(accumulate(map(len, some), initial=self.starts.pop()))
-            self.text += b"".join(some)
+        while some := list(islice(names, 10_000)):
+            text = "".join(some)
+            lengths = map(len, some) if text.isascii() else map(len, map(os.fsencode, some))
+            self.starts.extend(accumulate(lengths, initial=self.starts.pop()))
+            self.text += os.fsencode(text)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -143,14 +145,14 @@ class Listing:
         files, folders = [], []
         with os.scandir(folder) as entries:
             for entry in entries:
-                if is_clutter(name := entry.name):
-                    continue
                 # Following a link costs a system call, so one with a sample's name is trusted.
-                wanted = name.lower().endswith(self.extensions)
-                if entry.is_dir(follow_symlinks=not wanted):
-                    folders.append(name)
-                elif wanted:
+                wanted = (name := entry.name).lower().endswith(self.extensions)
+                if wanted and name[0] != "." and not entry.is_dir(follow_symlinks=False):
                     files.append(name)
+                elif is_clutter(name):
+                    continue
+                elif entry.is_dir():
+                    folders.append(name)
                 else:
                     self.left_out[os.path.splitext(name)[1].lower() or "no extension"] += 1
         yield from map(prefix.__add__, self.in_order(files))
@@ -158,8 +160,9 @@ class Listing:
             yield from self.walk(folder / name, f"{prefix}{name}/", (*above, real))
 
     def in_order(self, names: list[str]) -> list[str]:
+        plain = all(map(str.isascii, names))
         names.sort()
-        return names if all(map(str.isascii, names)) else sorted(names, key=self.spell)
+        return names if plain else sorted(names, key=self.spell)
 
     def report(self, folder: Path) -> None:
         if counts := [f"{count:,} {kind}" for kind, count in self.left_out.most_common()]:

@@ -70,28 +70,32 @@ def splits(
 ) -> dict[str, Converted]:
     cache = Path(cache_dir).expanduser()
     folder = remote.local(root, (".parquet",), cache)
-    files, sources = find_files(folder), dict[str, Converted]()
-    for split in ["train"] * training + ["val", "test"] + ["train"] * (not training):
-        if split in files and "val" not in sources:
-            paths = [folder / name for name in files[split]]
-            image, label, names = find_columns(paths[0], image_column, label_column)
-            labels, known, classes = read_labels(paths, label, names, classes)
-            if not known.all():
-                log.info(
-                    f"{np.count_nonzero(~known):,} {split} row(s) have no label, and are left out."
-                )
-            if known.any():
-                source = open_split(str(root), folder, paths, image, labels, classes, known, cache)
-                sources["train" if training and split == "train" else "val"] = source
-                if split == "test":
-                    log.info("There is no validation split, so the test split takes its place.")
-    if not sources or (training and "train" not in sources):
-        raise UserError(f"{root} has no labelled {'train' if training else 'val'} split.")
-    if "val" in sources:
-        return sources
-    return divide(
-        train := sources["train"], choose(train.names.as_bytes(str), train.labels, holdout)
-    )
+    files = find_files(folder)
+
+    def labelled(split: str, classes: list[str] | None) -> Converted | None:
+        if not (paths := [folder / name for name in files.get(split, [])]):
+            return None
+        image, label = find_columns(paths[0], image_column, label_column)
+        labels, known, classes = read_labels(paths, label, classes)
+        if unknown := np.count_nonzero(~known):
+            log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
+        if not known.any():
+            return None
+        if split == "test":
+            log.info("There is no validation split, so the test split takes its place.")
+        copies = converted(paths, image, cache)
+        return open_split(str(root), folder, paths, copies, labels, classes, known)
+
+    if not training:
+        val = labelled("val", classes) or labelled("test", classes) or labelled("train", classes)
+        if not val:
+            raise UserError(f"{root} has no labelled val split.")
+        return {"val": val}
+    if not (train := labelled("train", classes)):
+        raise UserError(f"{root} has no labelled train split.")
+    if val := labelled("val", train.classes) or labelled("test", train.classes):
+        return {"train": train, "val": val}
+    return divide(train, choose(train.names.as_bytes(str), train.labels, holdout))
 
 
 def find_files(folder: Path) -> dict[str, list[str]]:
@@ -106,9 +110,8 @@ def find_files(folder: Path) -> dict[str, list[str]]:
     if not files:
         raise UserError(f"{folder} has no .parquet files.")
     if len(subsets) > 1:
-        raise UserError(
-            f"{folder} holds several data sets. Add one to data.root: {few(sorted(subsets))}."
-        )
+        choice = few(sorted(subsets))
+        raise UserError(f"{folder} holds several data sets. Add one to data.root: {choice}.")
     if None in files and len(files) > 1:
         log.info(f"These are in no split, and are left out: {few(files[None])}.")
     return {split or "train": names for split, names in files.items() if split or len(files) == 1}
@@ -118,40 +121,37 @@ def open_split(
     root: str,
     folder: Path,
     paths: list[Path],
-    column: str,
+    copies: list[Path],
     labels: np.ndarray,
     classes: list[str],
     known: np.ndarray,
-    cache: Path,
 ) -> Converted:
-    copies = [copy_of(path, column, cache) for path in paths]
-    with lock_for(copies[0]):  # one process converts, and the others wait
-        if missing := [(path, copy) for path, copy in zip(paths, copies) if not copy.exists()]:
-            log.warning(
-                f"Converting {len(missing)} Parquet file(s) into {cache}. This happens once."
-            )
-            rows = sum(opened(path).metadata.num_rows for path, _ in missing)
-            with (
-                tqdm(total=rows, unit=" images", disable=None) as bar,
-                ThreadPoolExecutor(THREADS) as pool,
-            ):
-                list(pool.map(lambda pair: convert(pair[0], pair[1], column, bar), missing))
     places, names, keys = [], Names(), []
     for number, (path, copy) in enumerate(zip(paths, copies)):
-        index = np.load(copy / "index.npz")
+        index, file = np.load(copy / "index.npz"), path.relative_to(folder)
         lengths = index["lengths"]
-        places.append(
-            np.column_stack([np.full_like(lengths, number), lengths.cumsum() - lengths, lengths])
-        )
-        file = path.relative_to(folder)
+        starts = lengths.cumsum() - lengths
+        places.append(np.column_stack([np.full_like(lengths, number), starts, lengths]))
         names.extend(f"{file}:{row}" for row in range(len(lengths)))
         keys.append(index["paths"])
-    source = Converted(
-        root, names, [str(c / "images") for c in copies], np.vstack(places), labels, classes
-    )
+    images = [str(copy / "images") for copy in copies]
+    source = Converted(root, names, images, np.vstack(places), labels, classes)
     # Class by class, and by the images' own file names, as in folders.
     order = np.lexsort([np.concatenate(keys), *([labels] if labels.ndim == 1 else [])])
     return source.subset(order[known[order]])
+
+
+def converted(paths: list[Path], column: str, cache: Path) -> list[Path]:
+    """The folder of each file's copy."""
+    copies = [copy_of(path, column, cache) for path in paths]
+    with lock_for(copies[0]):  # one process converts, and the others wait
+        if missing := [(path, copy) for path, copy in zip(paths, copies) if not copy.exists()]:
+            log.warning(f"Converting {len(missing)} file(s) into {cache}. This happens once.")
+            rows = sum(opened(path).metadata.num_rows for path, _ in missing)
+            bar = tqdm(total=rows, unit=" images", disable=None)
+            with bar, ThreadPoolExecutor(THREADS) as pool:
+                list(pool.map(lambda pair: convert(pair[0], pair[1], column, bar), missing))
+    return copies
 
 
 def copy_of(path: Path, column: str, cache: Path) -> Path:
@@ -173,9 +173,8 @@ def convert(path: Path, copy: Path, column: str, bar: tqdm) -> None:
                 bar.update(len(cells))
             out.flush()
             os.fsync(out.fileno())
-        np.savez(
-            partial / "index.npz", lengths=np.array(lengths, np.int64), paths=np.array(names, "S")
-        )
+        index = partial / "index.npz"
+        np.savez(index, lengths=np.array(lengths, np.int64), paths=np.array(names, "S"))
 
 
 def batches_of(path: Path, column: str) -> Any:

@@ -8,6 +8,7 @@ import hashlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -43,19 +44,11 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
             (folder / name).symlink_to(copy.absolute())
 
     with writing(cache), lock_for(cache / "urls" / digest(url)):  # one process fetches; others wait
-        if missing := [name for name, copy in copies.items() if not copy.exists()]:
-            size = sum(objects[name]["size"] for name in missing)
+        if missing := [(objects[name], copy) for name, copy in copies.items() if not copy.exists()]:
+            size = sum(info["size"] for info, _ in missing)
             log.warning(f"Copying {size / 1e9:.2f} GB from {url} into {cache}. This happens once.")
             (cache / "objects").mkdir(exist_ok=True)
-            with tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar:
-                pool, stop = ThreadPoolExecutor(THREADS), Event()
-                try:
-                    list(
-                        pool.map(lambda n: fetch(system, objects[n], copies[n], bar, stop), missing)
-                    )
-                finally:
-                    stop.set()
-                    pool.shutdown(cancel_futures=True)
+            fetch_all(system, missing, size)
         create_once(folder := cache / "urls" / digest(*sorted(copies.values())), fill)
     return folder
 
@@ -83,27 +76,35 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
     return system, objects
 
 
-def fetch(system: Any, info: dict[str, Any], copy: Path, bar: tqdm, stop: Event) -> None:
+def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int) -> None:
+    pool, stop = ThreadPoolExecutor(THREADS), Event()
+    with tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar:
+        try:
+            list(pool.map(partial(fetch, system, bar, stop), *zip(*missing)))
+        finally:  # after a failure or Ctrl-C, the other threads stop at their next chunk
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path) -> None:
     """It continues whatever an earlier attempt left."""
-    partial, path = copy.with_suffix(".partial"), info["name"]
-    with open(partial, "ab") as file:
+    unfinished, path = copy.with_suffix(".partial"), info["name"]
+    with open(unfinished, "ab") as file:
         bar.update(file.tell())
         while (start := file.tell()) < info["size"]:
             if stop.is_set():
                 return
-            chunk = persistently(
-                system.cat_file, path, start=start, end=min(start + CHUNK, info["size"])
-            )
-            if not chunk:
+            end = min(start + CHUNK, info["size"])
+            if not (chunk := persistently(system.cat_file, path, start=start, end=end)):
                 break
             bar.update(file.write(chunk))
         file.flush()
         os.fsync(file.fileno())
     now = persistently(system.info, path)
-    if partial.stat().st_size != info["size"] or version_of(now) != version_of(info):
-        partial.unlink()
+    if unfinished.stat().st_size != info["size"] or version_of(now) != version_of(info):
+        unfinished.unlink()
         raise UserError(f"{path} changed while it was being copied. Run the command again.")
-    partial.replace(copy)
+    unfinished.replace(copy)
 
 
 def persistently(request: Any, path: str, **options: Any) -> Any:

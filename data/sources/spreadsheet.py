@@ -1,30 +1,28 @@
 """A CSV or TSV file whose rows name image files, however a spreadsheet has saved it.
 
-pyarrow parses it, with every cell as text. What is left to do here is to find the column that names
-the files. That also shows which delimiter is meant, and which rows are a title or a header.
+The work is to find the column that names the files. That also shows which delimiter is meant, and
+which rows are a title or a header.
 """
 
 import io
 import re
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, count, islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import FileFinder, numbers
+from feedline.data.sources.delimited import LOOK_AT, parse
 from feedline.data.sources.layout import few, read_text
 from feedline.errors import UserError
 
 DELIMITERS = "\t;, "
-MOST_COLUMNS, LOOK_AT = 5000, 200  # and the rows that show the layout
 
 
 @dataclass
@@ -60,152 +58,105 @@ def fold(name: Any) -> str:
     return str(name).strip().casefold()
 
 
+class Candidate(NamedTuple):
+    """A column that names files, if the table is split at this delimiter."""
+
+    delimiter: str
+    column: int
+    known: np.ndarray  # a mask of the first rows: those that name a file
+    hits: int  # different files, so that a column of class numbers scores little
+    counts_rows: bool  # it is 0, 1, 2 and so on, under a blank header, as pandas writes it
+
+
 def read_sheet(path: Path, files: FileFinder, file_column: str | None = None) -> Sheet:
     content = read_text(path).replace("\r\n", "\n").replace("\r", "\n").encode() + b"\n"
-    delimiter, candidates = find_layout(content, path, files, file_column)
-    (column, found), *rivals = candidates
-    columns, lines = parse(content, delimiter, path)
+    best, *rivals = likely_columns(content, path, files, file_column)
+    columns, lines = parse(content, best.delimiter, path)
 
-    filled = np.sum([numbers(pc.not_equal(cells, "")) for cells in columns], axis=0)
-    names = columns[column][:LOOK_AT].to_pylist()
-    is_data = (
-        known or (cells > 1 and looks_like_a_name(name, file_column))
-        for known, cells, name in zip(found, filled, names)
-    )
-    first = next(compress(count(), is_data), 0)
-    above = np.flatnonzero(filled[:first] > 1)  # a title fills only one cell
-    header = [
-        cells[above[-1]].as_py() if len(above) else str(k) for k, cells in enumerate(columns, 1)
-    ]
-    rows = (filled > 0) & (np.arange(len(lines)) >= first)
+    filled = count_filled(columns)
+    first = first_data_row(columns[best.column], best.known, filled, file_column)
+    if len(above := np.flatnonzero(filled[:first] > 1)):  # a title fills only one cell
+        header = [cells[above[-1]].as_py() for cells in columns]
+    else:
+        header = [str(k + 1) for k in range(len(columns))]
     width = max(k for k, name in enumerate(header) if name) + 1
-    overflows = (
-        np.sum([0 * filled, *(numbers(pc.not_equal(c, "")) for c in columns[width:])], axis=0) > 0
-    )
+    overflows = count_filled(columns, start=width) > 0
+
+    rows = (filled > 0) & (np.arange(len(lines)) >= first)
     columns = [cells.filter(rows) for cells in columns]
-    sheet = Sheet(path, header, columns, lines[rows], column, delimiter, overflows[rows])
-    mine, *theirs = (
-        (files.find(sheet.columns[k][:LOOK_AT]) for k, _ in candidates) if rivals else [None]
-    )
-    if others := [header[k] for (k, _), each in zip(rivals, theirs) if np.any(each != mine)]:
-        raise UserError(
-            f"In {path}, the columns {header[column]} and {few(others)} each name files. "
-            "Choose one with data.file_column."
-        )
+    sheet = Sheet(path, header, columns, lines[rows], best.column, best.delimiter, overflows[rows])
+    if rivals:
+        refuse_rivals(sheet, [rival.column for rival in rivals], files)
     return sheet
 
 
-def find_layout(
+def count_filled(columns: list[Any], start: int = 0) -> np.ndarray:
+    """For each row, how many cells are not empty, from the column `start` on."""
+    none = np.zeros(len(columns[0]), np.int16)
+    return sum((numbers(pc.not_equal(cells, "")) for cells in columns[start:]), none)
+
+
+def first_data_row(names: Any, known: np.ndarray, filled: np.ndarray, header: str | None) -> int:
+    for row, name in enumerate(names[:LOOK_AT].to_pylist()[: len(known)]):
+        if known[row] or (filled[row] > 1 and looks_like_a_name(name, header)):
+            return row
+    return 0
+
+
+def refuse_rivals(sheet: Sheet, rivals: list[int], files: FileFinder) -> None:
+    """Several columns may name files, as long as they name the same ones."""
+    mine, *theirs = (files.find(sheet.columns[k][:LOOK_AT]) for k in (sheet.file_column, *rivals))
+    if others := [sheet.header[k] for k, found in zip(rivals, theirs) if np.any(found != mine)]:
+        raise UserError(
+            f"In {sheet.path}, the columns {sheet.header[sheet.file_column]} and {few(others)} "
+            "each name files. Choose one with data.file_column."
+        )
+
+
+def likely_columns(
     content: bytes, path: Path, files: FileFinder, file_column: str | None
-) -> tuple[str, list[tuple[int, np.ndarray]]]:
-    """The delimiter; and the columns that name files, each with a mask of the rows that do."""
+) -> list[Candidate]:
+    """The column that names the most files, and any that come close, from left to right."""
     start = b"".join(islice(io.BytesIO(content), LOOK_AT))
-    trials = columns_naming_files(start, path, files, file_column)
-    if not trials:  # the first rows may all be about other files
+    found = columns_naming_files(start, path, files, file_column)
+    if not found:  # the first rows may all be about other files
         spread = islice(io.BytesIO(content), LOOK_AT, None, content.count(b"\n") // 5000 + 1)
-        trials = columns_naming_files(start + b"".join(spread), path, files, file_column)
-    if not trials:
+        found = columns_naming_files(start + b"".join(spread), path, files, file_column)
+    if not found:
         which = f"column {file_column}" if file_column else "column, beside others,"
         raise UserError(
             f"{path} has no {which} that names image files in {files.folder}. It begins with: "
             + " / ".join(start.decode().split("\n")[:2])[:300]
         )
-    best = max(trials, key=lambda trial: trial.hits)
-    close = [
-        each for each in trials if each.delimiter == best.delimiter and each.hits >= best.hits / 2
-    ]
-    close = [each for each in close if not each.counts_rows] or close
-    return best.delimiter, [(each.column, each.known) for each in close]
-
-
-class Trial(NamedTuple):
-    delimiter: str
-    column: int
-    known: np.ndarray
-    hits: int  # different files, so that a column of class numbers scores little
-    counts_rows: bool  # it is 0, 1, 2 and so on, under a blank header, as pandas writes it
+    best = max(found, key=lambda each: each.hits)
+    close = [c for c in found if c.delimiter == best.delimiter and c.hits >= best.hits / 2]
+    return [c for c in close if not c.counts_rows] or close
 
 
 def columns_naming_files(
     text: bytes, path: Path, files: FileFinder, header: str | None
-) -> list[Trial]:
-    candidates = []
+) -> list[Candidate]:
+    tried = []
     for delimiter in DELIMITERS:
         with suppress(UserError):
             columns = parse(text, delimiter, path, whole=False)[0]
-            candidates += [
+            tried += [
                 (delimiter, number, cells.to_pylist())
                 for number, cells in enumerate(columns if len(columns) > 1 else [])
                 if not header or fold(header) in map(fold, cells[:20].to_pylist())
             ]
-    known, trials = files.knows(pa.chunked_array([c for *_, c in candidates], pa.string())), []
-    for delimiter, number, cells in candidates:
+    # All the cells go in one call, since each call passes over the names of all the files.
+    known = files.knows(pa.chunked_array([cells for *_, cells in tried], pa.string()))
+    found = []
+    for delimiter, number, cells in tried:
         mine, known = known[: len(cells)], known[len(cells) :]
-        counts_rows = cells[0] in ("", "Unnamed: 0") and all(
-            cell.isdecimal() for cell in cells[1:] if cell
-        )
+        counts_rows = cells[0] in ("", "Unnamed: 0") and all(c.isdecimal() for c in cells[1:] if c)
         if hits := len(set(compress(cells, mine))):
-            trials.append(Trial(delimiter, number, mine, hits, counts_rows))
-    return trials
+            found.append(Candidate(delimiter, number, mine, hits, counts_rows))
+    return found
 
 
 def looks_like_a_name(cell: str, header: str | None) -> bool:
     """So that a first row whose file is missing is reported, and not taken for the header."""
     likely = cell.lower().endswith(EXTENSIONS) or re.search(r"\d\d|^\d", cell)
     return bool(likely) and fold(cell) != fold(header)
-
-
-def parse(
-    content: bytes, delimiter: str, path: Path, whole: bool = True
-) -> tuple[list[Any], np.ndarray]:
-    """The columns, and each row's line. Rows may differ in length; the short ones are filled up."""
-    if delimiter == " ":
-        content = re.sub(rb"(?m)^ +| +(?= |$)", b"", content)
-    elif b' "' in content:  # a quote only counts at the very start of a cell
-        content = content.replace(f'{delimiter} "'.encode(), f'{delimiter}"'.encode())
-    uneven: dict[int, list[tuple[int, str]]] = defaultdict(list)  # by length: a number and a text
-
-    def set_aside(row: Any) -> str:
-        uneven[row.actual_columns].append((row.number - 1, row.text))
-        return "skip"
-
-    def read(text: bytes, width: int) -> Any:
-        if width > MOST_COLUMNS:
-            raise pa.ArrowInvalid(f"it has over {MOST_COLUMNS:,} columns")
-        names = list(map(str, range(width)))
-        return csv.read_csv(
-            pa.BufferReader(text),
-            csv.ReadOptions(column_names=names, use_threads=False),
-            csv.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-
-    counts = [line.count(delimiter.encode()) for line in islice(io.BytesIO(content), LOOK_AT)]
-    try:
-        table, groups = read(content, max(counts, key=counts.count) + 1), list(uneven.items())
-        if groups:
-            pieces = [
-                read("".join(f"{t}\n" for _, t in rows).encode(), width) for width, rows in groups
-            ]
-            places = np.array([number for _, rows in groups for number, _ in rows])
-            places = np.concatenate(
-                [np.setdiff1d(np.arange(len(table) + len(places)), places), places]
-            )
-            table = pa.concat_tables([table, *pieces], promote_options="default").take(
-                places.argsort()
-            )
-    except (pa.ArrowInvalid, IndexError) as error:
-        raise UserError(f"{path} cannot be read as a table: {str(error)[:200]}") from error
-    columns = [cells.fill_null("") for cells in table.columns]
-    lines = np.arange(1, len(table) + 1)
-    if content.count(b"\n") > len(table):  # a quoted cell may span lines
-        breaks = np.sum([numbers(pc.count_substring(cells, "\n")) for cells in columns], axis=0)
-        lines += np.cumsum(breaks) - breaks
-        if whole and any(cells[-1].as_py().endswith("\n") for cells in columns):
-            raise UserError(f"In {path}, a quotation mark on line {lines[-1]} is never closed.")
-    return [pc.utf8_trim_whitespace(cells) for cells in columns], lines

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
 from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.index import Files, Listing, composed, subfolders
+from feedline.data.sources.index import Files, Listing, composed, is_clutter, subfolders
 from feedline.data.sources.layout import few, split_named
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet
 from feedline.data.sources.targets import YES, distinct, is_yes_or_no, read_targets, some_values
@@ -43,10 +44,10 @@ def splits(
     too_long = "have more cells than the header. Put any cell that holds a delimiter in quotes"
     sheet.refuse(sheet.overflows, sheet.file_column, too_long)
     split_at = find_split_column(sheet, split_column)
-    group_at = (
-        None if group_column is None else sheet.column_named(group_column, "data.group_column")
-    )
-    columns = find_label_columns(sheet, label_column, {split_at, group_at})
+    group_at = None
+    if group_column is not None:
+        group_at = sheet.column_named(group_column, "data.group_column")
+    columns = find_label_columns(sheet, label_column, {sheet.file_column, split_at, group_at})
     named = [sheet.header[k] for k in (sheet.file_column, *columns)]
     log.info(f"In {path}, the column {named[0]} names the files, and {few(named[1:])} the targets.")
 
@@ -65,19 +66,20 @@ def splits(
     if not training:
         return {"val": files.subset(is_val[rows]) if is_val.any() else files}
     if group_at is not None:
-        return divide(
-            files, by_group(sheet, group_at, rows, is_val, files.labels, holdout), not is_val.any()
-        )
+        held = by_group(sheet, group_at, rows, is_val, files.labels, holdout)
+        return divide(files, held, drawn=not is_val.any())
     if hints := [name for name in sheet.header if any(word in fold(name) for word in GROUP_WORDS)]:
         log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
     if is_val.any():
         return divide(files, is_val[rows], drawn=False)
-    parts = set(map(split_named, subfolders(root))) if b"/" in files.names.text else set()
-    if "train" in parts and parts & {"val", "test"}:
-        log.info(
-            f"The table has no split column, so the split folders in {root} mean nothing here."
-        )
+    if b"/" in files.names.text and has_split_folders(root):
+        log.info(f"The table has no split column, so the split folders in {root} mean nothing.")
     return divide(files, choose(as_in_folders(files), files.labels, holdout))
+
+
+def has_split_folders(root: Path) -> bool:
+    names = set(map(split_named, subfolders(root)))
+    return "train" in names and bool(names & {"val", "test"})
 
 
 def as_in_folders(files: Files) -> Iterator[bytes]:
@@ -85,14 +87,14 @@ def as_in_folders(files: Files) -> Iterator[bytes]:
     names = files.names.as_bytes(composed)
     if files.labels.ndim > 1:
         return names
-    folders = np.array([f"{name}/".encode() for name in files.classes], object)[files.labels]
-    return (n if n.startswith(folder) else folder + n for n, folder in zip(names, folders.tolist()))
+    by_class = np.array([f"{name}/".encode() for name in files.classes], object)
+    folders = by_class[files.labels].tolist()
+    return map(add, folders, map(bytes.removeprefix, names, folders))  # CLASS/NAME, for either form
 
 
 def only_table(root: Path) -> Path:
-    tables = sorted(
-        p for p in root.iterdir() if p.suffix.lower() in (".csv", ".tsv") and p.name[0] != "."
-    )
+    found = (path for path in root.iterdir() if path.suffix.lower() in (".csv", ".tsv"))
+    tables = sorted(path for path in found if not is_clutter(path.name))
     if len(tables) != 1:
         has = few([path.name for path in tables]) or "no .csv or .tsv file"
         raise UserError(f"Name the table with data.table=FILE. {root} has {has}.")
@@ -118,10 +120,8 @@ def find_label_columns(sheet: Sheet, names: Any, taken: set[int | None]) -> list
     if names is not None:
         names = names if isinstance(names, list) else [names]
         return [sheet.column_named(name, "data.label_column") for name in names]
-    free = [
-        k for k, name in enumerate(sheet.header) if name and k not in {*taken, sheet.file_column}
-    ]
-    free = [k for k in free if some_values(sheet.columns[k], 2) != [""]]
+    free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
+    free = [k for k in free if some_values(sheet.columns[k], 2) != [""]]  # not empty
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]
     if len(free) == 1 or len(named) == 1:
         return named or free

@@ -63,13 +63,11 @@ def scan(shard: Path) -> np.ndarray:
 
     def record(key: bytes, sample: Sample) -> tuple[bytes, int, int, int]:
         label = [sample[field][0] for field in sample if field in labels]
-        places = [sample[f] for f in sample if f in COMMON] or [
-            sample[f] for f in sample if f in images
-        ]
-        start, length = (
-            places[0] if len(places) == 1 else (SEVERAL_IMAGES if places else NO_IMAGE, 0)
-        )
-        return key, label[0] if len(label) == 1 else NO_LABEL, start, length
+        places = [sample[field] for field in sample if field in COMMON]
+        places = places or [sample[field] for field in sample if field in images]
+        if len(places) != 1:
+            places = [(SEVERAL_IMAGES if places else NO_IMAGE, 0)]
+        return key, label[0] if len(label) == 1 else NO_LABEL, *places[0]
 
     longest = max(map(len, keys), default=1)
     kind = [("key", f"S{longest}"), ("label", "i8"), ("start", "i8"), ("length", "i8")]
@@ -90,10 +88,8 @@ def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
                 latest[key] = {}
                 keys.append(key)
                 samples.append(latest[key])
-            latest[key][field] = (
-                label if field.endswith(".cls") else member.offset_data,
-                member.size,
-            )
+            value = label if field.endswith(".cls") else member.offset_data
+            latest[key][field] = value, member.size
     return keys, samples
 
 
@@ -122,11 +118,7 @@ def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
                     )
                 parts = member.name.removeprefix("./").split("/")
                 if member.isfile() and not any(map(is_clutter, parts)):
-                    is_label = member.name.lower().endswith(".cls")
-                    text = os.pread(
-                        file.fileno(), min(member.size, 18) * is_label, member.offset_data
-                    ).strip()
-                    yield member, int(text) if text.isdigit() else NO_LABEL
+                    yield member, label_in(file, member)
             # tarfile stops without a word at a damaged header, and at any block of zeros.
             rest = os.pread(file.fileno(), MOST_PADDING + 1, tar.offset)
             if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= MOST_PADDING:
@@ -134,14 +126,15 @@ def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
                     f"it does not end properly at byte {tar.offset:,}. Its end may have been "
                     "zeroed, or two tar files joined"
                 )
-    except (
-        tarfile.TarError,
-        ValueError,
-        OverflowError,
-        RecursionError,
-        IndexError,
-    ) as error:
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError) as error:
         raise UserError(
             f"{shard} is cut short, damaged, or not an uncompressed tar file ({error}). "
             "Copy it again, or decompress it."
         ) from error
+
+
+def label_in(file: Headers, member: tarfile.TarInfo) -> int:
+    if not member.name.lower().endswith(".cls"):
+        return NO_LABEL
+    text = os.pread(file.fileno(), min(member.size, 18), member.offset_data).strip()  # fits int64
+    return int(text) if text.isdigit() else NO_LABEL

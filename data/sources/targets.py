@@ -44,11 +44,10 @@ def read_targets(
     first = sheet.columns[columns[0]]
     if kind == "multilabel" and len(columns) == 1 and not is_yes_or_no(first):
         return from_lists(sheet, columns[0], classes, separator)
+    blanks = [word for word in BLANK if word not in (classes or [])]
     for column in columns:
-        blank = pc.is_in(
-            sheet.columns[column], pa.array([b for b in BLANK if b not in (classes or [])])
-        )
-        sheet.refuse(numbers(blank), column, f"have a blank {sheet.header[column]}")
+        is_blank = numbers(pc.is_in(sheet.columns[column], pa.array(blanks)))
+        sheet.refuse(is_blank, column, f"have a blank {sheet.header[column]}")
     kind = guess_kind(sheet, columns, classes) if kind == "auto" else kind
     if kind == "multilabel":
         return from_flags(sheet, columns, classes)
@@ -58,9 +57,8 @@ def read_targets(
         raise UserError("A class takes one data.label_column. For several, use task=multilabel.")
     values, rows = distinct(first)
     labels, classes = as_classes(values, np.bincount(rows), classes)
-    sheet.refuse(
-        labels[rows] < 0, columns[0], f"name none of the classes, which are {few(classes)}"
-    )
+    unknown = labels[rows] < 0
+    sheet.refuse(unknown, columns[0], f"name none of the classes, which are {few(classes)}")
     return labels[rows], classes
 
 
@@ -122,12 +120,8 @@ def from_lists(
     separator = separator or next((s for s in "|;," if any(s in v for v in values)), " ")
     lists = [[name.strip() for name in v.split(separator) if name.strip()] for v in values]
     log.info(f"The labels in {sheet.header[column]} are separated by data.separator={separator!r}.")
-    if (
-        len({len(names) for names in lists}) == 1
-        and lists[0][1:]
-        and all(set(n) <= {"0", "1"} for n in lists)
-    ):
-        classes = classes or list(map(str, range(len(lists[0]))))  # a flag for each label
+    if are_flags(lists):
+        classes = classes or list(map(str, range(len(lists[0]))))
         return (np.array(lists) == "1").astype(np.uint8)[rows], classes
     counts = Counter(name for names in lists for name in names)
     labels, classes = as_classes(list(counts), np.array(list(counts.values())), classes)
@@ -138,6 +132,12 @@ def from_lists(
     if empty := np.count_nonzero(flags.max(axis=1)[rows] == 0):
         log.info(f"{empty:,} row(s) have a blank {sheet.header[column]}, which means no label.")
     return flags[rows, :-1], classes
+
+
+def are_flags(lists: list[list[str]]) -> bool:
+    """Whether each list has a 0 or a 1 for every label, and does not name labels."""
+    width = len(lists[0])
+    return width > 1 and all(len(each) == width and set(each) <= {"0", "1"} for each in lists)
 
 
 def from_flags(sheet: Sheet, columns: list[int], classes: list[str] | None) -> Targets:
@@ -165,9 +165,8 @@ def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
     points, grouped = matching(r"\."), matching(r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
     if sheet.delimiter == ";" and (points == grouped).all():
         sheet.refuse(points, column, "have a point that could mark decimals or thousands")
+    exact = pc.replace_substring(cells, ",", ".").cast(pa.float64())
     with np.errstate(over="ignore"):
-        values = numbers(pc.replace_substring(cells, ",", ".").cast(pa.float64())).astype(
-            np.float32
-        )
+        values = numbers(exact).astype(np.float32)
     sheet.refuse(~np.isfinite(values), column, "hold a number that is too large")
     return values
