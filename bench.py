@@ -30,11 +30,11 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
     learner = make_learner(cfg, dataset, plan, device)
     learner.model = wrap(learner.model, cfg)
     take_step = prepare_step(learner, train_step)
+    model = cfg.model.get("name", type(learner.module).__name__)
     title = (
-        f"{cfg.model.get('name', type(learner.module).__name__)}{', compiled' * cfg.compile}"
-        f"{', CUDA graph' * learner.graphed}, batch "
-        f"{cfg.batch_size}, {dataset.shape[1]} px, {learner.precision}. {world.size()} rank(s) on "
-        f"{machine.name_of(device)}, {machine.cores()} cores"
+        f"{model}{', compiled' * cfg.compile}{', CUDA graph' * learner.graphed}, "
+        f"batch {cfg.batch_size}, {dataset.shape[1]} px, {learner.precision}. "
+        f"{world.size()} rank(s) on {machine.name_of(device)}, {machine.cores()} cores"
     )
     results: dict[str, Any] = {"title": title, "torch": str(torch.__version__), "rows": {}}
 
@@ -43,9 +43,8 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         if world.rank() == 0:
             report.save(results, run_dir)
 
-    with folder.claim_for_results(
-        folder.as_used(cfg, dataset, cfg.loader), "bench.json", "bench.png"
-    ) as run_dir:
+    as_used = folder.as_used(cfg, dataset, cfg.loader)
+    with folder.claim_for_results(as_used, "bench.json", "bench.png") as run_dir:
         race = Race(cfg, dataset, plan, learner, take_step)
         ceilings = race.ceiling()
         for name, loader in loaders.items():

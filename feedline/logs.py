@@ -19,9 +19,7 @@ class AboveTheBar(logging.Handler):
         try:
             tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
             sys.stdout.flush()
-        except (
-            OSError
-        ):  # the terminal has closed, or Ctrl-C has ended `tee`: the run must still save
+        except OSError:  # the terminal has closed, or Ctrl-C ended `tee`: the run must still save
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

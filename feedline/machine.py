@@ -62,10 +62,9 @@ def free_memory() -> int:
     ):
         if limit.isdigit():  # cached files count as used, but make way when memory is needed
             stat = dict(zip(words[::2], map(int, words[1::2])))
-            files = (
-                stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file")
-            )
-            free.append(int(limit) - int(used) + sum(files))
+            kinds = "active_file", "inactive_file"
+            files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
+            free.append(int(limit) - int(used) + files)
     return max(0, min(free))
 
 

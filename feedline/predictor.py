@@ -88,9 +88,8 @@ class Predictor:
             return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())
         if isinstance(self.task, MultiLabel):
             names = self.classes or range(self.task.outputs)
-            return Predictions(
-                [[n for n, p in zip(names, row) if p > 0.5] for row in predicted], predicted
-            )
+            present = [[name for name, p in zip(names, row) if p > 0.5] for row in predicted]
+            return Predictions(present, predicted)
         return Predictions(predicted.tolist(), None)
 
 
@@ -107,9 +106,8 @@ def load(
     trusted(kept, DictConfig({}), path, also=set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
     rest |= {"freeze_backbone": False, "sync_batchnorm": False}
-    cfg = updated(
-        DictConfig(kept), rest | {"data.root": ".", "data.classes": None, "data.on_error": "raise"}
-    )
+    rest |= {"data.root": ".", "data.classes": None, "data.on_error": "raise"}
+    cfg = updated(DictConfig(kept), rest)
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     with world.alone(), torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
         return Predictor(cfg, chosen)

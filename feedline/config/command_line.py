@@ -90,10 +90,10 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
     for key in PATHS:
         if (path := OmegaConf.select(cfg, key)) is not None:
             refuse_credentials(text := str(path))
-            is_url = key == "data.root" and "://" in text
-            changes[key] = (
-                text.rstrip("/") if is_url else str(Path(os.path.expanduser(text)).absolute())
-            )
+            if key == "data.root" and "://" in text:
+                changes[key] = text.rstrip("/")
+            else:
+                changes[key] = str(Path(os.path.expanduser(text)).absolute())
     overrides = list(job.overrides.task)
     if sweep and job.mode == RunMode.MULTIRUN:
         changes["run_dir"] = str(sweep.folder(changes.get("run_dir"), job.job.num, overrides))

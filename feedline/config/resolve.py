@@ -78,11 +78,8 @@ def preprocessing(cfg: DictConfig) -> dict[str, Any]:
 def reading(cfg: DictConfig) -> dict[str, Any]:
     """How files are found and decoded. To a run that has begun, `auto` is what it began with."""
     sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0])
-    usual = {
-        "max_side": round(AUTO_MAX_SIDE * sides.max()) or None,
-        "background": WHITE,
-        "listing": 2,
-    }
+    max_side = round(AUTO_MAX_SIDE * sides.max()) or None
+    usual = {"max_side": max_side, "background": WHITE, "listing": 2}
     if begun := run_in_progress(cfg):
         usual |= begun["config"]["data"]
     chosen = {f"data.{key}": usual[key] for key in AUTO_KEYS if cfg.data.get(key) == "auto"}
@@ -95,10 +92,9 @@ def kind_of_targets(cfg: DictConfig) -> dict[str, Any]:
         return {}
     kind = cfg.task._target_.rpartition(".")[2]
     if saved := checkpoint_in_use(cfg):
-        floats = saved["sample"]["float_targets"]
-        kind = (
-            "classification" if not floats else "multilabel" if saved["classes"] else "regression"
-        )
+        kind = "classification"
+        if saved["sample"]["float_targets"]:
+            kind = "multilabel" if saved["classes"] else "regression"
     kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
     return {"data.targets": kinds.get(kind.lower(), "auto")}
 

@@ -229,9 +229,8 @@ BUILT_IN = re.compile(
 def check(cfg: dict[str, Any], script: str | None) -> None:
     check_node(SCRIPTS.get(script, Train), cfg)
     nodes = {key: cfg[key] for key in ("data", "model", "optim", "task")}
-    for key, node in (
-        nodes | {f"augment.{k}": cfg["augment"][k] for k in ("train", "val")}
-    ).items():
+    nodes |= {f"augment.{key}": cfg["augment"][key] for key in ("train", "val")}
+    for key, node in nodes.items():
         if BUILT_IN.match(node["_target_"]):  # other code may mean other things by these names
             check_node(BuiltInKeys, node, key)
 

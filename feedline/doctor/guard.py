@@ -36,9 +36,8 @@ def forbid_saving(conclude: Callable[[], None]) -> None:
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if not (writes or event in REMOVALS) or not isinstance(
-            arguments[0], str | bytes | os.PathLike
-        ):
+        changes = writes or event in REMOVALS
+        if not changes or not isinstance(arguments[0], str | bytes | os.PathLike):
             return
         path = os.fsdecode(arguments[0])
         harmless = path.endswith(LOGS) or path.startswith((*DEVICES, sockets))

@@ -7,7 +7,7 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, islice
 from statistics import fmean
 from typing import Any
@@ -35,12 +35,10 @@ def length_of(loader: DataLoader) -> int | None:
 
 def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
-    ranks = int(
-        os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size() if dist.is_initialized() else 1)
-    )
-    root = (
-        getattr(loader.dataset, "root", None) if hasattr(loader.dataset, "class_to_idx") else None
-    )
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    is_folder = all(hasattr(loader.dataset, name) for name in ("class_to_idx", "samples"))
+    root = getattr(loader.dataset, "root", None) if is_folder else None
     return {
         "workers": loader.num_workers,
         "persistent": loader.persistent_workers,
@@ -48,7 +46,7 @@ def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
         "cuda_batches": any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),
         "cores": max(1, machine.cores() // ranks),
-        "image_folder": str(root) if root and hasattr(loader.dataset, "samples") else None,
+        "image_folder": str(root) if root else None,
     }
 
 
@@ -72,12 +70,11 @@ class Timer:
         return call
 
 
-def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
-    """Loads some samples in this process, on one thread, as a worker would."""
+@contextmanager
+def timing_stages(dataset: Any) -> Iterator[Timer]:
+    """Inside it, decoding, each transform and each model are timed, and torch uses one thread."""
     timer, threads, call = Timer(), torch.get_num_threads(), torch.nn.Module.__call__
-    as_model = timer.timed(MODEL, call)
-    batch: list[Any] = []
-    collate = timer.timed(COLLATING, loader.collate_fn) if loader.batch_sampler is not None else len
+    as_model, decode = timer.timed(MODEL, call), timer.timed(DECODING, ImageFile.ImageFile.load)
 
     def call_module(module: torch.nn.Module, *args: Any, **options: Any) -> Any:
         has_weights = next(module.parameters(), None) is not None
@@ -87,43 +84,55 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
         torch.set_num_threads(1)
         stack.callback(torch.set_num_threads, threads)
         stack.enter_context(patch.object(torch.nn.Module, "__call__", call_module))
-        stack.enter_context(
-            patch.object(
-                ImageFile.ImageFile, "load", timer.timed(DECODING, ImageFile.ImageFile.load)
-            )
-        )
-        for compose in composes(loader.dataset):
+        stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
+        for compose in composes(dataset):
             named = [
                 timer.timed(f"{TRANSFORM} {getattr(t, '__name__', type(t).__name__)}", t)
                 for t in compose.transforms
             ]
             stack.enter_context(patch.object(compose, "transforms", named))
+        yield timer
+
+
+def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
+    """Loads some samples in this process, as a worker would."""
+    with timing_stages(loader.dataset) as timer:
+        collates = loader.batch_sampler is not None
+        collate = timer.timed(COLLATING, loader.collate_fn) if collates else len
         try:
-            samples, taken = samples_of(loader.dataset), 0
-            next(samples)  # the first may import things, or open files for good
+            next(samples := samples_of(loader.dataset))  # the first may import things
             timer.seconds.clear()
-            began, cpu, waited = time.perf_counter(), time.thread_time(), 0.0
-            before = off_the_core()
-            for sample in samples:
-                batch.append(sample)
-                last = taken + 1 >= MOST_SAMPLES or time.perf_counter() > began + seconds
-                if last or len(batch) == (loader.batch_size or 1):
-                    collate(batch)
-                    batch.clear()
-                now, taken = off_the_core(), taken + 1
-                # Time off the core is no fault of the storage unless the thread chose to sleep.
-                waited += (now[0] - before[0]) * (now[1] > before[1])
-                before = now
-                if last:
-                    break
+            began = time.thread_time()
+            taken, waited = take(samples, loader.batch_size or 1, collate, seconds)
         except Exception as error:  # it may depend on its worker_init_fn
             return {"error": f"{type(error).__name__}: {error}"}
-        cpu = time.thread_time() - cpu
+        cpu = time.thread_time() - began
     spent = {WAITING: waited, **timer.seconds, REST: cpu - timer.seconds.total()}
     return {
         "seconds": {stage: max(each, 0) / max(taken, 1) for stage, each in spent.items()},
         "megapixels": fmean(timer.pixels or [0]) / 1e6,
     }
+
+
+def take(
+    samples: Iterator[Any], batch_size: int, collate: Callable[..., Any], seconds: float
+) -> tuple[int, float]:
+    """How many samples there was time for, and the seconds that they waited for storage."""
+    batch, taken, waited = [], 0, 0.0
+    deadline, before = time.perf_counter() + seconds, off_the_core()
+    for taken, sample in enumerate(samples, 1):
+        batch.append(sample)
+        last = taken >= MOST_SAMPLES or time.perf_counter() > deadline
+        if last or len(batch) == batch_size:
+            collate(batch)
+            batch.clear()
+        now = off_the_core()
+        # Time off the core is no fault of the storage unless the thread chose to sleep.
+        waited += (now[0] - before[0]) * (now[1] > before[1])
+        before = now
+        if last:
+            break
+    return taken, waited
 
 
 def off_the_core() -> tuple[float, int]:
@@ -152,13 +161,7 @@ def workers_to_try(notes: dict[str, Any]) -> int | None:
     """The number that the profile suggests, if the loader is slow and has another."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
     actual, ceiling = (step_seconds(notes, phase) for phase in ("as_is", "replay"))
-    if (
-        not spent
-        or notes["cuda_batches"]
-        or not actual
-        or not ceiling
-        or ceiling > HEALTHY * actual
-    ):
+    if not (spent and actual and ceiling) or notes["cuda_batches"] or ceiling > HEALTHY * actual:
         return None
     sample = sum(spent.values())
     if (batch := sample * notes["batch_size"]) < (actual - ceiling) / 4:

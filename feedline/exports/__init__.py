@@ -29,10 +29,6 @@ class Export:
         example, any_length = torch.randn(2, *self.shape), {0: torch.export.Dim.DYNAMIC}
         try:
             return torch.export.export(self.network, (example,), dynamic_shapes=(any_length,))
-        except (
-            Exception
-        ) as error:  # there are many kinds, and each means code that cannot be traced
+        except Exception as error:  # of many kinds, and each means code that cannot be traced
             reason = message_of(error).splitlines()[0]
-            raise UserError(
-                f"torch.export cannot trace this model's forward(): {reason}"
-            ) from error
+            raise UserError(f"torch.export cannot trace this model: {reason}") from error

@@ -19,15 +19,20 @@ def convert(export: Export) -> Converted:
 
     program = export.traced()
     try:
-        names: Any = {"input_names": ["images"], "output_names": ["outputs"]}
         converted: Any = torch.onnx.export(
-            program, dynamic_shapes=({0: "batch"},), verbose=False, **names
+            program,
+            input_names=["images"],
+            output_names=["outputs"],
+            dynamic_shapes=({0: "batch"},),
+            verbose=False,
         )
         converted.model.metadata_props["model.json"] = json.dumps(export.about)
         content = converted.model_proto.SerializeToString()  # which fails above 2 GB
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:  # each of the three libraries has its own kinds
         raise UserError(f"This model has no ONNX form: {message_of(error):.400}") from error
-    return {"model.onnx": content}, lambda x: torch.tensor(
-        session.run(None, {"images": x.numpy()})[0]
-    )
+
+    def run(images: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(session.run(None, {"images": images.numpy()})[0])
+
+    return {"model.onnx": content}, run

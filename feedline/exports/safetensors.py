@@ -11,26 +11,17 @@ import safetensors.torch
 from feedline.config.nodes import plain
 from feedline.exports import Converted, Export
 
-NOT_FOR_TIMM = (
-    "_target_",
-    "name",
-    "pretrained",
-    "static",
-    "pretrained_cfg_overlay",
-    "checkpoint_path",
-)
+OUR_KEYS = {"_target_", "name", "static"}
+ABOUT_THE_FIRST_WEIGHTS = {"pretrained", "pretrained_cfg_overlay", "checkpoint_path"}
 CROP_MODES = {"cover": "center", "squash": "squash", "pad": "border"}
 
 
 def convert(export: Export) -> Converted:
-    state = {
-        name: value.contiguous().clone() for name, value in export.network.state_dict().items()
-    }
+    state = {key: value.contiguous().clone() for key, value in export.network.state_dict().items()}
     files = {"model.safetensors": safetensors.torch.save(state, {"format": "pt"})}
     if not hasattr(export.network, "pretrained_cfg"):
-        (network := copy.deepcopy(export.network)).load_state_dict(
-            safetensors.torch.load(files["model.safetensors"])
-        )
+        network = copy.deepcopy(export.network)
+        network.load_state_dict(safetensors.torch.load(files["model.safetensors"]))
         return files, network
 
     import timm
@@ -45,7 +36,8 @@ def convert(export: Export) -> Converted:
 def timm_config(export: Export) -> dict[str, Any]:
     network: Any = export.network
     about, original = export.about, network.pretrained_cfg
-    options = {k: v for k, v in plain(export.cfg.model).items() if k not in NOT_FOR_TIMM}
+    left_out = OUR_KEYS | ABOUT_THE_FIRST_WEIGHTS
+    options = {k: v for k, v in plain(export.cfg.model).items() if k not in left_out}
     preprocessing = {
         "input_size": export.shape,
         "crop_pct": export.cfg.augment.val.get("fraction", 1.0),

@@ -37,11 +37,8 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
     # wait behind whole training steps. It reads this once, when it starts.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
-    sweep, failed, first = (
-        Sweep(),
-        [],
-        os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0",
-    )
+    sweep, failed = Sweep(), []
+    first = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
     def main(cfg: DictConfig) -> float | None:
         """In a sweep it returns the monitored score, which Hydra's sweepers optimise."""

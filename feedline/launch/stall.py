@@ -38,9 +38,8 @@ def watched(store: dist.Store, timeout: float | None, speak: bool) -> Iterator[N
         yield
         return
     Pulse.reads = heartbeat.new_board(WORKERS)
-    rank, size = world.rank(), world.size()
     # A connection of its own, since a call that waits holds up a connection's other users.
-    watch = Watch(store.clone() if size > 1 else store, rank, size, timeout, speak)
+    watch = Watch(store.clone() if world.size() > 1 else store, timeout, speak)
     jobs = watch.observe, watch.exchange
     threads = [threading.Thread(target=job, name="watch-stall", daemon=True) for job in jobs]
     for thread in threads:
@@ -55,16 +54,9 @@ def watched(store: dist.Store, timeout: float | None, speak: bool) -> Iterator[N
 
 
 class Watch:
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: float, speak: bool
-    ) -> None:
-        self.store, self.rank, self.size, self.timeout, self.speak = (
-            store,
-            rank,
-            size,
-            timeout,
-            speak,
-        )
+    def __init__(self, store: dist.Store, timeout: float, speak: bool) -> None:
+        self.store, self.timeout, self.speak = store, timeout, speak
+        self.rank, self.size = world.rank(), world.size()
         self.done, self.main = threading.Event(), threading.get_ident()
         self.state: State = {"tick": 0, "idle": 0, "reading": {}, "stack": []}
         self.unanswered = 0.0  # seconds since the store last answered
@@ -123,29 +115,29 @@ class Watch:
             for rank, state in enumerate(self.post_and_read(everyone))
         }
         silent = [rank for rank in everyone if not before[rank] or states[rank] == before[rank]]
-        reading = [
-            r for r in everyone if max(states[r]["reading"].values(), default=0) > self.timeout
-        ]
+        longest_read = {r: max(states[r]["reading"].values(), default=0) for r in everyone}
+        reading = [rank for rank in everyone if longest_read[rank] > self.timeout]
         idle = all(states[rank]["idle"] > self.timeout for rank in everyone if rank not in silent)
         if self.done.is_set() or not (reading or idle or (silent and neighbour_is_silent)):
             return None
-        stuck = (
-            silent
-            or reading
-            or [r for r in everyone if not is_in(states[r]["stack"][-2:], WAITING)]
-        )
-        lines = [f"Error: no progress for stall_timeout={self.timeout:g} s."]
-        if not stuck:
-            lines.append("Every rank is waiting for the GPU or for the other ranks.")
-        for rank in (stuck or everyone)[:4]:
-            if rank in silent:
-                lines.append(f"Rank {rank} does not answer, as if it was stopped.")
-            else:
-                lines.append(f"Rank {rank} is stuck at:")
-            # Of a silent rank, this is what it posted last.
-            lines += [f"  {frame}" for frame in telling(states[rank]["stack"])]
-            lines += [f"  reading {name}" for name in states[rank]["reading"]]
-        return "\n".join(lines)
+        return describe(states, silent, reading, self.timeout)
+
+
+def describe(states: dict[int, State], silent: list[int], reading: list[int], limit: float) -> str:
+    not_waiting = [rank for rank in states if not is_in(states[rank]["stack"][-2:], WAITING)]
+    stuck = silent or reading or not_waiting
+    lines = [f"Error: no progress for stall_timeout={limit:g} s."]
+    if not stuck:
+        lines.append("Every rank is waiting for the GPU or for the other ranks.")
+    for rank in (stuck or list(states))[:4]:
+        if rank in silent:
+            lines.append(f"Rank {rank} does not answer, as if it was stopped.")
+        else:
+            lines.append(f"Rank {rank} is stuck at:")
+        # Of a silent rank, this is what it posted last.
+        lines += [f"  {frame}" for frame in telling(states[rank]["stack"])]
+        lines += [f"  reading {name}" for name in states[rank]["reading"]]
+    return "\n".join(lines)
 
 
 def is_in(stack: list[str], places: tuple[str, ...]) -> bool:

@@ -57,8 +57,9 @@ def run(cfg: DictConfig, device: torch.device) -> None:
             heartbeat.beat()
     findings = sorted(finding for share in world.gather(mine) for finding in share)
 
-    show_counts([each for each in findings if not each.fault], dataset)
-    warnings = show_warnings([each for each in findings if not each.fault], dataset)
+    readable = [each for each in findings if not each.fault]
+    show_counts(readable, dataset)
+    warnings = show_warnings(readable, dataset)
     for fault in (faults := sorted(each.fault for each in findings if each.fault)):
         log.info(f"Bad: {fault}")
     world.gather(None)  # rank 0 has printed it all
@@ -86,9 +87,8 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
         return Finding(split, index, f"{name}: {error}")
     complaints.seek(start)
     if damage := [line for line in complaints if line.startswith(b"Corrupt JPEG data")]:
-        return Finding(
-            split, index, f"{name}: it decodes, but is damaged ({damage[0].decode().strip()})"
-        )
+        reason = damage[0].decode().strip()
+        return Finding(split, index, f"{name}: it decodes, but is damaged ({reason})")
     if not image.isfinite().all():
         return Finding(split, index, f"{name}: it has values that are NaN or infinite")
     pixels = image.contiguous().numpy()
@@ -131,17 +131,14 @@ def show_warnings(findings: list[Finding], dataset: Dataset) -> int:
     for each in findings:
         alike[each.digest].append(each)
     groups = [group for group in alike.values() if len(group) > 1]
+    narrow = f"within a range of under {NARROW} levels (for 16-bit files, see data.max_value)"
+    leaks = [group for group in groups if len({each.split for each in group}) > 1]
+    conflicts = [group for group in groups if len({each.label for each in group}) > 1]
     cases = {
-        "identical in training and validation": [
-            g for g in groups if len({f.split for f in g}) > 1
-        ],
-        "identical, but with different labels": [
-            g for g in groups if len({f.label for f in g}) > 1
-        ],
+        "identical in training and validation": leaks,
+        "identical, but with different labels": conflicts,
         "blank": [[each] for each in findings if each.spread == 0],
-        f"within a range of under {NARROW} levels (for 16-bit files, see data.max_value)": [
-            [each] for each in findings if 0 < each.spread < NARROW
-        ],
+        narrow: [[each] for each in findings if 0 < each.spread < NARROW],
     }
     for what, found in cases.items():
         if found:

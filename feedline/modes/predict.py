@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from itertools import islice
 
 import numpy as np
@@ -38,21 +38,18 @@ def run(cfg: DictConfig, device: torch.device, sources: dict[str, Source] | None
     dataset = make_dataset(cfg, sources)
     plan = make_plan(cfg, dataset, world.rank(), world.size())
     learner = make_learner(cfg, dataset, plan, device)
-    if (cfg.predict.top_k > 1 or cfg.predict.probabilities) and not isinstance(
-        learner.task, Classification
-    ):
+    needs_classes = cfg.predict.top_k > 1 or cfg.predict.probabilities
+    if needs_classes and not isinstance(learner.task, Classification):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
     cfg = folder.as_used(cfg, dataset, auto.choose(cfg.loader, dataset, plan, learner, None))
 
     with folder.claim_for_results(cfg, *FILES, "metrics.jsonl", "summary.json") as run_dir:
         scores, shown = Scores(), list[Tensor]()
-        with ExitStack() as stack:
-            batches = stack.enter_context(
-                start_loader(cfg.loader, dataset, iter(plan.val_jobs()), learner)
-            )
-            tables = world.rank() == 0 and stack.enter_context(
-                Tables(run_dir, dataset, cfg.data.root)
-            )
+        writer = Tables(run_dir, dataset, cfg.data.root) if world.rank() == 0 else nullcontext()
+        with (
+            start_loader(cfg.loader, dataset, iter(plan.val_jobs()), learner) as batches,
+            writer as tables,
+        ):
             for columns in run_over(learner, plan, batches, scores, shown):
                 if tables:
                     tables.add(columns)
@@ -115,9 +112,8 @@ def forward(learner: Learner, images: Tensor) -> tuple[Tensor, Tensor | None]:
         if keys.embeddings:
             head = head_of(learner.scored)
             first = head[0] if isinstance(head, torch.nn.ModuleList) else head
-            stack.enter_context(
-                first.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-            )
+            hook = first.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+            stack.callback(hook.remove)
         outputs = torch.stack([learner.predict(view) for view in views]).mean(dim=0)
     if not keys.embeddings:
         return outputs, None

@@ -108,9 +108,8 @@ def by_class(
         for number, (name, hits, actual, said) in enumerate(zip(names, *tallies))
         if actual or said
     ]
-    return sorted(table, key=lambda row: 101 if row["recall"] is None else row["recall"])[
-        :LISTED_CLASSES
-    ]
+    table.sort(key=lambda row: np.inf if row["recall"] is None else row["recall"])
+    return table[:LISTED_CLASSES]
 
 
 def highest(values: np.ndarray, count: int) -> list[int]:

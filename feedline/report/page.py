@@ -27,17 +27,14 @@ def write(outcome: Outcome) -> Path:
     scores = {name: value for name, value in summary["val"].items() if name != "count"}
     if len(outcome.dataset.classes) <= 5:
         scores.pop("top5", None)  # it cannot be less than 100
+    charted = [name for name in scores if name not in ("loss", "mse")][:3]
     content: dict[str, Any] = {
         "cfg": cfg,
         "name": folder.name,
         "root": cfg.data.root.removeprefix(f"{Path.cwd()}/"),
         "summary": summary,
         "scores": {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in scores.items()},
-        "curves": pictures.curves(
-            history, [name for name in scores if name not in ("loss", "mse")][:3]
-        )
-        if cfg.mode == "train"
-        else [],
+        "curves": pictures.curves(history, charted) if cfg.mode == "train" else [],
         "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
         "advice": outcome.advice,
         "batch": pictures.of_batch(outcome.images) if outcome.images is not None else [],
@@ -45,8 +42,7 @@ def write(outcome: Outcome) -> Path:
         "found": findings.of(outcome),
     }
     text = Path(__file__).with_name("template.html").read_text(encoding="utf-8")
-    page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(
-        text
-    )
-    write_atomically(folder / "report.html", page.render(content).encode(errors="backslashreplace"))
+    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page = jinja.from_string(text).render(content)
+    write_atomically(folder / "report.html", page.encode(errors="backslashreplace"))
     return folder / "report.html"

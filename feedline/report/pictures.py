@@ -25,9 +25,8 @@ def thumbnail(image: Tensor) -> str:
     image = shrink(image[: 3 if len(image) == 3 else 1].contiguous(), SIDE)
     if image.is_floating_point():
         image = (255 * stretched(image)).byte()
-    Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).numpy()).save(
-        file := io.BytesIO(), "JPEG", quality=88
-    )
+    pixels = image.expand(3, -1, -1).permute(1, 2, 0).numpy()
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=88)
     return as_url(file, "jpeg")
 
 
@@ -52,11 +51,9 @@ def drawn(axes: Any) -> str:
 
 def curves(history: list[dict[str, float]], scores: list[str]) -> list[str]:
     """The loss, and these validation scores."""
+    lines = {"loss": ["train/loss", "val/loss"], "validation": [f"val/{s}" for s in scores]}
     charts = []
-    for title, tags in (
-        ("loss", ["train/loss", "val/loss"]),
-        ("validation", [f"val/{s}" for s in scores]),
-    ):
+    for title, tags in lines.items():
         axes = chart("step", title)
         for tag in tags:
             points = [(line["step"], line[tag]) for line in history if tag in line]

@@ -36,23 +36,13 @@ class Tables(ExitStack):
     def add(self, columns: Columns) -> None:
         table, first = self.spelt_out(columns), not self.files
         with writing(self.folder):
-            file = self.file(
-                "predictions.csv", "w", encoding="utf-8", errors="backslashreplace", newline=""
-            )
+            text = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+            file = self.file("predictions.csv", "w", **text)
             write_rows(file, [table] * first + list(zip(*table.values())))
-            self.rows += len(columns["index"])
-            if (embeddings := columns.get("embedding")) is not None:
-                # NumPy pads its header, so that the number of rows can grow in place.
-                (file := self.file("embeddings.npy", "wb")).seek(0)
-                header = {
-                    "descr": "<f4",
-                    "fortran_order": False,
-                    "shape": (self.rows, embeddings.shape[1]),
-                }
-                np.lib.format.write_array_header_1_0(file, header)  # type: ignore[arg-type]
-                file.seek(0, io.SEEK_END)
-                file.write(embeddings.tobytes())
             file.flush()
+            self.rows += len(columns["index"])
+            if "embedding" in columns:
+                append_to_npy(self.file("embeddings.npy", "wb"), columns["embedding"], self.rows)
         targets, predicted = columns.get("target", np.zeros(0)), columns["predicted"]
         if targets.dtype.kind == "i" and predicted.ndim == 1:
             np.add.at(self.counts[0], targets, 1)
@@ -63,9 +53,8 @@ class Tables(ExitStack):
         source, classes, table = self.dataset.sources["val"], self.dataset.classes, dict[str, Any]()
         for name, values in columns.items():
             if name == "index":
-                table["file"] = [
-                    source.name(i).removeprefix(f"{self.root}/") for i in values.tolist()
-                ]
+                paths = map(source.name, values.tolist())
+                table["file"] = [path.removeprefix(f"{self.root}/") for path in paths]
             elif values.ndim == 2 and name != "embedding":
                 parts = classes if len(set(classes)) == values.shape[1] else count()
                 table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}
@@ -81,10 +70,19 @@ class Tables(ExitStack):
         if "embeddings.npy" not in self.files:  # an earlier one would not match these rows
             (self.folder / "embeddings.npy").unlink(missing_ok=True)
         named = zip(self.dataset.classes, *self.counts.tolist())
-        if rows := [
-            (name, seen, round(100 * hits / seen, 2)) for name, seen, hits in named if seen
-        ]:
+        rows = [(name, seen, round(100 * hits / seen, 2)) for name, seen, hits in named if seen]
+        if rows:
             write_csv(self.folder / "per_class.csv", [("class", "count", "top1"), *rows])
+
+
+def append_to_npy(file: IO[bytes], rows: np.ndarray, total: int) -> None:
+    """NumPy pads its header, so that the number of rows can grow in place."""
+    header: Any = {"descr": "<f4", "fortran_order": False, "shape": (total, rows.shape[1])}
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, header)
+    file.seek(0, io.SEEK_END)
+    file.write(rows.tobytes())
+    file.flush()
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:

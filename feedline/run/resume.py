@@ -16,16 +16,9 @@ from feedline.run.folder import check_unused
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
     *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
-    *("augment", "optim._target_", "decay_norms_and_biases", "freeze_backbone"),
-    *(
-        "data.max_side",
-        "data.background",
-        "data.max_value",
-        "balance",
-        "monitor",
-        "head_lr_scale",
-        "layer_decay",
-    ),
+    *("augment", "data.max_side", "data.background", "data.max_value", "balance", "monitor"),
+    *("optim._target_", "decay_norms_and_biases"),
+    *("freeze_backbone", "head_lr_scale", "layer_decay"),
 )
 # These may change, but the result is no longer that of an unbroken run.
 NOTED = (
@@ -49,16 +42,12 @@ def find(cfg: DictConfig, dataset: Dataset, data: dict[str, Any]) -> checkpoint.
         conflicts.append(f"there were {saved['train_size']} training samples, and now {size}")
     elif saved["data"]:
         same_kind = before["data._target_"] == now["data._target_"]  # shards have other names
-        conflicts += [
-            c
-            for split in ("train", "val")
-            for c in data_changes(split, saved["data"][split], data[split], same_kind)
-        ]
+        for split in "train", "val":
+            conflicts += data_changes(split, saved["data"][split], data[split], same_kind)
     elif not saved["record"]["skipped"]:  # format 1 has only the count
         count, size = saved["record"]["val"].get("count"), len(dataset.sources["val"])
-        conflicts += [f"there were {count} val samples, and now {size}"] * (
-            count not in (None, size)
-        )
+        if count not in (None, size):
+            conflicts.append(f"there were {count} val samples, and now {size}")
     if conflicts:
         raise UserError(
             f"{folder} holds a different run:\n  " + "\n  ".join(conflicts[:6]) + "\n"

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 import numpy as np
 import torch
@@ -49,24 +50,21 @@ def explaining(learner: Learner, attempt: str) -> Iterator[None]:
         raise
     except (RuntimeError, ValueError, AssertionError, IndexError, TypeError) as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        packages = [frame.f_globals.get("__name__", "").split(".")[0] for frame in frames]
         advice = f"The model cannot {attempt}. {keys_to_check(learner)}"
-        if packages[-1] not in LIBRARIES and not raised_by_the_learner(
-            frames[-1].f_code.co_filename
-        ):
+        if package_of(frames[-1]) not in LIBRARIES and not is_the_learner(frames[-1]):
             error.add_note(advice)
             raise
-        own = [
-            f
-            for f, name in zip(frames, packages)
-            if name not in {*LIBRARIES, "feedline", "contextlib"}
-        ]
+        own = [f for f in frames if package_of(f) not in {*LIBRARIES, "feedline", "contextlib"}]
         where = f" ({own[-1].f_code.co_filename}:{own[-1].f_lineno})" if own else ""
         raise UserError(f"{advice}\n{message_of(error).splitlines()[0]}{where}") from error
 
 
-def raised_by_the_learner(file: str) -> bool:
-    return Path(file).name in ("learner.py", "tasks.py")
+def package_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").split(".")[0]
+
+
+def is_the_learner(frame: FrameType) -> bool:
+    return Path(frame.f_code.co_filename).name in ("learner.py", "tasks.py")
 
 
 def keys_to_check(learner: Learner) -> str:

@@ -49,10 +49,9 @@ class Classification:
         each = F.cross_entropy(
             outputs, targets, reduction="none", label_smoothing=self.label_smoothing
         )
-        weights = (
-            (targets * self.weights).sum(dim=1) if targets.ndim == 2 else self.weights[targets]
-        )
-        return (weights * each).mean()
+        if targets.ndim == 2:  # mixed
+            return ((targets * self.weights).sum(dim=1) * each).mean()
+        return (self.weights[targets] * each).mean()
 
     def balance(self, labels: np.ndarray, device: torch.device) -> None:
         """balance=loss: every class gets the same total weight."""
