@@ -103,7 +103,7 @@ def without_folder(paths: Any) -> Any:
 
 
 def without_extension(paths: Any) -> Any:
-    """For names, and for paths that have an extension. A pattern would be three times slower."""
+    """For names, and for paths that have an extension. A pattern takes over twice as long."""
     return pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
 
 
