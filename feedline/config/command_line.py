@@ -117,7 +117,7 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
 
 def check_root(cfg: DictConfig, overrides: list[str]) -> None:
     """The default source draws its images wherever data.root points, even after a typing error."""
-    keys = {override.partition("=")[0] for override in overrides}
+    keys = saved.typed_keys(overrides)
     by_default = "data" not in keys and cfg.data._target_.endswith(".demo.splits")
     if by_default and "data.root" in keys and cfg.mode not in ("predict", "export"):
         if not is_filled(Path(cfg.data.root)):
