@@ -250,7 +250,7 @@ def test_a_wrong_layout_is_explained(spoil, expected, root, tiny):
 def test_with_no_split_a_share_of_each_class_is_held_out(tiny, capsys):
     make_folder(Path("data"), train=60, val=0)
     assert summary(run(*tiny, "data.root=data/train", "max_steps=1"))["val"]["count"] == 6
-    assert "10% of each class is held out" in capsys.readouterr().out
+    assert "10% of it is held out" in capsys.readouterr().out
     first, second = sources("data.root=data/train"), sources("data.root=data/train", "seed=1")
     train, val, again = (
         {s.name(i) for i in range(len(s))} for s in (*first.values(), second["val"])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from running import (
@@ -143,3 +144,63 @@ def test_lists_of_flags_and_bare_numbers(photos, tiny):
     Path("classes.txt").write_text("1\n2\n3")
     keys = "data.label_column=number", "data.classes=classes.txt"
     assert "could be a name" in refusal(*tiny, *PARQUET, *keys)
+
+
+def test_a_column_named_label_comes_before_one_with_class_names(photos):
+    rows = hub_rows(photos / "train").rename_column("label", "animal")
+    rows.add_column("label", ["no", "yes"] * 24).to_parquet("hub/train.parquet")
+    assert make_sources(configure(*PARQUET))["train"].classes == ["no", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("feature", "values"),
+    [
+        (datasets.Value("int64"), [k - 5 for k in range(6)]),
+        (datasets.List(datasets.Value("float64")), [[k, 0.5] for k in range(5)] + [None]),
+        (datasets.List(datasets.Value("int32"), length=2), [[k, 1] for k in range(6)]),
+    ],
+)
+def test_regression_takes_a_column_as_amounts(feature, values, photos):
+    rows = hub_rows(photos / "train").select(range(6)).add_column("y", values, feature=feature)
+    rows.to_parquet("hub/train.parquet")
+    sources = make_sources(configure(*PARQUET, "data.label_column=y", "task=regression"))
+    found = sorted(row for source in sources.values() for row in source.labels.tolist())
+    assert found == [np.ravel(value).tolist() for value in values if value is not None]
+
+
+class Targeted:
+    def __init__(self, kind):
+        self.target = {
+            "column": lambda k: np.array([k % 2]),  # as MedMNIST has them
+            "flags": lambda k: np.array([k % 2, 1, 0]),
+            "age": lambda k: 20 + k,
+            "name": lambda k: "cat",
+        }[kind]
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.full((1, 16, 16), index / 40), self.target(index)
+
+
+TARGETED = "data=torch", "data.train._target_=test_sources.Targeted"
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "score"),
+    [("column", "auto", "auroc"), ("flags", "multilabel", "map"), ("age", "regression", "mae")],
+)
+def test_a_datasets_whole_numbers_follow_the_task(kind, task, score, tiny):
+    arguments = *tiny, *TARGETED, f"+data.train.kind={kind}"
+    val = summary(run(*arguments, f"task={task}", "max_steps=1"))["val"]
+    scored = summary(run(*arguments, "mode=eval", "weights=run/last.pt", run_dir="scored"))
+    assert score in val and scored["val"] == pytest.approx(val)
+
+
+def test_targets_that_cannot_be_told_are_refused(tiny):
+    for kind in "flags", "name":
+        assert "Cannot use Targeted[0]" in refusal(*tiny, *TARGETED, f"+data.train.kind={kind}")
+    Path("classes.txt").write_text("1\n0")
+    keys = "+data.train.kind=column", "data.classes=classes.txt"
+    assert "could be a name" in refusal(*tiny, *TARGETED, *keys)

@@ -93,6 +93,8 @@ AMOUNTS = [[1.5], [-20], [3000], [0.25]], []
         ("Kg;x 1.5;1 -20;1 3000;1 0.25;1", {"label_column": "kg"}, AMOUNTS),
         ("grade 1 2 3 2", {"targets": "regression"}, ([[1], [2], [3], [2]], [])),
         ("letter a A a b", {}, ([1, 0, 1, 2], ["A", "a", "b"])),
+        ("y 1 1.0 2 1", {"targets": "classes"}, ([0, 0, 1, 0], ["1", "2"])),
+        ("b;a 1;0 0;1 0.0;1.0 1;0", {"targets": "classes"}, ([1, 0, 0, 1], ["a", "b"])),
     ],
 )
 def test_the_kinds_of_target(cells, keys, expected, four):
@@ -130,6 +132,18 @@ def test_the_kinds_of_target(cells, keys, expected, four):
 def test_a_fault_is_named_with_its_line(text, expected, four):
     with pytest.raises(UserError, match=expected):
         read(text)
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#REF!", "#DIV/0!", "#NAME?", "#NV", "#¡VALOR!"])
+@pytest.mark.parametrize("targets", ["auto", "multilabel"])
+def test_a_formulas_error_is_no_label(error, targets, four):
+    with pytest.raises(UserError, match=r"1 row.* formula's error as y: line 3"):
+        read(f"file,y\n001,#cat\n007,{error}\n7,#DOG", targets=targets)
+
+
+def test_a_class_cannot_have_two_yeses(four):
+    with pytest.raises(UserError, match=r"exactly one of a, b.*line 3"):
+        read("file,a,b\n001,1,0\n007,1,1", targets="classes")
 
 
 @pytest.mark.parametrize(
@@ -209,6 +223,40 @@ def test_a_group_stays_on_one_side(flat, tiny):
     assert not train & val and len(train | val) == 18 and 4 <= len(val) <= 7
     write([["file", "label", "split", "patient"], *([*line, patient[line[0]]] for line in flat)])
     assert "in train and in val: line" in refusal(*tiny, *keys, "data.group_column=patient")
+
+
+def test_a_group_is_known_in_any_letter_case_and_among_test_rows(flat, tiny):
+    patient = {line[0]: f"{'pP'[k % 2]}{k // 6}" for k, line in enumerate(flat)}
+    keys = write([["file", "label", "patient"], *([*line[:2], patient[line[0]]] for line in flat)])
+    keys = *keys, "data.group_column=patient", "data.holdout=0.3"
+    sources = make_sources(configure(*keys))
+    train, val = ({patient[name].lower() for name in each.names} for each in sources.values())
+    assert not train & val
+    lines = [[*line[:2], line[2].replace("Val", "Test"), patient[line[0]]] for line in flat]
+    write([["file", "label", "split", "patient"], *lines])
+    assert "in train and in test: line" in refusal(*tiny, *keys)
+    with pytest.raises(UserError, match="in train and in test"):
+        table.splits(Path("flat").absolute(), None, False, group_column="patient")
+
+
+def test_a_class_that_validation_lacks_is_named(flat, tiny, capsys):
+    lines = [line for line in flat if line[1] != "ant" and line[1:] != ["cat", "Val"]]
+    keys = write([["file", "label", "split"], *lines])
+    assert "validation has no cat" in refusal(*tiny, *keys, "monitor=auroc")
+    assert "validation has no sample of cat," in capsys.readouterr().out
+    assert not Path("run/last.pt").exists()
+
+
+def test_amounts_are_not_scored_against_each_others_columns(flat, tiny, capsys):
+    lines = ([line[0], k, 1000 * k, k] for k, line in enumerate(flat))
+    keys = *tiny, *write([["file", "Größe (cm)", "kg", "age"], *lines])
+    run(*keys, "data.label_column=[Größe (cm), kg]", "max_steps=1")
+    keys = *keys, "mode=eval", "weights=run/last.pt"
+    assert "in the order" in refusal(*keys, "data.label_column=[kg,'Größe (cm)']", run_dir="a")
+    assert "with 2 target(s)" in refusal(*keys, "data.label_column=Größe (cm)", run_dir="b")
+    capsys.readouterr()
+    run(*keys, "data.label_column=[age,kg]", run_dir="c")
+    assert "Warning: the model was trained on ['Größe (cm)', 'kg']" in capsys.readouterr().out
 
 
 def test_several_labels_are_trained_scored_predicted_and_exported(flat, tiny):

@@ -2,7 +2,8 @@
 _target_: feedline.data.sources.parquet.splits
 root: ???  # the folder that holds them, at any depth; or a URL such as s3://BUCKET/PATH
 image_column: null  # by default, the only one that holds bytes
-label_column: null  # by default, the only one that has class names
+label_column: null  # by default, label or labels, or else the only one that has class names
+targets: auto  # regression takes whole numbers and lists as amounts; auto follows the task
 holdout: 0.1  # with no validation or test split: the share of each class to validate on
 cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # for downloads, and for converted files
 classes: null  # a text file with the class names in order; by default, the schema's

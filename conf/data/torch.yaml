@@ -5,6 +5,7 @@ train:
 val: null  # the same for validation, as {_target_: ..., ARGUMENT: ...}; by default, a holdout
 image_field: null  # for items that are dicts; by default, image or img
 target_field: null  # by default, label or target
+targets: auto  # multilabel and regression take whole numbers as floats; auto follows the task
 holdout: 0.1  # with no val: the share of each class to validate on
 root: datasets  # not used, unless you refer to it: '+data.train.root=${data.root}'
 classes: null  # a text file with the class names in order; by default, the Dataset's own

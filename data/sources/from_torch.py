@@ -14,7 +14,7 @@ from PIL import Image
 from feedline.data.batch import Target
 from feedline.data.sources import Content
 from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.layout import check_label, few, numbered_classes
+from feedline.data.sources.layout import check_label, few, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
 from feedline.logs import log
@@ -30,6 +30,7 @@ class FromTorch:
         image_field: str | None = None,
         target_field: str | None = None,
         folder: str = "",
+        floats: bool = False,
     ) -> None:
         if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
             raise UserError(
@@ -39,6 +40,7 @@ class FromTorch:
         if isinstance(dataset, Mapping) or not len(dataset):
             raise UserError(f"This {type(dataset).__name__} is empty, or is not one split.")
         self.dataset, self.folder, self.rows = dataset, folder, np.arange(len(dataset))
+        self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
         if isinstance(first := dataset[0], Mapping):
             self.fields = (
@@ -62,11 +64,14 @@ class FromTorch:
     def name(self, index: int) -> str:
         return f"{type(self.dataset).__name__}[{self.rows[index]}]"
 
-    def read(self, index: int) -> tuple[Content, Target]:
+    def pair(self, index: int) -> tuple[Any, Target]:
         item = self.dataset[int(self.rows[index])]
         if not isinstance(item, Mapping) and (not isinstance(item, tuple | list) or len(item) != 2):
             raise ValueError(f"it is a {type(item).__name__}, not a pair of an image and a target")
-        image, target = item[self.fields[0]], as_target(item[self.fields[1]])
+        return item[self.fields[0]], as_target(item[self.fields[1]], self.floats)
+
+    def read(self, index: int) -> tuple[Content, Target]:
+        image, target = self.pair(index)
         if isinstance(target, int) and self.classes:
             check_label(target, self.own or self.classes)
             target = target if self.numbers is None else int(self.numbers[target])
@@ -84,7 +89,13 @@ class FromTorch:
         return part
 
     def has_classes(self) -> bool:
-        return isinstance(as_target(self.dataset[0][self.fields[1]]), int)
+        try:
+            return isinstance(self.pair(0)[1], int)
+        except ValueError as error:
+            raise UserError(
+                f"Cannot use {self.name(0)}: {error}.\nA target is a class's number or, with "
+                "task=multilabel or task=regression, one or more numbers."
+            ) from error
 
     def find_labels(self) -> None:
         """From the Dataset's own list if it has one, since reading an item decodes its image."""
@@ -96,14 +107,14 @@ class FromTorch:
         tried = np.linspace(0, len(self) - 1, 8).astype(int).tolist()
         try:
             agrees = len(listed) == len(self) and all(
-                int(listed[row]) == int(self.dataset[row][self.fields[1]]) for row in tried
+                np.asarray(listed[row]).item() == self.pair(row)[1] for row in tried
             )
         except (TypeError, ValueError, KeyError):
             agrees = False
         if not agrees:
             log.info(f"Reading all of the {type(self.dataset).__name__}, to count its classes.")
-            listed = [self.dataset[row][self.fields[1]] for row in range(len(self))]
-        labels = np.array([int(label) for label in listed])
+            listed = [self.pair(row)[1] for row in range(len(self))]
+        labels = np.array([np.asarray(label).item() for label in listed], int)
         if labels[lowest := int(labels.argmin())] < 0:
             raise UserError(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
         self.labels: np.ndarray = labels if self.numbers is None else self.numbers[labels]
@@ -124,14 +135,21 @@ def splits(
     val: dict[str, Any] | None = None,
     image_field: str | None = None,
     target_field: str | None = None,
+    targets: str = "auto",
     holdout: float = 0.1,
 ) -> dict[str, FromTorch]:
     """`train` and `val` each have a `_target_` to call, and its arguments."""
 
     def opened(keys: dict[str, Any], classes: list[str] | None, count: bool) -> FromTorch:
         folder = "" if val else str(root)
-        source = FromTorch(create(keys), classes, image_field, target_field, folder)
-        if source.has_classes() and (count or not source.classes):
+        floats = targets in ("multilabel", "regression")
+        source = FromTorch(create(keys), classes, image_field, target_field, folder, floats)
+        if not source.has_classes():
+            return source
+        if classes and not source.own:
+            remedy = "Give it a list named `classes`, with each number's name."
+            refuse_unclear_numbers(classes, f"the {type(source.dataset).__name__}", remedy)
+        if count or not source.classes:
             source.find_labels()
         return source
 

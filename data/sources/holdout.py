@@ -35,14 +35,12 @@ def choose(names: Iterable[bytes], labels: np.ndarray, share: float) -> np.ndarr
 
 
 def divide(source: Any, held: np.ndarray, drawn: bool = True) -> dict[str, Any]:
-    """`source` needs `subset` and `folder`, as `Files` has them."""
+    """`source` needs `subset`, as `Files` has it."""
     if not held.any():
-        raise UserError(
-            f"{source.folder} has one sample, or group, per class: too few to hold any out."
-        )
+        raise UserError("The data has one sample, or group, per class: too few to hold any out.")
     if drawn:
         log.info(
-            f"{source.folder} has no validation split: {held.mean():.0%} of each class is held out "
+            f"The data has no validation split, so {held.mean():.0%} of it is held out "
             f"({held.sum():,} of {len(source):,} samples)."
         )
     return {"train": source.subset(~held), "val": source.subset(held)}

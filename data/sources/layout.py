@@ -98,6 +98,15 @@ def numbers_disagree(classes: list[str]) -> bool:
     return all(map(str.isdecimal, classes)) and list(map(int, classes)) != list(range(len(classes)))
 
 
+def refuse_unclear_numbers(classes: list[str], where: str, remedy: str) -> None:
+    """For labels that are bare numbers, and `classes` that come from elsewhere."""
+    if numbers_disagree(classes):
+        raise UserError(
+            f"The classes are named {few(classes)}, so a number in {where} could be a name, or a "
+            f"place in that list. {remedy}"
+        )
+
+
 def check_label(label: int, classes: list[str]) -> None:
     if not 0 <= label < len(classes):
         raise ValueError(f"its class is {label}, but the classes are 0 to {len(classes) - 1}")

@@ -65,6 +65,7 @@ def splits(
     training: bool,
     image_column: str | None = None,
     label_column: str | None = None,
+    targets: str = "auto",
     holdout: float = 0.1,
     cache_dir: str = "~/.cache/feedline",
 ) -> dict[str, Converted]:
@@ -76,7 +77,8 @@ def splits(
         if not (paths := [folder / name for name in files.get(split, [])]):
             return None
         image, label = find_columns(paths[0], image_column, label_column)
-        labels, known, classes = read_labels(paths, label, classes)
+        log.info(f"The {split} split has its images in {image}, and its targets in {label}.")
+        labels, known, classes = read_labels(paths, label, classes, targets == "regression")
         if unknown := np.count_nonzero(~known):
             log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
         if not known.any():

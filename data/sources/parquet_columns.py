@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline.data.sources.layout import few, numbered_classes, numbers_disagree
+from feedline.data.sources.layout import few, numbered_classes, refuse_unclear_numbers
 from feedline.errors import UserError
+
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 def opened(path: Path) -> Any:
@@ -44,12 +46,12 @@ def find_columns(path: Path, image: str | None, label: str | None) -> tuple[str,
     holds_bytes = [f.name for f in schema if "binary" in str(f.type)]
     image = pick(image, holds_bytes, "image_column")
     others = [name for name in schema.names if name not in holds_bytes]
-    likely = [n for n in others if n in names] or [n for n in others if n in ("label", "labels")]
+    likely = [n for n in others if n in ("label", "labels")] or [n for n in others if n in names]
     return image, pick(label, likely or others, "label_column")
 
 
 def read_labels(
-    paths: list[Path], column: str, classes: list[str] | None
+    paths: list[Path], column: str, classes: list[str] | None, regression: bool
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """The targets, a mask of the rows that have one, and the classes."""
     names = class_names(paths[0]).get(column)
@@ -59,10 +61,13 @@ def read_labels(
         if class_names(path).get(column) != names:
             raise UserError(f"{paths[0]} and {path.name} disagree about the class names.")
     cells = pa.concat_tables(opened(path).read([column]) for path in paths)[column].combine_chunks()
-    if pa.types.is_floating(cells.type):
-        values = cells.to_numpy(zero_copy_only=False).astype(np.float32)
-        return values[:, None], np.isfinite(values), []
-    if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)):
+    if isinstance(cells.type, LISTS):
+        cells = cells.cast(pa.large_list(cells.type.value_type))
+    if regression or pa.types.is_floating(cells.type):
+        values = as_amounts(cells, f"{column} in {paths[0]}")
+        known = values >= 0 if names else np.isfinite(values)  # a ClassLabel has -1 for none
+        return values, np.asarray(known.all(axis=1)), []
+    if not isinstance(cells.type, LISTS):
         labels, classes = as_classes(cells, names, classes, paths[0], column)
         return labels, labels >= 0, classes
 
@@ -75,6 +80,19 @@ def read_labels(
     return flags, known, classes
 
 
+def as_amounts(cells: Any, where: str) -> np.ndarray:
+    """[N, K], from numbers or lists of K numbers. A missing one becomes NaN."""
+    flat, widths = cells.drop_null(), [1]
+    if isinstance(cells.type, LISTS):
+        flat, widths = flat.flatten(), flat.value_lengths().unique().to_pylist() or [1]
+    if widths[1:] or not (pa.types.is_integer(flat.type) or pa.types.is_floating(flat.type)):
+        raise UserError(f"{where} must hold numbers for regression, equally many in each row.")
+    present = cells.is_valid().to_numpy(zero_copy_only=False)
+    values = np.full((len(cells), widths[0]), np.nan, np.float32)
+    values[present] = flat.to_numpy(zero_copy_only=False).reshape(present.sum(), widths[0])
+    return values
+
+
 def as_classes(
     cells: Any, names: list[str] | None, classes: list[str] | None, path: Path, column: str
 ) -> tuple[np.ndarray, list[str]]:
@@ -82,13 +100,12 @@ def as_classes(
     coded, where = cells.dictionary_encode(), f"{column} in {path}"
     saved = values = coded.dictionary.to_pylist()
     if not all(isinstance(value, int | str) for value in values):
-        raise UserError(f"{where} holds {cells.type}, not classes or one number.")
+        raise UserError(
+            f"{where} holds {cells.type}, not classes. For amounts, add task=regression."
+        )
     if numbered := bool(values) and isinstance(values[0], int):
-        if not names and classes and numbers_disagree(classes):
-            raise UserError(
-                f"The classes are named {few(classes)}, so a number in {where} could be a name, "
-                "or a place in that list. Give the column class names, as a ClassLabel."
-            )
+        if not names and classes:
+            refuse_unclear_numbers(classes, where, "Give the column class names, as a ClassLabel.")
         names = names or classes or numbered_classes(max(values), path)
         values = [None if v < 0 else names[v] if v < len(names) else f"number {v}" for v in values]
     classes = classes or names or sorted(values)

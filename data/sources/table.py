@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
+from feedline.data.sources import groups
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
 from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import Files, Listing, composed, is_clutter, subfolders
@@ -20,7 +21,6 @@ from feedline.logs import log
 
 LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 SPLIT_HEADERS = {"set", "subset", "usage", "partition", "dataset", "data set", "phase", "stage"}
-GROUP_WORDS = "patient", "subject", "lesion", "site", "hospital"
 
 
 def splits(
@@ -51,7 +51,7 @@ def splits(
     named = [sheet.header[k] for k in (sheet.file_column, *columns)]
     log.info(f"In {path}, the column {named[0]} names the files, and {few(named[1:])} the targets.")
 
-    sheet, is_val = rows_in_use(sheet, split_at, training)
+    sheet, is_val = rows_in_use(sheet, split_at, group_at, training)
     found = finder.find(sheet.columns[sheet.file_column])
     sheet.refuse(found == MISSING, sheet.file_column, f"name no image file in {root}")
     sheet.refuse(found == AMBIGUOUS, sheet.file_column, "could each mean several files")
@@ -65,13 +65,12 @@ def splits(
 
     if not training:
         return {"val": files.subset(is_val[rows]) if is_val.any() else files}
-    if group_at is not None:
-        held = by_group(sheet, group_at, rows, is_val, files.labels, holdout)
-        return divide(files, held, drawn=not is_val.any())
-    if hints := [name for name in sheet.header if any(word in fold(name) for word in GROUP_WORDS)]:
-        log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
+    if group_at is None:
+        groups.suggest_column(sheet)
     if is_val.any():
         return divide(files, is_val[rows], drawn=False)
+    if group_at is not None:
+        return divide(files, groups.choose_whole(sheet, group_at, rows, files.labels, holdout))
     if b"/" in files.names.text and has_split_folders(root):
         log.info(f"The table has no split column, so the split folders in {root} mean nothing.")
     return divide(files, choose(as_in_folders(files), files.labels, holdout))
@@ -133,7 +132,9 @@ def find_label_columns(sheet: Sheet, names: Any, taken: set[int | None]) -> list
     )
 
 
-def rows_in_use(sheet: Sheet, column: int | None, training: bool) -> tuple[Sheet, np.ndarray]:
+def rows_in_use(
+    sheet: Sheet, column: int | None, group_column: int | None, training: bool
+) -> tuple[Sheet, np.ndarray]:
     """Without the test rows; and a mask of the validation rows."""
     if column is None:
         return sheet, np.zeros(len(sheet.lines), bool)
@@ -143,7 +144,10 @@ def rows_in_use(sheet: Sheet, column: int | None, training: bool) -> tuple[Sheet
         words = [value and ("val" if fold(value) in YES else "train") for value in values]
     split = np.array(words)[rows]
     sheet.refuse(split == "", column, "have a split that is not train, val or test")
+    if group_column is not None:
+        groups.refuse_divided(sheet, group_column, split)
     if "val" not in words and "test" in words and not training:
+        log.info("The table has no val rows, so its test rows are scored.")
         split[split == "test"] = "val"
     if tests := np.count_nonzero(split == "test"):
         log.info(f"The {tests:,} test row(s) are not used.")
@@ -163,25 +167,3 @@ def one_row_a_file(
         sheet.refuse(np.isin(found, torn), sheet.file_column, "conflict about one file")
         log.info(f"{len(found) - len(firsts):,} row(s) repeat an earlier one, and count once.")
     return firsts
-
-
-def by_group(
-    sheet: Sheet,
-    column: int,
-    rows: np.ndarray,
-    is_val: np.ndarray,
-    labels: np.ndarray,
-    share: float,
-) -> np.ndarray:
-    """A mask of the validation samples, in which no group is on both sides."""
-    names, group = distinct(sheet.columns[column])
-    sheet.refuse(np.array([not name for name in names])[group], column, "have a blank group")
-    if is_val.any():
-        both = np.intersect1d(group[is_val], group[~is_val])
-        sheet.refuse(np.isin(group, both), column, "belong to a group that is in train and in val")
-        return is_val[rows]
-    strata = np.zeros(len(names), int)
-    if labels.ndim == 1:  # a group counts under its rarest class
-        rarity = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
-        np.maximum.at(strata, group[rows], rarity[labels])
-    return choose(map(str.encode, names), strata, share)[group[rows]]

@@ -15,7 +15,8 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 YES, NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no"}
-BLANK = "", "NA", "N/A", "#N/A", "NaN", "nan", "NULL"
+BLANK = "", "NA", "N/A", "NaN", "nan", "NULL"
+FAILED_FORMULA = r"^#(N/[ABD]|NV|[¡¿]?[\p{Lu}/0]+[!?])$"  # #N/A or #REF!, in several languages
 NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 MOST_RATINGS = 20  # more whole numbers than this, unless they count from 0 or 1, may be amounts
 Targets = tuple[np.ndarray, list[str]]  # [N] class numbers, or [N, K]; and the classes
@@ -38,9 +39,16 @@ def is_yes_or_no(cells: Any) -> bool:
     return bool(values) and values <= YES | NO
 
 
+def refuse_failed_formulas(sheet: Sheet, column: int) -> None:
+    failed = numbers(pc.match_substring_regex(sheet.columns[column], FAILED_FORMULA))
+    sheet.refuse(failed, column, f"have a formula's error as {sheet.header[column]}")
+
+
 def read_targets(
     sheet: Sheet, columns: list[int], kind: str, classes: list[str] | None, separator: str | None
 ) -> Targets:
+    for column in columns:
+        refuse_failed_formulas(sheet, column)
     first = sheet.columns[columns[0]]
     if kind == "multilabel" and len(columns) == 1 and not is_yes_or_no(first):
         return from_lists(sheet, columns[0], classes, separator)
@@ -54,7 +62,7 @@ def read_targets(
     if kind == "regression":
         return np.column_stack([as_numbers(sheet, column) for column in columns]), []
     if len(columns) > 1:
-        raise UserError("A class takes one data.label_column. For several, use task=multilabel.")
+        return from_one_hot(sheet, columns, classes)
     values, rows = distinct(first)
     labels, classes = as_classes(values, np.bincount(rows), classes)
     unknown = labels[rows] < 0
@@ -66,7 +74,10 @@ def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> s
     names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
     if len(columns) > 1:
         if all(is_yes_or_no(sheet.columns[column]) for column in columns):
-            raise UserError(f"The columns {names} hold yes or no. Add task=multilabel.")
+            raise UserError(
+                f"The columns {names} hold yes or no. Add task=multilabel, or task=classification "
+                "if each row has exactly one yes."
+            )
         return "regression"
     values = cells.unique()
     numeric = numbers(pc.match_substring_regex(values, f"^{NUMBER}$"))
@@ -96,15 +107,15 @@ def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> s
 
 
 def as_classes(values: list[str], counts: np.ndarray, classes: list[str] | None) -> Targets:
-    """Each value's class number, or -1. Cat is cat, but the letters A and a stay two classes."""
+    """Each value's class number, or -1. Cat is cat and 1.0 is 1, but A and a stay two classes."""
 
     def key(name: str) -> str:
-        return fold(name) if len(name) > 1 else name
+        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(name)) if len(name) > 1 else name
 
     if not classes:
         usual = {key(values[k]): values[k] for k in np.argsort(counts, kind="stable")}
         if merged := sorted(set(values) - set(usual.values())):
-            log.info(f"These differ from a class only in letter case, and join it: {few(merged)}.")
+            log.info(f"These are other spellings of a class, and join it: {few(merged)}.")
         classes = sorted(usual.values())
     exact = {name: number for number, name in enumerate(classes)}
     loose = {key(name): number for name, number in exact.items()}
@@ -150,6 +161,14 @@ def from_flags(sheet: Sheet, columns: list[int], classes: list[str] | None) -> T
         sheet.refuse(~known[rows], column, f"have neither 0 nor 1 as {sheet.header[column]}")
         flags[:, place] = np.array([fold(value) in YES for value in values])[rows]
     return flags, classes or [sheet.header[column] for column in columns]
+
+
+def from_one_hot(sheet: Sheet, columns: list[int], classes: list[str] | None) -> Targets:
+    in_order = sorted(columns, key=sheet.header.__getitem__)  # as class folders would be
+    flags, classes = from_flags(sheet, in_order, classes)
+    fault = f"do not have exactly one of {few(classes)}, as a class must. Try task=multilabel"
+    sheet.refuse(flags.sum(axis=1) != 1, sheet.file_column, fault)
+    return flags.argmax(axis=1).astype(np.int32), classes
 
 
 def as_numbers(sheet: Sheet, column: int) -> np.ndarray:

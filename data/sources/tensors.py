@@ -164,14 +164,17 @@ def as_image(image: Any) -> Tensor:
     return (image.float() if image.is_floating_point() else image).contiguous()
 
 
-def as_target(saved: Any) -> Target:
+def as_target(saved: Any, floats: bool = False) -> Target:
+    """Without `floats`, a whole number is a class."""
     try:
         target = torch.as_tensor(saved).detach()
     except (TypeError, ValueError, RuntimeError):
         raise ValueError(f"its target is {saved!r:.40}, not a number or a tensor") from None
-    if not target.is_floating_point():
+    if not floats and not target.is_floating_point():
         if target.numel() != 1:
-            raise ValueError("its target is several whole numbers. For regression, save floats")
+            raise ValueError(
+                "its target is several whole numbers. Give floats, unless it is a class"
+            )
         return int(target)
     if not target.numel() or not target.isfinite().all():
         raise ValueError("its target is empty, infinite or NaN")

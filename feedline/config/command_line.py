@@ -46,25 +46,35 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
             refuse_credentials(argument if argument.lstrip("+").startswith("data.root") else "")
     except UserError as error:
         sys.exit(f"Error: {error}")
-    sys.argv[1:] = map(quote_path, sys.argv[1:])
+    sys.argv[1:] = map(quote_text, sys.argv[1:])
     hydra.main(str(CONF), name, version_base="1.3")(main)()
 
 
 def compose(*arguments: str) -> DictConfig:
     """What train.py would make of these arguments, for scripts and tests."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        cfg = hydra.compose("config", list(map(quote_path, arguments)), return_hydra_config=True)
+        cfg = hydra.compose("config", list(map(quote_text, arguments)), return_hydra_config=True)
     HydraConfig.instance().set_config(cfg)
     return checked(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
 
 
-def quote_path(argument: str) -> str:
-    """Let a path be typed as it is. Hydra's grammar has no ~, brackets or accented letters."""
+def quote_text(argument: str) -> str:
+    """Let paths and column names be typed as they are. Hydra's grammar has no ~, ( or é."""
     key, _, value = argument.partition("=")
+    is_column = key.lstrip("+").startswith("data.") and key.endswith("_column")
     sweeping = "," in value and {"-m", "--multirun"} & set(sys.argv)
-    if key.lstrip("+") not in PATHS or sweeping or re.match(r"""['"]|null$|$""", value):
+    is_text = is_column or key.lstrip("+") in PATHS
+    if not is_text or sweeping or re.match(r"""['"]|null$|$""", value):
         return argument
-    return "{}='{}'".format(key, value.replace("'", r"\'"))
+    if not (is_column and value[0] + value[-1] == "[]"):
+        return f"{key}={quoted(value)}"
+    if re.search(r"""[\[,]\s*['"\]]""", value):  # the list is empty, or has its quotes
+        return argument
+    return f"{key}=[{','.join(quoted(name.strip()) for name in value[1:-1].split(','))}]"
+
+
+def quoted(text: str) -> str:
+    return "'{}'".format(text.replace("'", r"\'"))
 
 
 def refuse_credentials(path: str) -> None:

@@ -87,7 +87,7 @@ def reading(cfg: DictConfig) -> dict[str, Any]:
 
 
 def kind_of_targets(cfg: DictConfig) -> dict[str, Any]:
-    """A table's cells are read as the task needs them, or as the checkpoint had them."""
+    """Targets are read as the task needs them, or as the checkpoint had them."""
     if cfg.data.get("targets") != "auto":
         return {}
     kind = cfg.task._target_.rpartition(".")[2]

@@ -18,6 +18,7 @@ from feedline.config.pretrained import checkpoint_in_use
 from feedline.data.fingerprint import relative_name
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
+from feedline.data.sources.spreadsheet import fold
 from feedline.data.survey import checksum
 from feedline.errors import UserError
 from feedline.logs import log, silenced
@@ -27,10 +28,24 @@ from feedline.training.inputs import make_sources
 
 def run(cfg: DictConfig, device: torch.device) -> None:
     sources, saved = make_sources(cfg), checkpoint_in_use(cfg)
+    if saved and not saved["classes"]:
+        compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
     files: Any = sources["val"]
     if saved and getattr(files, "folder", None) == cfg.data.root and hasattr(files, "subset"):
         sources["val"] = unseen(files, saved) if saved["data"] else unseen_in_format_1(files, saved)
     predict.run(cfg, device, sources)
+
+
+def compare_columns(trained_on: Any, given: Any) -> None:
+    """A regression's outputs have no names, so they meet the columns by their order alone."""
+    if trained_on is None or given is None:
+        return
+    then, now = ([fold(name) for name in np.ravel(each)] for each in (trained_on, given))
+    both = f"model was trained on {trained_on}, and data.label_column is {given}"
+    if any(name in then and name != old for old, name in zip(then, now)):
+        raise UserError(f"The {both}. List the columns in the order that it was trained on.")
+    if then != now:
+        log.info(f"Warning: the {both}.")
 
 
 def unseen(files: Files, saved: Checkpoint) -> Files:

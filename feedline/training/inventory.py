@@ -25,6 +25,8 @@ def announce(dataset: Dataset, balance: str | None) -> None:
                 f"The classes have from {counts.min():,} to {counts.max():,} samples, so top-1 may "
                 "hide a rare one. Consider balance=loss or balance=sampling, with monitor=f1."
             )
+    if "train" in dataset.sources and (absent := not_validated(dataset)):
+        log.info(f"Warning: validation has no sample of {few(absent)}, so its scores may mislead.")
     if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
         log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
     if not dataset.max_value and dataset.survey.looks_dark():
@@ -32,6 +34,15 @@ def announce(dataset: Dataset, balance: str | None) -> None:
             "These 16-bit images use little of their range, so they become dark and lose detail. "
             "Set data.max_value to the value that stands for white, such as 4095 for 12 bits."
         )
+
+
+def not_validated(dataset: Dataset) -> list[str]:
+    """The classes that no validation sample has, if the source lists its labels."""
+    labels = getattr(dataset.sources["val"], "labels", None)
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind == "f":
+        return []
+    present = set(np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0)))
+    return [name for number, name in enumerate(dataset.classes) if number not in present]
 
 
 def compare_ranks(dataset: Dataset, root: str) -> None:

@@ -68,13 +68,15 @@ def load_weights(module: nn.Module, saved: Checkpoint, path: str, new_head: bool
     except RuntimeError as error:
         model, (channels, height, width) = saved["config"]["model"], saved["sample"]["shape"]
         size = height if height == width else [height, width]
+        amounts = saved["sample"]["float_targets"]
+        outputs = f"{amounts} target(s)" if amounts else f"{len(saved['classes'])} classes"
         differences = [
             *(f"{n} is {list(state[n].shape)} there, and {list(own[n].shape)} here" for n in unfit),
             *(f"only one of them has {name}" for name in sorted(state.keys() ^ own.keys())),
         ]
         raise UserError(
             f"The weights in {path} do not fit this model. They are of "
-            f"{model.get('name', model['_target_'])}, with {len(saved['classes'])} classes, for "
+            f"{model.get('name', model['_target_'])}, with {outputs}, for "
             f"{channels}-channel images at image_size={size}."
             f"\nThe differences: {'; '.join(differences[:3])}."
         ) from error

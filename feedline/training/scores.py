@@ -72,7 +72,8 @@ def merit_of(scores: dict[str, float], monitor: str | None, task: Task) -> float
         return task.merit(scores)
     if monitor not in scores or monitor == "count":
         names = ", ".join(name for name in scores if name != "count")
-        raise UserError(f"monitor={monitor} is not one of this run's scores: {names}.")
+        why = " It needs two classes, and samples of both in validation." * (monitor == "auroc")
+        raise UserError(f"monitor={monitor} is not one of this run's scores: {names}.{why}")
     return -scores[monitor] if monitor in LOWER_IS_BETTER else scores[monitor]
 
 

@@ -15,6 +15,7 @@ from feedline.logs import log
 from feedline.training import cuda_graph
 from feedline.training.augmentation import Autocast, make_augment
 from feedline.training.ema import ModelEma
+from feedline.training.inventory import not_validated
 from feedline.training.learner import Learner, Step
 from feedline.training.network import make_network
 from feedline.training.optimizer import make_optimizer
@@ -60,6 +61,8 @@ def make_task(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Task:
     task = instantiate(cfg.task, dataset)
     if hasattr(task, "to"):
         task.to(device)
+    if cfg.monitor == "auroc" and cfg.mode == "train" and (absent := not_validated(dataset)):
+        raise UserError(f"monitor=auroc needs both classes, and validation has no {absent[0]}.")
     if cfg.balance == "loss" and cfg.mode == "train":
         if not hasattr(task, "balance"):
             raise UserError(f"balance=loss does not apply to the task {type(task).__name__}.")
