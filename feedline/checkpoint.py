@@ -15,6 +15,7 @@ from feedline.files import write_atomically
 
 FORMAT = 2
 KEYS = {"format", "model", "ema", "optimizer", "step", "config", "classes", "sample", "record"}
+NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
 TENSORS = "model", "ema", "optimizer"
 FOLDER_FLAG = 0x10  # of a zip member
 Checkpoint = dict[str, Any]
@@ -51,7 +52,7 @@ def load(path: Path) -> Checkpoint:
             raise UserError(f"{error}\n{way_on(path.parent)}") from error
         raise
     if not isinstance(checkpoint, dict) or not checkpoint.keys() >= KEYS:
-        raise UserError(f"{path} is not a Feedline checkpoint. Name a run's best.pt or last.pt.")
+        raise UserError(NOT_OURS.format(path))
     if checkpoint["format"] not in range(1, FORMAT + 1):
         raise UserError(
             f"{path} has format {checkpoint['format']}; this Feedline reads {FORMAT}. Update it."
@@ -64,6 +65,9 @@ def load(path: Path) -> Checkpoint:
 
 def check_sums(path: Path) -> None:
     """torch.save writes a zip file, which has a checksum for each member. torch.load skips them."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":  # torch.load also reads safetensors, and its own older format
+            raise UserError(NOT_OURS.format(path))
     try:
         with zipfile.ZipFile(path) as archive:
             unread = (m.filename for m in archive.infolist() if m.external_attr & FOLDER_FLAG)

@@ -21,6 +21,7 @@ from feedline.data.batch import Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content
 from feedline.data.sources.index import read_file
+from feedline.errors import UserError
 from feedline.training.augmentation import make_augment
 from feedline.training.inputs import make_dataset
 from feedline.training.network import make_network
@@ -74,6 +75,8 @@ class Predictor:
         """One image, or many. Either way there is an entry for each."""
         one = isinstance(images, str | os.PathLike | Image.Image | Tensor)
         given: Any = [images] if one else list(images)  # type: ignore[arg-type]
+        for image in given:
+            self.check(image)
         dataset = copy.copy(self.dataset)
         dataset.sources = {"val": Given(given, dataset.example_target, self.classes)}
         parts = [torch.zeros(0, self.task.outputs, device=self.device)]
@@ -91,6 +94,20 @@ class Predictor:
             present = [[name for name, p in zip(names, row) if p > 0.5] for row in predicted]
             return Predictions(present, predicted)
         return Predictions(predicted.tolist(), None)
+
+    def check(self, image: Input) -> None:
+        channels, dtype = self.dataset.shape[0], self.dataset.dtype
+        if isinstance(image, str | os.PathLike):
+            if not os.path.isfile(image):
+                raise UserError(f"{os.fspath(image)} is not a file.")
+        elif isinstance(image, Tensor):
+            if image.ndim != 3 or len(image) != channels or image.dtype != dtype:
+                raise UserError(
+                    f"This model takes a tensor as [{channels}, H, W] in {dtype}, before any "
+                    f"normalising. It got {list(image.shape)} in {image.dtype}."
+                )
+        elif not isinstance(image, Image.Image):
+            raise UserError("Give paths, Pillow images or tensors. Image.fromarray takes an array.")
 
 
 def load(

@@ -11,7 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 STEP, BATCH = 0.1, 4
@@ -44,6 +44,13 @@ class Samples(Dataset):
         return SlowToReceive() if FAULT == "too_many_workers" else torch.ones(2)
 
 
+class Stream(IterableDataset):
+    def __iter__(self):
+        while True:
+            time.sleep(2 * STEP / BATCH)
+            yield torch.ones(2)
+
+
 class SlowToReceive:
     """Like a sample of many small tensors, it costs nothing to make and much to unpickle."""
 
@@ -71,6 +78,11 @@ def slow_start(_):
 
 
 def make_loader():
+    if FAULT == "stream":
+        return DataLoader(Stream(), BATCH)
+    if FAULT == "new_iterators":
+        loader = DataLoader(torch.ones(80, 2), BATCH)
+        return (next(iter(loader)) for _ in range(1000))
     workers = int(FAULT != "too_few_workers")
     start = slow_start if FAULT == "restarting_workers" else None
     collate = {"too_many_workers": with_extras, "slow_collate": slowly_stacked}.get(FAULT)
@@ -106,6 +118,9 @@ def train(rank=None):
                 model(batch).sum().backward()
                 replayed = hasattr(batch, "seen")
                 batch.seen = True
+                if FAULT == "stream" and step % 2:
+                    for _ in DataLoader(range(2)):  # a validation
+                        time.sleep(4 * STEP)
                 if FAULT == "saves":
                     torch.save(replayed, "checkpoint.pt")
                 if FAULT in ("fails", "short") and step == 3:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -83,6 +84,7 @@ def test_lightning_is_ended_before_its_checkpoint():
         ("short", "too soon to be timed"),
         ("fails", "AssertionError: its own error"),
         ("saves", "saves too often"),
+        ("new_iterators", "make the iterator once"),
     ],
 )
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
@@ -91,7 +93,7 @@ def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
 
 
 def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
-    from feedline.doctor.probe import Replay
+    from feedline.doctor.replay import Replay
 
     (batch,) = torch.utils.data.DataLoader([{"x": torch.ones(2)}], num_workers=1)
     replay, images = Replay(batch), batch.pop("x")
@@ -102,18 +104,50 @@ def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
     assert [each["x"].add_(1).sum() for each, _ in zip(replay, range(2))] == [6, 6]
 
 
-def test_a_checkpoint_is_kept_whatever_its_folder_is_called():
-    Path("dev").mkdir()
-    (checkpoint := Path("dev/last.pt").absolute()).touch()
-    lines = (
-        "import os, sys; from feedline.doctor import guard",
-        "guard.forbid_saving(lambda: os._exit(7))",
-        "open('/dev/null', 'w'); print('went on', flush=True); os.remove(sys.argv[1])",
-    )
-    ended = subprocess.run(
-        [sys.executable, "-c", "\n".join(lines), checkpoint], capture_output=True
-    )
-    assert (ended.returncode, ended.stdout, checkpoint.exists()) == (7, b"went on\n", True)
+SAVING = """
+import multiprocessing, os, sys, torch
+from pathlib import Path
+from feedline.doctor.guard import Guard
+
+def remove():
+    os.remove(Path("dev/last.pt").absolute())
+
+def late_import():
+    from safetensors.torch import save_file
+    save_file({"w": torch.ones(1)}, "dev/last.pt")
+
+def through_a_file():
+    with open("dev/last.pt", "wb") as file:
+        torch.save(1, file)
+
+(guard := Guard(Path("marks").absolute())).install()
+torch.save(torch.ones(1), "real.pt")
+guard.forbid_saving(lambda: os._exit(7))
+open("/dev/null", "w"), open("loss.csv", "w"), print("went on", flush=True)
+if sys.argv[1] == "in_a_child":
+    (child := multiprocessing.get_context("fork").Process(target=through_a_file)).start()
+    child.join()
+else:
+    globals()[sys.argv[1]]()
+"""
+
+
+@pytest.mark.parametrize("way", ["remove", "late_import", "in_a_child"])
+def test_a_checkpoint_is_kept_however_the_script_saves(way):
+    Path("dev").mkdir(), Path("marks").mkdir()
+    Path("dev/last.pt").write_text("good")
+    with open("out.txt", "w") as out:
+        status = subprocess.call([sys.executable, "-c", SAVING, way], stdout=out, timeout=100)
+    shutil.rmtree("marks")  # which ends a child that waits
+    assert (status, Path("out.txt").read_text()) == (7, "went on\n")
+    assert Path("dev/last.pt").read_text() == "good" and torch.load("real.pt") == 1
+
+
+@needs_a_quiet_machine
+def test_a_short_validation_is_left_out_and_a_stream_gets_its_warning():
+    output, found = doctor("stream")
+    assert found["of_ceiling"] < 0.6  # it is 0.33, and over 0.7 if validation counts
+    assert "get_worker_info()" in output
 
 
 @pytest.mark.gpu

@@ -106,6 +106,20 @@ def test_load_gives_what_predict_does_and_leaves_the_seed_alone(tiny, photos):
     np.testing.assert_allclose(probabilities, expected, atol=1e-6)
 
 
+def test_load_names_what_it_cannot_take():
+    model = feedline.load(RELEASE / "runs/augmented/stopped/last.pt", "cpu")
+    for given, expected in [
+        ("none.jpg", "none.jpg is not a file"),
+        (torch.rand(3, 9, 9), r"\[3, H, W\] in torch.uint8"),
+        (np.zeros((9, 9, 3), np.uint8), "Image.fromarray"),
+    ]:
+        with pytest.raises(UserError, match=expected):
+            model(given)
+    torch.save({"w": torch.ones(1)}, "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match="not a Feedline checkpoint"):
+        feedline.load("old.pth")
+
+
 def test_load_opens_a_first_release_checkpoint():
     found = rows(saved := RELEASE / "runs/augmented")
     model = feedline.load(saved / "stopped/last.pt", "cpu")

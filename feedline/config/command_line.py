@@ -77,6 +77,12 @@ def quoted(text: str) -> str:
     return "'{}'".format(text.replace("'", r"\'"))
 
 
+def unquoted(override: str) -> str:
+    """Without the quotes that `quote_text` would put back."""
+    bare = re.sub(r"='(.*)'$", r"=\1", override)
+    return bare if quote_text(bare) == override else override
+
+
 def refuse_credentials(path: str) -> None:
     if re.search(r"://[^/:]*:[^@]*@|https?://[^/]*@|://.*\?", path):
         raise UserError(
@@ -111,7 +117,7 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
-    keys = [each for each in overrides if not each.startswith("run_dir=")]
+    keys = [unquoted(each) for each in overrides if not each.startswith("run_dir=")]
     os.environ[COMMAND] = shlex.join(
         ["python", "train.py", *(f"--config-dir={d}" for d in own), *keys]
     )

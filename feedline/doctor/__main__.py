@@ -33,7 +33,9 @@ def main() -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
     if options.script != "torchrun" and not os.path.isfile(options.script):
-        sys.exit(f"Error: {options.script} is not a file.")
+        sys.exit(f"Error: {options.script} is not a file. Begin with the script, or with torchrun.")
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        sys.exit(f"Error: --json={options.json} must name a file in a folder that exists.")
     start = ["-m", "torch.distributed.run"] if options.script == "torchrun" else [options.script]
 
     # Under torchrun there is a doctor for each rank, and the first one reports.
@@ -77,7 +79,7 @@ def supervise(command: list[str], folder: Path, options: argparse.Namespace) -> 
         while (status := script.poll()) is None and time.monotonic() < deadline:
             with suppress(psutil.Error):
                 family.update(script.children(recursive=True))
-            done = [rank["done"] for rank in notes_in(folder) if rank["steps"]]
+            done = [rank["done"] for rank in notes_in(folder) if rank["steps"] or rank["done"]]
             if any(done):
                 deadline = min(deadline, time.monotonic() + GRACE * (not all(done)))
             time.sleep(0.2)

@@ -101,12 +101,21 @@ def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
         yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
     elif times.trial:
         cause = "too_few_workers" if notes["trial_workers"] > workers else "too_many_workers"
-        words = f"Pass num_workers={notes['trial_workers']}, in place of {workers}."
+        words = other_workers(notes, notes["trial_workers"])
         yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
     elif workers < (wanted := notes.get("trial_workers", cores)):  # a save came before the trial
-        words = f"Pass num_workers={wanted}, in place of {workers}."
         gain = gain_without(1 - max(workers, 0.9) / wanted, workers, times)
-        yield Change("too_few_workers", words, "workers", gain)
+        yield Change("too_few_workers", other_workers(notes, wanted), "workers", gain)
+
+
+def other_workers(notes: dict[str, Any], wanted: int) -> str:
+    words = f"Pass num_workers={wanted}, in place of {notes['workers']}."
+    if notes["is_stream"] and wanted > 1:
+        words += (
+            " First make sure that the IterableDataset shares its samples out by "
+            "get_worker_info(), or every worker will yield all of them."
+        )
+    return words
 
 
 def in_copies(notes: dict[str, Any], times: Timings) -> Iterator[Change]:

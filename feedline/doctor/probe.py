@@ -23,18 +23,17 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.doctor import advice, guard, stages, transfers
+from feedline.doctor.replay import Replay
 from feedline.files import write_atomically
 
 LEAST_STEPS, LEAD = 6, 3  # in a phase; and how far ahead the ranks agree on a change of phase
 LONGEST_WARM_UP = 3  # times --seconds
 PLENTY = 100  # steps, for all the phases after as_is
-VALIDATION = 3  # a step with this many batches of other loaders had a validation inside it
+UNFOLLOWED = 20  # if so many batches are trained on, and no step is seen, none will be
 own_iterator = DataLoader.__iter__
 
 
@@ -43,9 +42,10 @@ def install() -> None:
 
     @wraps(backward)
     def counted(*args: Any, **options: Any) -> Any:
-        probe.backwards += 1
+        probe.count_backward()
         return backward(*args, **options)
 
+    probe.guard.install()
     torch.autograd.backward = counted
     DataLoader.__iter__ = lambda loader: Watched(probe, loader)  # type: ignore[assignment,method-assign,return-value]
 
@@ -71,7 +71,8 @@ class Watched:
     def __next__(self) -> Any:
         probe = self.probe
         if self.taken and probe.backwards > self.backwards:
-            probe.step_ended(self, time.perf_counter() - self.handed)
+            with probe.lock:
+                probe.step_ended(self, time.perf_counter() - self.handed)
             self.waited = 0
         began = time.perf_counter()
         batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
@@ -84,33 +85,14 @@ class Watched:
         return batch
 
 
-class Replay:
-    """One batch, without end."""
-
-    def __init__(self, batch: Any) -> None:
-        self.batch = tree_map(lambda leaf: leaf, batch)  # the script may alter its containers
-        self.versions = self.versions_now()
-
-    def versions_now(self) -> list[int]:
-        tensors = (leaf for leaf in tree_leaves(self.batch) if isinstance(leaf, Tensor))
-        return [each._version for each in tensors if not each.is_inference()]  # those have none
-
-    def __iter__(self) -> Iterator[Any]:
-        """Copying takes time, so tensors are copied only if the script changes them in place."""
-        changed = self.versions_now() != self.versions
-
-        def fresh(x: Tensor) -> Tensor:
-            return torch.empty_like(x, pin_memory=x.is_pinned()).copy_(x) if changed else x
-
-        while True:
-            yield tree_map_only(Tensor, fresh, self.batch)
-
-
 class Probe:
     def __init__(self, folder: str, seconds: float) -> None:
         self.folder, self.seconds = Path(folder), seconds
         self.loader: Any = None
         self.backwards = self.batches = 0  # so far, of any loader
+        self.trained_on: set[int] = set()  # the batches, by their count, until a step is seen
+        self.others = 0  # the batches of other loaders that the last step took
+        self.guard, self.lock = guard.Guard(self.folder), threading.RLock()
         self.substitutes: Iterator[Any] = iter(())
         self.notes: dict[str, Any] = {"done": False, "steps": 0, "times": {}}
         self.saved = 0.0
@@ -127,9 +109,17 @@ class Probe:
 
     def save(self) -> None:
         self.notes["rank"] = dist.get_rank() if dist.is_initialized() else 0
-        with guard.own_writing():
-            write_atomically(self.folder / f"{os.getpid()}.json", json.dumps(self.notes).encode())
+        write_atomically(self.folder / f"{os.getpid()}.json", json.dumps(self.notes).encode())
         self.saved = time.perf_counter()
+
+    def count_backward(self) -> None:
+        self.backwards += 1
+        if not self.notes["steps"]:
+            self.trained_on.add(self.batches)
+            if len(self.trained_on) > UNFOLLOWED:
+                self.notes |= {"unfollowed": True, "done": True}
+                self.save()
+                guard.wait_for_the_end(self.folder)
 
     def step_ended(self, iterator: Watched, seconds: float) -> None:
         if self.loader is None or iterator.loader.dataset is self.loader.dataset:
@@ -140,7 +130,8 @@ class Probe:
         self.notes["steps"] += 1
         due, changing = time.perf_counter() > self.saved + 0.5, self.time_is_up(iterator)
         seconds += catch_up() if due or changing else 0
-        if self.batches - iterator.batches < VALIDATION:
+        before, self.others = self.others, self.batches - iterator.batches
+        if self.others <= before:  # more than before means a validation inside the step
             self.times.append((iterator.waited, seconds, iterator.taken))
         if changing:
             getattr(self, f"after_{self.phase}")(iterator)
@@ -178,7 +169,7 @@ class Probe:
         self.begin("as_is")
 
     def after_as_is(self, iterator: Watched) -> None:
-        guard.forbid_saving(self.conclude)
+        self.guard.forbid_saving(self.conclude)
         self.substitutes = iter(iterator.first)
         self.begin("replay")
 
@@ -215,7 +206,7 @@ class Probe:
         self.conclude()
 
     def conclude(self) -> NoReturn:
-        """Wait here to be killed. No more of the script runs, not even its `finally` blocks."""
+        self.lock.acquire()  # for good: if this is another thread, the loop's must stop too
         if self.times:
             wait, seconds, place = self.times.pop()
             self.times.append((wait, seconds + catch_up(), place))
@@ -224,9 +215,7 @@ class Probe:
             self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
         self.notes["done"] = True
         self.save()
-        while self.folder.exists():
-            threading.Event().wait(1)
-        os._exit(1)  # the doctor has gone
+        guard.wait_for_the_end(self.folder)
 
 
 def catch_up() -> float:

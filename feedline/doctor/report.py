@@ -22,9 +22,20 @@ def fault(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
     trained = [notes for notes in ranks if notes["steps"]]
     if trained and not status and all(step_seconds(notes, "replay") for notes in trained):
         return None
+    if status and any("replay" in notes["times"] for notes in ranks):
+        return (
+            f"The script failed with status {status}, on a replayed batch. Its own error is above."
+            "\nA replay goes on past len(loader) steps, so the doctor may have caused it."
+        )
     if status:
-        when = ", on a replayed batch" * any("replay" in notes["times"] for notes in ranks)
-        return f"The script failed with status {status}{when}. Its own error is above."
+        return f"The script failed with status {status}. Its own error is above."
+    if any("unfollowed" in notes for notes in ranks):
+        return (
+            "The script's loop does not take one batch after another from a DataLoader, so it "
+            "cannot be timed.\nIf it calls next(iter(loader)) at each step, that is slow in "
+            "itself: make the iterator once.\nIf a thread of its own fetches the batches, try it "
+            "without that thread."
+        )
     if any(notes["done"] for notes in ranks):
         return "The script saves too often to be timed, since it is ended at its next save."
     ending = f"was ended after --timeout={timeout:g} s" if status is None else "ended"
@@ -40,7 +51,10 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
     notes = max(ranks, key=lambda each: fmean(wait for wait, *_ in each["times"]["as_is"]))
     actual, ceiling = step_seconds(notes, "as_is") or 0, step_seconds(notes, "replay") or 0
     times, ceiling = notes["times"]["as_is"], min(ceiling, actual)
-    usual = fmean([wait for wait, _, place in times if place > 1] or [0])
+    waits = [wait for wait, _, place in times if place > 1]
+    if not waits and not notes["workers"]:  # an epoch is one batch, and starts no process
+        waits = [wait for wait, _, _ in times]
+    usual = fmean(waits or [0])
     restart = sum(max(wait - usual, 0) for wait, _, place in times if place == 1) / len(times)
     restart = min(restart, actual - ceiling)
     if "seconds" not in notes.get("stages", {}):  # it was ended before its profile
@@ -103,6 +117,8 @@ def in_words(found: dict[str, Any]) -> str:
 
     if found["advice"]:
         lines.append("\nWhat to change:")
+    elif found["of_ceiling"] >= HEALTHY and found["second_loader"]:
+        lines.append("\nThis loader is not the problem. The second one may be.")
     elif found["of_ceiling"] >= HEALTHY:
         lines.append("\nLoading is not the problem.")
     else:

@@ -42,6 +42,7 @@ def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
     return {
         "workers": loader.num_workers,
         "persistent": loader.persistent_workers,
+        "is_stream": isinstance(loader.dataset, IterableDataset),
         "batch_size": loader.batch_size or (len(tensors[0]) if tensors else 1),
         "cuda_batches": any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),
