@@ -93,6 +93,7 @@ def supervise(command: list[str], folder: Path, options: argparse.Namespace) -> 
                     member.send_signal(number)
         with suppress(ProcessLookupError):
             os.killpg(script.pid, signal.SIGKILL)
+        psutil.wait_procs(family, timeout=3)  # a large process takes a moment to die
 
 
 def notes_in(folder: Path) -> list[dict[str, Any]]:
