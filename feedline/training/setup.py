@@ -61,7 +61,7 @@ def make_task(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Task:
     task = instantiate(cfg.task, dataset)
     if hasattr(task, "to"):
         task.to(device)
-    if cfg.monitor == "auroc" and cfg.mode == "train" and (absent := not_validated(dataset)):
+    if cfg.mode == "train" and cfg.monitor == "auroc" and (absent := not_validated(dataset)):
         raise UserError(f"monitor=auroc needs both classes, and validation has no {absent[0]}.")
     if cfg.balance == "loss" and cfg.mode == "train":
         if not hasattr(task, "balance"):
