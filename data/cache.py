@@ -12,6 +12,7 @@ import math
 import mmap
 import os
 import threading
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 
@@ -31,6 +32,7 @@ from feedline.errors import UserError
 
 GB = 10**9
 PAGE = 2048  # values. The host copies from the cache in whole pages
+PAGES_AT_ONCE = 16384  # for one core to copy
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 
@@ -94,17 +96,18 @@ class Cache:
             states[rows["index"]] = PRESENT
 
 
-def upload(found: Decoded, device: torch.device) -> Decoded:
+def upload(found: Decoded, device: torch.device, cores: Executor | None = None) -> Decoded:
     """Images from a cache, on `device`."""
     if not found or found.blocks[0].device == device:
         return found
-    return gather(found, pin=True).to(device)
+    return gather(found, pin=True, cores=cores).to(device)
 
 
-def gather(found: Decoded, pin: bool) -> Decoded:
+def gather(found: Decoded, pin: bool, cores: Executor | None = None) -> Decoded:
     """A copy of the pages that hold these images, or the lines of them that their crops read.
 
-    That is more bytes than the crops themselves, but it is one call, and long runs copy fastest.
+    That is more bytes than the crops themselves, but it takes few calls, and long runs copy
+    fastest. A fast step needs more bytes than a few cores can copy, so `cores` share the work.
     """
     pages, rows = found.blocks[0].view(-1, PAGE), found.rows.copy()
     last = rows["offset"] + ((rows["shape"] - 1) * rows["strides"]).sum(axis=1)
@@ -114,8 +117,14 @@ def gather(found: Decoded, pin: bool) -> Decoded:
     wanted = torch.from_numpy(np.arange(counts.sum()) - moves.repeat(counts))
     rows["offset"] += PAGE * moves
     block = pages.new_empty(len(wanted), PAGE, pin_memory=pin)
+
+    def copy(numbers: Tensor, place: Tensor) -> None:
+        torch.index_select(pages, 0, numbers, out=place)
+
     with record_function("cache read"):
-        return Decoded(rows, [torch.index_select(pages, 0, wanted, out=block).view(-1)])
+        pieces = wanted.split(PAGES_AT_ONCE), block.split(PAGES_AT_ONCE)
+        list(cores.map(copy, *pieces) if cores else map(copy, *pieces))
+    return Decoded(rows, [block.view(-1)])
 
 
 def write(decoded: Decoded, place: Tensor) -> np.ndarray:

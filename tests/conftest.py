@@ -50,6 +50,7 @@ def nvjpeg_calls(device, monkeypatch):
             self.backend = backend
 
         def decode(self, files, decoded):
+            assert device == "cpu" or files.content.is_pinned()
             super().decode(files, decoded)
             calls.append((self.backend, files.rows))
 

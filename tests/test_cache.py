@@ -25,6 +25,7 @@ from running import (
 
 from feedline import machine
 from feedline.data import cache
+from feedline.data.background import thread_pool
 from feedline.data.batch import Sample
 from feedline.data.images.decoded import Decoded
 
@@ -64,8 +65,10 @@ def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny, nvj
     assert int(room) <= kept <= room + 5 * 12
 
 
+@pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-def test_gathering_pages_keeps_every_crop(dtype):
+def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
+    monkeypatch.setattr(cache, "PAGES_AT_ONCE", 7)
     rng = np.random.default_rng(0)
     images = [torch.randint(256, (3, *rng.integers(2, 90, 2))).to(dtype) for _ in range(40)]
     images[::2] = [image.permute(1, 2, 0).contiguous().permute(2, 0, 1) for image in images[::2]]
@@ -74,7 +77,8 @@ def test_gathering_pages_keeps_every_crop(dtype):
     sizes = held.rows["size"][:, ::-1]
     corners = rng.integers(0, sizes)
     boxes = np.hstack([corners, rng.integers(1, sizes - corners + 1)])
-    found = cache.gather(held.cut(boxes), pin=False)
+    with thread_pool(threads) as cores:
+        found = cache.gather(held.cut(boxes), pin=False, cores=cores if threads else None)
     for index, crop, (left, top, width, height) in zip(held.rows["index"], found.images(), boxes):
         assert torch.equal(crop, images[index][:, top : top + height, left : left + width])
 

@@ -27,6 +27,11 @@ class Jpegs:
     def parts(self, size: int) -> list["Jpegs"]:
         return [self[start : start + size] for start in range(0, len(self.rows), size)]
 
+    def copy(self, pin: bool) -> "Jpegs":
+        """The same files, in memory of their own."""
+        content = self.content[: (self.rows["start"] + self.rows["length"]).max(initial=0)]
+        return Jpegs(self.rows, content.pin_memory() if pin else content.clone())
+
     def room_on(self, device: torch.device) -> Decoded:
         """Their images, with the pixels yet to be written: RGB, interleaved, end to end."""
         height, width = self.rows["height"], self.rows["width"]

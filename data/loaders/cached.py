@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.profiler import record_function
 
-from feedline.data.background import in_background, thread_count
+from feedline.data.background import in_background, thread_count, thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, bytes_needed, upload
 from feedline.data.dataset import Dataset
@@ -63,7 +63,7 @@ def load(
         decoded = shrink_all(decode(missing), max_side)
         with record_function("cache write"):
             cache.keep(job.split, decoded)
-        return upload(dataset.needed(job, found), device) + decoded
+        return upload(dataset.needed(job, found), device, cores) + decoded
 
-    with decoding(dataset, device, workers, threads) as decode:
+    with decoding(dataset, device, workers, threads) as decode, thread_pool(workers) as cores:
         yield from in_background(fetch, dataset, jobs, device, threads)

@@ -89,20 +89,21 @@ class Decoding:
 
         if not self.backends:
             return self.upload(start_on_cpu(job.indices))
-        with self.readers.borrow() as reader:
-            with record_function("read"):
-                jpegs = reader.read(job)
-            others = start_on_cpu(np.setdiff1d(job.indices, jpegs.rows["index"]))
-            slow = jpegs.rows["progressive"] | (nvjpeg.ENGINES not in self.backends)
-            hybrid = [
-                self.cores.submit(self.on_own_stream, each) for each in jpegs[slow].parts(piece)
-            ]
-            decoded = self.on_gpu(jpegs[~slow], nvjpeg.ENGINES)
-            for part, ready in map(Future.result, hybrid):
-                adopt(part.blocks, ready)
-                decoded += part
+        jpegs = self.read(job)
+        others = start_on_cpu(np.setdiff1d(job.indices, jpegs.rows["index"]))
+        slow = jpegs.rows["progressive"] | (nvjpeg.ENGINES not in self.backends)
+        hybrid = [self.cores.submit(self.on_own_stream, each) for each in jpegs[slow].parts(piece)]
+        decoded = self.on_gpu(jpegs[~slow], nvjpeg.ENGINES)
+        for part, ready in map(Future.result, hybrid):
+            adopt(part.blocks, ready)
+            decoded += part
         refused = np.setdiff1d(jpegs.rows["index"], decoded.rows["index"])
         return decoded + self.upload(others + start_on_cpu(refused))
+
+    def read(self, job: Job) -> Jpegs:
+        """Pinned, or the engines' copy of each file would hold up the other threads' CUDA calls."""
+        with self.readers.borrow() as reader, record_function("read"):
+            return reader.read(job).copy(pin=self.device.type == "cuda")
 
     def on_gpu(self, jpegs: Jpegs, backend: int) -> Decoded:
         decoded = nvjpeg.decode(jpegs, backend, self.device)
