@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -102,6 +103,43 @@ def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
         Replay(torch.ones(2))
     images += 1
     assert [each["x"].add_(1).sum() for each, _ in zip(replay, range(2))] == [6, 6]
+
+
+def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkeypatch):
+    """A made-up GPU needs 40 ms for each step that the host queues in 10."""
+    from feedline.doctor import steps
+
+    clock = SimpleNamespace(host=0.0, gpu=0.0)
+
+    class Event:
+        device = 0
+
+        def __init__(self, enable_timing):
+            pass
+
+        def record(self):
+            self.at = max(clock.host, clock.gpu)
+
+        def query(self):
+            return self.at <= clock.host
+
+        def synchronize(self):
+            clock.host = max(clock.host, self.at)
+
+        def elapsed_time(self, later):
+            return 1000 * (later.at - self.at)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    timed = steps.Steps()
+    for place in range(10):
+        began = steps.Mark()
+        clock.gpu, clock.host = clock.gpu + 0.04, clock.host + 0.01
+        timed.add((0.002, 0.008, place), began)
+    assert clock.host == pytest.approx(0.1) and len(timed.ended) == 2
+    timed.collect(wait=True)
+    assert [wait + rest for wait, rest, _ in timed.ended] == pytest.approx([0.04] * 10)
 
 
 SAVING = """

@@ -74,5 +74,6 @@ if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     before = stock(options.root, options.batch_size, options.tuned)
     print("Before:", speeds(before, options.steps, options.tuned)[1:])
+    del before  # which ends its workers. At exit, some versions of torch wait 5 s for each
     with feedline.Loader(options.root, batch_size=options.batch_size) as loader:
         print("After:", speeds(loader, options.steps)[1:])

@@ -28,6 +28,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.doctor import advice, guard, stages, transfers
 from feedline.doctor.replay import Replay
+from feedline.doctor.steps import Mark, Steps
 from feedline.files import write_atomically
 
 LEAST_STEPS, LEAD = 6, 3  # in a phase; and how far ahead the ranks agree on a change of phase
@@ -60,6 +61,7 @@ class Watched:
         self.backwards = self.batches = 0  # the probe's counts at that time
         self.real: Any = None if probe.replaces(loader) else own_iterator(loader)
         self.waited = time.perf_counter() - began  # since the last step ended
+        self.asked = Mark()  # when this step first asked for a batch
         probe.save()
 
     def __iter__(self) -> "Watched":
@@ -73,7 +75,7 @@ class Watched:
         if self.taken and probe.backwards > self.backwards:
             with probe.lock:
                 probe.step_ended(self, time.perf_counter() - self.handed)
-            self.waited = 0
+            self.waited, self.asked = 0, Mark()
         began = time.perf_counter()
         batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
         if not self.taken:  # an epoch's last batch may be short, so its first is the one to replay
@@ -103,9 +105,8 @@ class Probe:
         return loader is self.loader and self.phase not in ("warm_up", "as_is")
 
     def begin(self, phase: str) -> None:
-        self.phase, self.began = phase, time.perf_counter()
-        self.times: list[tuple[float, float, int]] = []  # each step's wait, the rest, and its place
-        self.notes["times"][phase] = self.times
+        self.phase, self.began, self.steps = phase, time.perf_counter(), Steps()
+        self.notes["times"][phase] = self.steps.ended
 
     def save(self) -> None:
         self.notes["rank"] = dist.get_rank() if dist.is_initialized() else 0
@@ -128,14 +129,13 @@ class Probe:
             self.notes["second_loader"] = True
             return
         self.notes["steps"] += 1
-        due, changing = time.perf_counter() > self.saved + 0.5, self.time_is_up(iterator)
-        seconds += catch_up() if due or changing else 0
         before, self.others = self.others, self.batches - iterator.batches
         if self.others <= before:  # more than before means a validation inside the step
-            self.times.append((iterator.waited, seconds, iterator.taken))
-        if changing:
+            self.steps.add((iterator.waited, seconds, iterator.taken), iterator.asked)
+        if changing := self.time_is_up(iterator):
+            self.steps.collect(wait=True)
             getattr(self, f"after_{self.phase}")(iterator)
-        if due or changing or self.notes["steps"] == 1:
+        if changing or self.notes["steps"] == 1 or time.perf_counter() > self.saved + 0.5:
             self.save()
 
     def time_is_up(self, iterator: Watched) -> bool:
@@ -147,7 +147,7 @@ class Probe:
         return agreed.is_symlink() and self.notes["steps"] >= int(os.readlink(agreed))
 
     def phase_is_long_enough(self, iterator: Watched) -> bool:
-        steps, elapsed = len(self.times), (time.perf_counter() - self.began) / self.seconds
+        steps, elapsed = len(self.steps.ended), (time.perf_counter() - self.began) / self.seconds
         queue = self.loader.num_workers * (self.loader.prefetch_factor or 0)
         if self.phase == "warm_up":  # until the batches that piled up at the start are gone
             return steps >= LEAD and (steps >= queue or elapsed > LONGEST_WARM_UP)
@@ -207,23 +207,13 @@ class Probe:
 
     def conclude(self) -> NoReturn:
         self.lock.acquire()  # for good: if this is another thread, the loop's must stop too
-        if self.times:
-            wait, seconds, place = self.times.pop()
-            self.times.append((wait, seconds + catch_up(), place))
+        self.steps.collect(wait=True)
         self.save()
         if "stages" not in self.notes:
             self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
         self.notes["done"] = True
         self.save()
         guard.wait_for_the_end(self.folder)
-
-
-def catch_up() -> float:
-    """The seconds until the GPU has done what is queued."""
-    began = time.perf_counter()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - began
 
 
 def passes_over(loader: DataLoader) -> Iterator[Any]:
