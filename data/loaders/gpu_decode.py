@@ -101,7 +101,7 @@ class Decoding:
         return decoded + self.upload(others + start_on_cpu(refused))
 
     def read(self, job: Job) -> Jpegs:
-        """Pinned, or the engines' copy of each file would hold up the other threads' CUDA calls."""
+        """Into pinned memory. From any other, a call to the engines holds up the other threads."""
         with self.readers.borrow() as reader, record_function("read"):
             return reader.read(job).copy(pin=self.device.type == "cuda")
 
