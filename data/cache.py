@@ -96,14 +96,14 @@ class Cache:
             states[rows["index"]] = PRESENT
 
 
-def upload(found: Decoded, device: torch.device, cores: Executor | None = None) -> Decoded:
+def upload(found: Decoded, device: torch.device, cores: Executor) -> Decoded:
     """Images from a cache, on `device`."""
     if not found or found.blocks[0].device == device:
         return found
     return gather(found, pin=True, cores=cores).to(device)
 
 
-def gather(found: Decoded, pin: bool, cores: Executor | None = None) -> Decoded:
+def gather(found: Decoded, pin: bool, cores: Executor) -> Decoded:
     """A copy of the pages that hold these images, or the lines of them that their crops read.
 
     That is more bytes than the crops themselves, but it takes few calls, and long runs copy
@@ -122,8 +122,7 @@ def gather(found: Decoded, pin: bool, cores: Executor | None = None) -> Decoded:
         torch.index_select(pages, 0, numbers, out=place)
 
     with record_function("cache read"):
-        pieces = wanted.split(PAGES_AT_ONCE), block.split(PAGES_AT_ONCE)
-        list(cores.map(copy, *pieces) if cores else map(copy, *pieces))
+        list(cores.map(copy, wanted.split(PAGES_AT_ONCE), block.split(PAGES_AT_ONCE)))
     return Decoded(rows, [block.view(-1)])
 
 

@@ -78,7 +78,7 @@ def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
     corners = rng.integers(0, sizes)
     boxes = np.hstack([corners, rng.integers(1, sizes - corners + 1)])
     with thread_pool(threads) as cores:
-        found = cache.gather(held.cut(boxes), pin=False, cores=cores if threads else None)
+        found = cache.gather(held.cut(boxes), pin=False, cores=cores)
     for index, crop, (left, top, width, height) in zip(held.rows["index"], found.images(), boxes):
         assert torch.equal(crop, images[index][:, top : top + height, left : left + width])
 
