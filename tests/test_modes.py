@@ -56,6 +56,12 @@ def test_eval_needs_only_val_and_reports_each_file_and_class(chances, photos):
     assert summary("three")["skipped"] == result["skipped"]
 
 
+def test_eval_with_no_data_named_asks_for_some(tiny, photos):
+    run(*tiny, "max_steps=1")
+    assert "data=folder data.root=PATH" in refusal(*USE, "mode=eval", run_dir="scored")
+    assert rows(run(*USE, "mode=eval", f"data.root={photos}", run_dir="scored"))
+
+
 @pytest.mark.parametrize("loader", ["pinned", "gpu_preprocess", "resident", "auto"])
 def test_predict_labels_any_folder(loader, device, chances):
     names = ['=1+1,"x".jpg', "b é.PNG", "deep/er/c.jpg"]

@@ -7,6 +7,7 @@ from PIL import Image
 
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
+from feedline.errors import UserError
 from feedline.files import create_once
 from feedline.logs import log
 
@@ -24,6 +25,12 @@ PER_CLASS = {"train": 320, "val": 50}
 
 def splits(root: Path, classes: list[str] | None, training: bool) -> dict[str, Files]:
     create_once(root, generate)
+    is_demo = all((root / "val" / name).is_dir() for name in PATTERNS)  # or it is the user's folder
+    if is_demo and not training and not PATTERNS.keys() <= set(classes or ()):
+        raise UserError(
+            f"{root} holds the demo images, and the model does not know their classes. "
+            "Name the data to score it on, as in data=folder data.root=PATH."
+        )
     return folder.splits(root, classes, training)
 
 
