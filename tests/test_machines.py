@@ -100,6 +100,17 @@ def test_ctrl_c_ends_a_run_that_is_starting(tiny):
     wait_until(lambda: not any(map(alive, everyone)), 10)
 
 
+def test_ctrl_c_that_ends_a_rank_before_it_has_its_arguments_is_a_plain_stop(tiny, monkeypatch):
+    def interrupted(*_, **__):
+        signal.raise_signal(signal.SIGINT)
+        raise BrokenPipeError  # as Python 3.14 does when it writes them to the rank
+
+    monkeypatch.setattr(torch.multiprocessing, "spawn", interrupted)
+    with pytest.raises(SystemExit) as stop:
+        run(*tiny, "nproc=2")
+    assert stop.value.code == 130
+
+
 def test_srun_gives_one_run_and_a_sweep_there_outlives_a_divergence(tiny):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_PORT": str(probe.getsockname()[1]), "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}

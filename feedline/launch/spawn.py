@@ -39,6 +39,12 @@ def spawn(function: Callable[[dist.Store], None], count: int) -> None:
     try:
         ranks = mp.spawn(spawned_rank, (function, count, port), count, join=False).processes
         statuses = supervise(ranks, received)
+    except BrokenPipeError:  # a rank ended before it could be handed its arguments
+        for started in mp.active_children():
+            started.kill()
+        if received:
+            raise Stopped(received[0][0]) from None
+        raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
