@@ -71,6 +71,21 @@ def test_two_ranks_get_one_report_that_names_the_slower(launcher):
     assert found["advice"][0]["cause"] == "slow_storage"
 
 
+@pytest.mark.parametrize(("removed", "ending"), [(True, 0), (True, 1), (False, 3)])
+def test_a_later_ranks_doctor_fails_only_for_its_own_script(removed, ending):
+    """The first rank's doctor removes their folder when it has finished, which may be sooner."""
+    Path("mine.py").write_text(
+        "import json, os, shutil, sys\n"
+        f"if {removed}: shutil.rmtree(json.loads(os.environ['FEEDLINE_DOCTOR'])['folder'])\n"
+        f"sys.exit({ending})\n"
+    )
+    env = {"LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "test", "TMPDIR": os.getcwd()}
+    words = sys.executable, "-m", "feedline.doctor"
+    with started(launcher=words, script=Path("mine.py").absolute(), env=env) as running:
+        output = finish(running, 0 if removed else 1)
+    assert output == "" if removed else "failed with status 3" in output
+
+
 @needs_a_quiet_machine
 def test_lightning_is_ended_before_its_checkpoint():
     pytest.importorskip("lightning")
@@ -202,6 +217,7 @@ def test_the_planted_cause_comes_first_on_a_gpu(fault):
 
 
 @needs_a_quiet_machine
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3's own main() fails there")
 def test_a_hydra_script_gets_its_own_arguments():
     Path("mine.py").write_text(
         "import sys, hydra\n"

@@ -50,16 +50,17 @@ def main() -> None:
     try:
         status = supervise([sys.executable, *start, *options.arguments], folder, options)
         ranks = notes_in(folder)
+        if not first and not (status and folder.exists()):
+            return  # its script did not fail, or only because the first doctor had finished
     finally:
         if first:
-            time.sleep(1 if run else 0)  # the other doctors are still reading
+            time.sleep(1 if run else 0)  # for the other doctors to end their scripts
             shutil.rmtree(folder, ignore_errors=True)
     if fault := report.fault(ranks, status, options.timeout):
-        sys.exit(f"Error: {fault}" if first or status else 1)
-    if first:
-        print(report.in_words(found := report.findings(ranks)))
-        if options.json:
-            options.json.write_text(json.dumps(found, indent=2))
+        sys.exit(f"Error: {fault}")
+    print(report.in_words(found := report.findings(ranks)))
+    if options.json:
+        options.json.write_text(json.dumps(found, indent=2))
 
 
 def supervise(command: list[str], folder: Path, options: argparse.Namespace) -> int | None:
