@@ -98,7 +98,7 @@ def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path)
             if not (chunk := persistently(system.cat_file, path, start=start, end=end)):
                 break
             bar.update(file.write(chunk))
-        file.flush()
+            file.flush()
         os.fsync(file.fileno())
     now = persistently(system.info, path)
     if unfinished.stat().st_size != info["size"] or version_of(now) != version_of(info):
