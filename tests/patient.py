@@ -80,6 +80,12 @@ def slow_start(_):
 def make_loader():
     if FAULT == "stream":
         return DataLoader(Stream(), BATCH)
+    if FAULT == "feedline_loader":
+        import feedline
+
+        images = [(torch.ones(3, 2, 2, dtype=torch.uint8), 0)] * 80
+        loader = feedline.Loader(images, BATCH, image_size=2, strategy="cached", workers=0)
+        return (batch.cpu() for _ in range(1000) for batch, _ in loader)
     if FAULT == "new_iterators":
         loader = DataLoader(torch.ones(80, 2), BATCH)
         return (next(iter(loader)) for _ in range(1000))

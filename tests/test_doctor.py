@@ -12,9 +12,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from photos import photo, save
 from running import REPO, alive, family, finish, started, torchrun, wait_until
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 PATIENT = REPO / "tests/patient.py"
+BICUBIC = transforms.InterpolationMode.BICUBIC
 TRUE_CEILING = 4 / 0.1
 needs_a_quiet_machine = pytest.mark.skipif("QUIET" not in os.environ, reason="see make test-doctor")
 
@@ -101,11 +106,55 @@ def test_lightning_is_ended_before_its_checkpoint():
         ("fails", "AssertionError: its own error"),
         ("saves", "saves too often"),
         ("new_iterators", "make the iterator once"),
+        ("feedline_loader", "train from feedline.Loader"),
     ],
 )
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
     assert expected in doctor(fault, status=1)[0]
     assert fault != "saves" or torch.load("checkpoint.pt") is False  # not of a replayed batch
+
+
+def lines_to_paste(transform, batch_size=4):
+    """For a stock loader on a small folder. Also that loader's first batch."""
+    from feedline.doctor import stages
+
+    for number in range(4):
+        save(photo(number).resize((20, 12)), Path(f"set/train/{'ab'[number % 2]}/{number}.png"))
+    loader = torch.utils.data.DataLoader(ImageFolder("set/train", transform), batch_size)
+    batch = next(iter(loader))
+    return [
+        line.strip() for line in stages.describe(loader, batch)["replacement"].split("\n")
+    ], batch
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [transforms.ToTensor()],
+        [transforms.ToTensor(), transforms.Normalize([0.5], [0.25])],
+        [v2.ToImage(), v2.RandomHorizontalFlip(1), v2.ToDtype(torch.float32, scale=True)],
+        [v2.RandomResizedCrop((6, 10), (1, 1), (5 / 3, 5 / 3), BICUBIC), transforms.ToTensor()],
+    ],
+)
+def test_the_lines_to_paste_give_the_scripts_own_batches(steps):
+    lines, (images, targets) = lines_to_paste(transforms.Compose(steps))
+    exec("\n".join(lines), pasted := {})  # which also shows that there is no warning among them
+    with pasted["loader"] as loader:
+        ((ours, labels),) = loader
+    nearest = torch.cdist(ours.cpu().flatten(1), images.flatten(1)).argmin(1)  # it shuffles
+    assert sorted(nearest.tolist()) == [0, 1, 2, 3] and labels.tolist() == targets[nearest].tolist()
+    torch.testing.assert_close(ours.cpu(), images[nearest], atol=0.02, rtol=0)
+
+
+def test_the_lines_to_paste_name_what_they_leave_out():
+    usual = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+    usual += [
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+    lines, _ = lines_to_paste(transforms.Compose([transforms.ColorJitter(0.1), *usual, torch.abs]))
+    assert lines[-2] == "loader = feedline.Loader('set/train', 4, holdout=0)"
+    assert "leaves out ColorJitter, abs." in lines[-1]
 
 
 def test_a_replay_copies_a_batch_only_if_the_script_changes_it():

@@ -57,14 +57,9 @@ def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
     # A cause comes before the extra workers that only hide it.
     found.sort(key=lambda each: -(each.gain or 0) / (1.15 if "too_few" in each.cause else 1))
     found = [each for each in [*found, *in_copies(notes, times)] if (each.gain or 0) >= WORTH_IT]
-    if notes["image_folder"] and times.loader_is_slow:
-        words = (
-            "Replace the data set, its transforms, any sampler and the DataLoader:\n"
-            "       import feedline\n"
-            f"       loader = feedline.Loader({notes['image_folder']!r}, "
-            f"{notes['batch_size']}, holdout=0)"
-        )
-        found.append(Change("feedline_loader", words, "ladder", None))
+    if notes["replacement"] and times.loader_is_slow:
+        words = "Replace the data set, its transforms, any sampler and the DataLoader:"
+        found.append(Change("feedline_loader", words + notes["replacement"], "ladder", None))
     return found
 
 

@@ -117,8 +117,9 @@ class Probe:
         self.backwards += 1
         if not self.notes["steps"]:
             self.trained_on.add(self.batches)
-            if len(self.trained_on) > UNFOLLOWED:
-                self.notes |= {"unfollowed": True, "done": True}
+            ours = not self.batches and "feedline.data.loader" in sys.modules
+            if (self.backwards if ours else len(self.trained_on)) > UNFOLLOWED:
+                self.notes |= {"feedline_loader" if ours else "unfollowed": True, "done": True}
                 self.save()
                 guard.wait_for_the_end(self.folder)
 

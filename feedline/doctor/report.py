@@ -29,6 +29,12 @@ def fault(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
         )
     if status:
         return f"The script failed with status {status}. Its own error is above."
+    if any("feedline_loader" in notes for notes in ranks):
+        return (
+            "The script seems to train from feedline.Loader, and the doctor times only a torch "
+            "DataLoader.\nFor the ceiling of Feedline's loaders on your data and a model like "
+            "yours, run: feedline data=folder data.root=PATH model=timm model.name=NAME loader=auto"
+        )
     if any("unfollowed" in notes for notes in ranks):
         return (
             "The script's loop does not take one batch after another from a DataLoader, so it "

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline import machine
+from feedline.doctor import snippet
 from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, TRANSFORM, WAITING
 from feedline.doctor.report import step_seconds
 
@@ -37,17 +38,17 @@ def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    is_folder = all(hasattr(loader.dataset, name) for name in ("class_to_idx", "samples"))
-    root = getattr(loader.dataset, "root", None) if is_folder else None
+    batch_size = loader.batch_size or (len(tensors[0]) if tensors else 1)
+    shape = tuple(tensors[0].shape) if tensors else ()
     return {
         "workers": loader.num_workers,
         "persistent": loader.persistent_workers,
         "is_stream": isinstance(loader.dataset, IterableDataset),
-        "batch_size": loader.batch_size or (len(tensors[0]) if tensors else 1),
+        "batch_size": batch_size,
         "cuda_batches": any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),
         "cores": max(1, machine.cores() // ranks),
-        "image_folder": str(root) if root else None,
+        "replacement": snippet.replacement(loader.dataset, batch_size, shape),
     }
 
 

@@ -1,0 +1,64 @@
+"""The lines that put feedline.Loader in place of a script's ImageFolder, with the same settings."""
+
+from typing import Any
+
+CONVERSIONS = "ToTensor", "PILToTensor", "ToImage", "ToPureTensor", "ConvertImageDtype", "ToDtype"
+DEFAULTS = {  # feedline.Loader's, which need not be written
+    "image_size": 224,
+    "scale": (0.08, 1.0),
+    "ratio": (3 / 4, 4 / 3),
+    "interpolation": "bilinear",
+    "flip": 0.5,
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+}
+
+
+def replacement(dataset: Any, batch_size: int, shape: tuple[int, ...]) -> str | None:
+    """None unless it is a folder of images, whose batches have the `shape` [N, 3, H, W]."""
+    is_folder = all(hasattr(dataset, name) for name in ("root", "class_to_idx", "samples"))
+    if not is_folder or len(shape) != 4 or shape[1] != 3:
+        return None
+    keywords: dict[str, Any] = {"image_size": shape[2] if shape[2] == shape[3] else shape[2:]}
+    keywords |= {"scale": None, "flip": 0, "mean": (0, 0, 0), "std": (1, 1, 1)}  # until one is met
+    left_out = [] if name_of(dataset) == "ImageFolder" else [f"{name_of(dataset)}'s own code"]
+    left_out += ["target_transform"] if getattr(dataset, "target_transform", None) else []
+    for step in steps_of(getattr(dataset, "transform", None)):
+        if (found := keywords_for(step)) is None:
+            left_out.append(name_of(step))
+        keywords |= found or {}
+
+    arguments = [repr(str(dataset.root)), str(batch_size), "holdout=0"]
+    arguments += [f"{key}={value!r}" for key, value in keywords.items() if value != DEFAULTS[key]]
+    lines = ["  import feedline", f"  loader = feedline.Loader({', '.join(arguments)})"]
+    if left_out:
+        lines.append(
+            f"This changes your training, since it leaves out {', '.join(left_out)}. "
+            "docs/api.md has the keywords for others."
+        )
+    return "".join(f"\n     {line}" for line in lines)
+
+
+def name_of(thing: Any) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def steps_of(transform: Any) -> list[Any]:
+    if name_of(transform) == "Compose":
+        return [step for each in transform.transforms for step in steps_of(each)]
+    return [] if transform is None else [transform]
+
+
+def keywords_for(step: Any) -> dict[str, Any] | None:
+    """None for a transform that has none."""
+    name = name_of(step) if type(step).__module__.startswith("torchvision.") else None
+    if name == "RandomResizedCrop":
+        mode = getattr(step.interpolation, "value", step.interpolation)
+        crop = {"scale": tuple(step.scale), "ratio": tuple(step.ratio), "interpolation": mode}
+        return crop if mode in ("bilinear", "bicubic") else None
+    if name == "RandomHorizontalFlip":
+        return {"flip": step.p}
+    if name == "Normalize":
+        return {"mean": tuple(map(float, step.mean)), "std": tuple(map(float, step.std))}
+    unscaled = name == "ToDtype" and not step.scale
+    return {} if name in CONVERSIONS and not unscaled else None
