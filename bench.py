@@ -46,6 +46,7 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
     as_used = folder.as_used(cfg, dataset, cfg.loader)
     with folder.claim_for_results(as_used, "bench.json", "bench.png") as run_dir:
         race = Race(cfg, dataset, plan, learner, take_step)
+        log.info("Timing the ceiling.")
         ceilings = race.ceiling()
         for name, loader in loaders.items():
             log.info(f"Timing {name}.")

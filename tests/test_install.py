@@ -48,6 +48,8 @@ def test_the_installed_command_runs_anywhere(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     assert call(python, "-c", "import feedline; print(feedline.HOME)").startswith(str(libraries))
 
+    assert call(feedline, "--version").split() == ["Feedline", wheel.name.split("-")[1]]
+
     Path("my_net.py").write_text(OWN_MODEL)
     arguments = *tiny, "model._target_=my_net.Net", "loader.workers=1"
     call(feedline, *arguments, "nproc=2", "run_dir=spawned")
@@ -56,4 +58,5 @@ def test_the_installed_command_runs_anywhere(tiny, tmp_path, monkeypatch):
     here = run(*tiny)
     for folder in "spawned", "launched":
         assert summary(folder)["world_size"] == 2
+        assert Path(folder, "command.txt").read_text().startswith("feedline data=folder ")
         assert_same_weights(folder, here, 1e-5)

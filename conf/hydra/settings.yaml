@@ -7,4 +7,6 @@ sweep:
   subdir: .  # and no folder per job
 help:
   header: "Feedline: one training loop, any loader, the same batches."
-  footer: "The files in conf/ explain each key. Sweep with -m: python train.py -m loader=naive,pinned"
+  footer: |
+    The files in conf/ explain each key. Sweep with -m: python train.py -m loader=naive,pinned
+    To find out why a script of your own is slow: feedline doctor --help

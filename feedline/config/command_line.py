@@ -118,9 +118,8 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
     keys = [unquoted(each) for each in overrides if not each.startswith("run_dir=")]
-    os.environ[COMMAND] = shlex.join(
-        ["python", "train.py", *(f"--config-dir={d}" for d in own), *keys]
-    )
+    program = os.environ.get("FEEDLINE_PROGRAM", "python train.py").split()
+    os.environ[COMMAND] = shlex.join([*program, *(f"--config-dir={d}" for d in own), *keys])
 
     if job.job.config_name == "config":
         if as_saved := saved.continued(cfg, overrides, list(job.runtime.choices)):

@@ -64,6 +64,8 @@ def run(cfg: DictConfig, device: torch.device, sources: dict[str, Source] | None
         write_summary(cfg, dataset.classes, 0, Totals(val, skipped=skipped))
         if cfg.mode == "eval":
             write_report(Outcome(cfg, dataset, scores.rows, shown[0] if shown else None, []))
+        else:
+            log.info("predictions.csv there has a row for each image.")
 
 
 def run_over(
