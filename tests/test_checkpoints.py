@@ -9,7 +9,7 @@ import pytest
 import torch
 from photos import make_folder, photo, save
 from running import assert_same_weights, refusal, rows, run, summary, weights
-from test_releases import RELEASE
+from test_releases import FORMAT_1
 from test_resume import snapshot
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -191,8 +191,8 @@ def test_scoring_the_training_folder_is_called_flattery(tiny, photos, capsys):
 
 
 def test_a_first_release_checkpoint_scores_all_of_a_new_folder():
-    shutil.copytree(RELEASE / "runs/finetune/stopped", "run")
-    assert len(files_scored(RELEASE / "photos/val", "out")) == 6
+    shutil.copytree(FORMAT_1 / "runs/finetune/stopped", "run")
+    assert len(files_scored(FORMAT_1 / "photos/val", "out")) == 6
 
 
 def test_whole_oblong_tensors_are_scored_as_trained():

@@ -1,6 +1,7 @@
 """What earlier releases wrote, and the code that was written for them, still work.
 
-tools/write_fixtures.py made fixtures/format1 with the first release, which gave the results there.
+tools/write_fixtures.py made each fixtures/formatN with the first release to write that format,
+which gave the results there.
 """
 
 import importlib
@@ -15,14 +16,28 @@ import pytest
 import torch
 from running import REPO, assert_same_weights, command, curve, rows, run, summary, weights
 
-from feedline import compat
+from feedline import checkpoint, compat
 
-RELEASE = REPO / "tests" / "fixtures" / "format1"
+RELEASES = sorted(REPO.glob("tests/fixtures/format*"))
+FORMAT_1 = RELEASES[0]
+RUNS = [saved for release in RELEASES for saved in sorted(release.glob("runs/*"))]
 
 
-def assert_the_releases_results(name, train):
+def short(path):
+    return "-".join(part for part in path.parts if part not in (*REPO.parts, "tests", "fixtures"))
+
+
+def unlike_todays(*names):
+    """The releases in which any of these files differs from today's, which has its own tests."""
+    return [
+        release
+        for release in RELEASES
+        if any((release / Path(n).name).read_text() != (REPO / n).read_text() for n in names)
+    ]
+
+
+def assert_the_releases_results(saved, train):
     """Score, export and continue one of its stopped runs."""
-    saved = RELEASE / "runs" / name
     keys = (saved / "keys.txt").read_text().split()
     shutil.copytree(saved / "stopped", "run")
     logged = curve("run", "train/loss")
@@ -37,8 +52,10 @@ def assert_the_releases_results(name, train):
 
     train("mode=export", "weights=run/last.pt", "run_dir=exported")
     about, expected = (json.loads(Path(p, "model.json").read_text()) for p in ("exported", saved))
-    assert about.items() >= expected.items() and about["max_side"] is None
+    assert about.items() >= expected.items() and about["max_side"] == expected.get("max_side")
     exported = torch.export.load("exported/model.pt2").state_dict
+    if saved.name == "amounts":  # a second module gives the outputs their units
+        exported = {key[2:]: value for key, value in exported.items() if key.startswith("0.")}
     torch.testing.assert_close(dict(exported), dict(weights("run", key="ema") or weights("run")))
 
     if train is run:  # the second command meets a checkpoint of today's format
@@ -52,11 +69,16 @@ def assert_the_releases_results(name, train):
     assert {k: summary("run")["val"][k] for k in expected} == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["augmented", "finetune", "sharded"])
-def test_a_stopped_run_is_scored_exported_and_continued(name):
-    for data in "photos", "shards":
-        shutil.copytree(RELEASE / data, data)
-    assert_the_releases_results(name, run)
+def test_every_format_has_files_that_a_release_wrote():
+    assert [each.name for each in RELEASES] == [f"format{n + 1}" for n in range(checkpoint.FORMAT)]
+
+
+@pytest.mark.parametrize("saved", [each for each in RUNS if each.name != "own"], ids=short)
+def test_a_stopped_run_is_scored_exported_and_continued(saved):
+    for data in saved.parents[1].glob("*/"):
+        if data.name != "runs":
+            shutil.copytree(data, data.name)
+    assert_the_releases_results(saved, run)
 
 
 def fork(page):
@@ -81,15 +103,16 @@ def python(*commands):
 
 
 @pytest.mark.slow
-def test_a_run_of_the_users_own_model_and_task_opens():
-    python(fork(RELEASE / "extending.md")[0])
+@pytest.mark.parametrize("release", RELEASES, ids=short)
+def test_a_run_of_the_users_own_model_and_task_opens(release):
+    python(fork(release / "extending.md")[0])
     assert_the_releases_results(
-        "own", lambda *keys: python(f"train.py {' '.join(keys)} report=false")
+        release / "runs/own", lambda *keys: python(f"train.py {' '.join(keys)} report=false")
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("docs", [REPO / "docs", RELEASE], ids=["today", "format1"])
+@pytest.mark.parametrize("docs", [REPO / "docs", *unlike_todays("docs/extending.md")], ids=short)
 def test_the_worked_examples_work(docs):
     python(*(f"{line} device=cpu report=false" for line in fork(docs / "extending.md")))
     assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
@@ -103,17 +126,18 @@ def test_the_worked_examples_work(docs):
     assert round(float(first["predicted_3"])) == float(first["target_3"])
 
 
-def test_the_first_releases_scripts_run_on_this_package(tiny, photos):
+@pytest.mark.parametrize("release", unlike_todays("train.py", "bench.py", "pack.py"), ids=short)
+def test_a_releases_scripts_run_on_this_package(release, tiny, photos):
     arguments = *tiny, "accumulate=2", "ema_decay=0.9"
-    command(*arguments, "nproc=2", "loader=auto", "loader.seconds=0", script=RELEASE / "train.py")
+    command(*arguments, "nproc=2", "loader=auto", "loader.seconds=0", script=release / "train.py")
     (folder,) = Path("runs").iterdir()
     assert_same_weights(folder, run(*arguments), 1e-5)
     assert summary(folder)["loader"] == "resident"
 
     brief = "steps=1", "repeats=1", "warmup_steps=1", "loaders=[naive]", "run_dir=raced"
-    command(*tiny, *brief, script=RELEASE / "bench.py")
+    command(*tiny, *brief, script=release / "bench.py")
     assert json.loads(Path("raced/bench.json").read_text())["rows"]["naive"]["images_per_s"] > 0
-    command(f"data.root={photos}", "out=packed", script=RELEASE / "pack.py")
+    command(f"data.root={photos}", "out=packed", script=release / "pack.py")
     assert Path("packed/train/000000.tar").exists()
 
 

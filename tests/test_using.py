@@ -17,7 +17,7 @@ from photos import MEAN, STD, pillow, validation_crop
 from running import REPO, assemble, curve, refusal, rows, run, summary, weights
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
-from test_releases import RELEASE
+from test_releases import FORMAT_1
 
 import feedline
 from feedline.config import command_line
@@ -107,7 +107,7 @@ def test_load_gives_what_predict_does_and_leaves_the_seed_alone(tiny, photos):
 
 
 def test_load_names_what_it_cannot_take():
-    model = feedline.load(RELEASE / "runs/augmented/stopped/last.pt", "cpu")
+    model = feedline.load(FORMAT_1 / "runs/augmented/stopped/last.pt", "cpu")
     for given, expected in [
         ("none.jpg", "none.jpg is not a file"),
         (torch.rand(3, 9, 9), r"\[3, H, W\] in torch.uint8"),
@@ -121,9 +121,9 @@ def test_load_names_what_it_cannot_take():
 
 
 def test_load_opens_a_first_release_checkpoint():
-    found = rows(saved := RELEASE / "runs/augmented")
+    found = rows(saved := FORMAT_1 / "runs/augmented")
     model = feedline.load(saved / "stopped/last.pt", "cpu")
-    confidences = model(RELEASE / "photos" / row["file"] for row in found).probabilities.amax(1)
+    confidences = model(FORMAT_1 / "photos" / row["file"] for row in found).probabilities.amax(1)
     assert confidences.tolist() == pytest.approx([float(r["confidence"]) for r in found], abs=1e-4)
 
 

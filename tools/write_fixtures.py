@@ -1,9 +1,10 @@
 """Writes runs and shards with a release's own code, for tests/test_releases.py to open.
 
     git worktree add /tmp/release COMMIT
-    python tools/write_fixtures.py /tmp/release tests/fixtures/format1
+    python tools/write_fixtures.py /tmp/release tests/fixtures/formatN
 
-Do this once for each version of a format, and never rewrite what an older release wrote.
+Do this once for each version of a format, and never rewrite what an older release wrote. First add
+a run for whatever that version newly saves.
 """
 
 import os
@@ -14,6 +15,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from PIL import Image
 
 COMMON = "device=cpu loader.workers=0 log_every=1 epochs=2"
@@ -23,6 +26,11 @@ RUNS = {  # each is stopped in the middle of its first epoch
     "augment.pad=2 augment.trivial=true augment.erase=0.5 augment.mixup=0.2 augment.cutmix=1",
     "finetune": f"experiment=finetune {SMALL} data.root=photos/train data.holdout=0.3 image_size=8",
     "sharded": f"{SMALL} data=shards data.root=shards data.index_dir=null image_size=12",
+    "amounts": f"{SMALL} data=table data.root=photos data.table=tables/amounts.csv image_size=8 "
+    "task=regression data.label_column=[legs,grams] data.group_column=nest data.holdout=0.3",
+    "balanced": f"{SMALL} data=parquet data.root=tables data.cache_dir=cache data.holdout=0.3 "
+    "image_size=[8,12] balance=sampling monitor=f1 layer_decay=0.8 data.max_value=4095 "
+    "augment.vflip=0.5 augment.rotate=20 augment.jitter=0.3 augment.gray=0.2 augment.blur=0.3",
     "own": "data=arrays augment=none model=grid model.width=4 task=multilabel batch_size=128",
 }
 
@@ -47,6 +55,19 @@ def draw_photos(root: Path) -> None:
         image.convert("RGB").save(root / "train" / name / "extra.ppm")
 
 
+def write_tables(photos: Path, folder: Path) -> None:
+    """Neither has a validation split, so a run must find again the rows that it held out."""
+    folder.mkdir()
+    files = sorted(photos.glob("train/*/[0-9]*"))
+    lines = [
+        f"{file.relative_to(photos)},{number % 7},{100 + 2.5 * number},nest{number % 6}\n"
+        for number, file in enumerate(files)
+    ]
+    (folder / "amounts.csv").write_text("".join(["file,legs,grams,nest\n", *lines]))
+    rows = [{"image": {"bytes": file.read_bytes()}, "label": file.parent.name} for file in files]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows[:-3]), folder / "train.parquet")
+
+
 def python(arguments: str) -> None:
     own_code = os.environ | {"PYTHONPATH": os.getcwd()}
     subprocess.run([sys.executable, *arguments.split()], check=True, env=own_code)
@@ -60,7 +81,8 @@ def write(release: Path, out: Path) -> None:
     python("make_arrays.py")
     draw_photos(Path("photos"))
     python("pack.py data.root=photos out=shards shard_mb=0.04")
-    for name in "photos", "shards":
+    write_tables(Path("photos"), Path("tables"))
+    for name in "photos", "shards", "tables":
         shutil.copytree(name, out / name)
     for name in "train.py", "bench.py", "pack.py", "docs/extending.md":
         shutil.copy(name, out)
