@@ -115,13 +115,19 @@ class Probe:
 
     def count_backward(self) -> None:
         self.backwards += 1
-        if not self.notes["steps"]:
-            self.trained_on.add(self.batches)
-            ours = not self.batches and "feedline.data.loader" in sys.modules
-            if (self.backwards if ours else len(self.trained_on)) > UNFOLLOWED:
-                self.notes |= {"feedline_loader" if ours else "unfollowed": True, "done": True}
-                self.save()
-                guard.wait_for_the_end(self.folder)
+        if self.notes["steps"]:
+            return
+        self.trained_on.add(self.batches)
+        if len(self.trained_on) > UNFOLLOWED:
+            self.give_up("unfollowed")
+        has_only_ours = not self.batches and "feedline.data.loader" in sys.modules
+        if has_only_ours and self.backwards > UNFOLLOWED:
+            self.give_up("feedline_loader")
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.notes |= {reason: True, "done": True}
+        self.save()
+        guard.wait_for_the_end(self.folder)
 
     def step_ended(self, iterator: Watched, seconds: float) -> None:
         if self.loader is None or iterator.loader.dataset is self.loader.dataset:

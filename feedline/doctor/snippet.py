@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD
+
 CONVERSIONS = "ToTensor", "PILToTensor", "ToImage", "ToPureTensor", "ConvertImageDtype", "ToDtype"
 DEFAULTS = {  # feedline.Loader's, which need not be written
     "image_size": 224,
@@ -9,8 +11,8 @@ DEFAULTS = {  # feedline.Loader's, which need not be written
     "ratio": (3 / 4, 4 / 3),
     "interpolation": "bilinear",
     "flip": 0.5,
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
+    "mean": IMAGENET_MEAN,
+    "std": IMAGENET_STD,
 }
 
 

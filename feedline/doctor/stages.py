@@ -89,8 +89,7 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
         for compose in composes(dataset):
             named = [
-                timer.timed(f"{TRANSFORM} {getattr(t, '__name__', type(t).__name__)}", t)
-                for t in compose.transforms
+                timer.timed(f"{TRANSFORM} {snippet.name_of(t)}", t) for t in compose.transforms
             ]
             stack.enter_context(patch.object(compose, "transforms", named))
         yield timer
