@@ -40,6 +40,8 @@ test-fuzz: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p .mypy_cache/feedline
+	ln -sf ../../data ../../models .mypy_cache/feedline/
 	$(BIN)/mypy
 
 $(READY): pyproject.toml

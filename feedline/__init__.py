@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from feedline.predictor import load as load
 
 PACKAGE = Path(__file__).resolve().parent
-# Where train.py and conf/ are: beside the package in a clone, and inside it once installed.
+# train.py, conf/, data/ and models/ are beside the package in a clone, and inside it in a wheel.
 HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent
+if HOME != PACKAGE:
+    __path__.append(str(HOME))  # Python then finds feedline.data and feedline.models there.
 
 compat.install()
 
