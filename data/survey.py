@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 
@@ -14,16 +14,16 @@ from torch import Tensor
 
 from feedline.data import plan
 from feedline.data.batch import Target
-from feedline.data.images import png, tiff
+from feedline.data.images import png
 from feedline.data.images.decode import decode_image, jpeg_frame
-from feedline.data.images.formats import open_image
+from feedline.data.images.formats import TIFF, open_image
 from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrunk_size
 from feedline.data.sources import Content, Source, read
 from feedline.errors import UserError
+from feedline.extras import MissingLibrary
 
 SAMPLES = 64
-DEEP = *tiff.STARTS, b"P5"  # other files that may have 16 bits
 Size = int | Sequence[int]  # a side, or a height and a width
 
 
@@ -66,7 +66,7 @@ class Survey:
     def sizes(self) -> list[Sequence[int]]:
         sizes: list[Sequence[int]] = []
         for _, data, _ in self.samples():
-            with suppress(Exception):
+            with ignoring_bad_files():
                 image = header_of(data) if isinstance(data, bytes) else data
                 sizes.append(image.shape[1:] if isinstance(image, Tensor) else image.size)
         return sizes or [(1, 1)]
@@ -83,11 +83,9 @@ class Survey:
         """Whether there are 16-bit files, and all use at most a quarter of their range."""
         brightest = []
         for _, data, _ in islice(self.samples(), 16):
-            with suppress(Exception):
-                if isinstance(data, bytes) and (png.has_16_bits(data) or data.startswith(DEEP)):
-                    default, scaled = (decode_image(data, Options(max_value=v)) for v in (None, 1))
-                    if not torch.equal(default, scaled):  # max_value leaves 8-bit files alone
-                        brightest.append(int(default.max()))
+            with ignoring_bad_files():
+                if isinstance(data, bytes) and has_over_8_bits(data):
+                    brightest.append(int(decode_image(data).max()))
         return bool(brightest) and max(brightest) <= 64
 
     def mean_bytes(self, max_side: int | None) -> int:
@@ -96,8 +94,24 @@ class Survey:
         return int(np.mean(pixels) * self.shape[0] * self.dtype.itemsize)
 
 
+@contextmanager
+def ignoring_bad_files() -> Iterator[None]:
+    try:
+        yield
+    except MissingLibrary:
+        raise
+    except Exception:  # a bad file is reported when its batch comes
+        pass
+
+
+def has_over_8_bits(data: bytes) -> bool:
+    if data.startswith((*TIFF, b"P5")):  # max_value leaves 8-bit files alone
+        return not torch.equal(decode_image(data), decode_image(data, Options(max_value=1)))
+    return png.has_16_bits(data)
+
+
 def header_of(data: bytes) -> Image:
-    return open_image(data, Options(max_value=1) if data.startswith(tiff.STARTS) else Options())
+    return open_image(data, Options(max_value=1) if data.startswith(TIFF) else Options())
 
 
 def checksum(source: Source, index: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The wheel, built from a git URL, and its command, far from the checkout."""
+"""A zip archive of the repository: run in place, installed as a wheel, and installed editable."""
 
 import shutil
 import site
@@ -6,49 +6,92 @@ import subprocess
 import sys
 import sysconfig
 import venv
-import zipfile
 from pathlib import Path
 
+import pytest
 from running import REPO, assert_same_weights, run, summary, torchrun
 
 OWN_MODEL = "from feedline.models.small import SmallNet as Net"
+WHERE = "from feedline import HOME, data, models; print(HOME, *data.__path__, *models.__path__)"
+LISTING_IMPORTS = """
+import runpy, sys
+try:
+    runpy.run_path("train.py", run_name="__main__")
+finally:
+    print(*sys.modules)
+"""
+OPTIONAL = {"pyarrow", "imagecodecs", "tifffile", "onnx", "s3fs", "feedline.data.images.tiff"}
 
 
-def call(*words):
-    result = subprocess.run(words, capture_output=True, text=True, timeout=240)
+def call(*words, cwd=None):
+    result = subprocess.run(words, capture_output=True, text=True, timeout=240, cwd=cwd)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def build_wheel(into):
-    """From a repository of the working tree, so that uncommitted changes count."""
-    source = into / "source"
-    clutter = shutil.ignore_patterns(".*", "runs", "datasets", "__pycache__")
-    shutil.copytree(REPO, source, symlinks=True, ignore=clutter)
-    git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    for words in "init", "add .", "commit --no-gpg-sign --message=test":
-        call(*git, *words.split())
-    options = "--no-deps", "--no-build-isolation", "--no-cache-dir", f"--wheel-dir={into}"
-    call(sys.executable, "-m", "pip", "wheel", *options, f"git+{source.as_uri()}")
-    shutil.rmtree(source)
-    return next(into.glob("*.whl"))
+@pytest.fixture(autouse=True)
+def far_from_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
-def test_the_installed_command_runs_anywhere(tiny, tmp_path, monkeypatch):
-    wheel = build_wheel(tmp_path / "dist")
-    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert {top for top in tops if not top.endswith(".dist-info")} == {"feedline"}
+@pytest.fixture(scope="module")
+def unzipped(tmp_path_factory):
+    """The working tree, uncommitted changes included. zipfile restores no links and no modes."""
+    folder = tmp_path_factory.mktemp("archive")
+    clutter = shutil.ignore_patterns(".*", "runs", "datasets", "__pycache__", "docs", "tests")
+    shutil.copytree(REPO, source := folder / "source", symlinks=True, ignore=clutter)
+    call("git", "init", cwd=source)
+    call("git", "add", ".", cwd=source)
+    tree = call("git", "write-tree", cwd=source).strip()
+    call("git", "archive", "--format=zip", "--output=../feedline.zip", tree, cwd=source)
+    shutil.unpack_archive(folder / "feedline.zip", folder / "unzipped")
+    return folder / "unzipped"
 
-    # A new environment borrows this one's libraries, but not its link to the checkout.
-    venv.create(home := tmp_path / "env", symlinks=True)
-    python, feedline = home / "bin" / "python", home / "bin" / "feedline"
-    call(sys.executable, "-m", "pip", f"--python={python}", "install", "--no-deps", wheel)
+
+def new_environment(home):
+    """It borrows this one's libraries, but not its link to the checkout."""
+    venv.create(home, symlinks=True)
     libraries = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
     (libraries / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    assert call(python, "-c", "import feedline; print(feedline.HOME)").startswith(str(libraries))
+    return home / "bin" / "python", libraries
 
-    assert call(feedline, "--version").split() == ["Feedline", wheel.name.split("-")[1]]
+
+def install(python, *words):
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"
+    call(python, "-m", "pip", "install", *options, *words)
+
+
+def assert_at_home(python, home, cwd=None):
+    found = call(python, "-c", WHERE, cwd=cwd).split()
+    assert list(map(Path, found)) == [home, home / "data", home / "models"]
+
+
+def test_it_runs_in_place_and_imports_nothing_optional(unzipped, tiny):
+    assert_at_home(sys.executable, unzipped, cwd=unzipped)  # although the checkout is installed
+    keys = *tiny, "nproc=1", "max_steps=1", f"run_dir={Path('run').absolute()}"
+    imported = set(call(sys.executable, "-c", LISTING_IMPORTS, *keys, cwd=unzipped).split())
+    assert Path("run/report.html").exists()
+    assert "feedline.data.images.formats" in imported and not imported & OPTIONAL
+
+
+def test_an_editable_install_reads_the_source_tree(unzipped, tmp_path):
+    python, libraries = new_environment(tmp_path / "env")
+    install(python, "--editable", unzipped)
+    assert [p.name for p in libraries.iterdir() if "feedline" not in p.name] == ["borrowed.pth"]
+    assert_at_home(python, unzipped)
+
+
+def test_the_installed_command_runs_anywhere(unzipped, tiny, tmp_path):
+    call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=unzipped)
+    python, libraries = new_environment(tmp_path / "env")
+    install(python, sdist := next(tmp_path.glob("*.tar.gz")))  # pip makes a wheel of it
+    version = sdist.name.removeprefix("feedline-").removesuffix(".tar.gz")
+    names = {path.name for path in libraries.iterdir()}
+    assert names == {"borrowed.pth", "feedline", f"feedline-{version}.dist-info"}
+    assert_at_home(python, libraries / "feedline")
+
+    feedline = python.with_name("feedline")
+    assert call(feedline, "--version").split() == ["Feedline", version]
 
     Path("my_net.py").write_text(OWN_MODEL)
     arguments = *tiny, "model._target_=my_net.Net", "loader.workers=1"

@@ -9,8 +9,13 @@ from PIL import Image
 
 from feedline.data.images import levels
 from feedline.data.images.jpeg import ORIENTATION
+from feedline.extras import needs
 
-STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+with needs("tifffile imagecodecs", "A TIFF of more than 8 bits, or of an unusual layout,"):
+    # Without imagecodecs, tifffile would refuse a compressed file as if it were damaged.
+    import imagecodecs  # noqa: F401
+    import tifffile
+
 WHITE_IS_ZERO, GRAY, RGB = 0, 1, 2  # values of the PhotometricInterpretation tag
 PREMULTIPLIED, ALPHA = 1, 2  # and of ExtraSamples
 
@@ -19,8 +24,6 @@ def open_unusual(
     data: bytes, options: levels.Options, check_size: Callable[[int, int], None]
 ) -> Image.Image | None:
     """The first page, or None if Pillow reads it rightly."""
-    import tifffile
-
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page: Any = file.pages[0]
         check_size(page.imagewidth, page.imagelength * page.imagedepth)

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.index import Names, composed
+from feedline.extras import needs
+
+with needs("pyarrow", "Reading a table"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
 MISSING, AMBIGUOUS = -1, -2  # in place of a file's number
 

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
 
 from feedline.data.sources.cells import numbers
 from feedline.errors import UserError
+from feedline.extras import needs
+
+with needs("pyarrow", "Reading a table"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    from pyarrow import csv
 
 MOST_COLUMNS = 5000
 LOOK_AT = 200  # the rows that show a table's layout

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.data.sources.cells import FileFinder, numbers
 from feedline.data.sources.index import Files, Listing
 from feedline.data.sources.layout import few
 from feedline.data.sources.spreadsheet import Sheet, read_sheet
 from feedline.errors import UserError
+from feedline.extras import needs
+
+with needs("pyarrow", "Reading a table"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
 BOXES = r"^(n\d{8})( \d+){4}.*"  # LOC_val_solution.csv follows the class with boxes
 

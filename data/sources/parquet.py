@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from tqdm import tqdm
 
 from feedline.data.batch import Target
@@ -24,8 +23,12 @@ from feedline.data.sources.index import Listing, Names, read_file, target_in
 from feedline.data.sources.layout import few, split_named
 from feedline.data.sources.parquet_columns import find_columns, opened, read_labels
 from feedline.errors import UserError
+from feedline.extras import needs
 from feedline.files import atomic, lock_for, writing
 from feedline.logs import log
+
+with needs("pyarrow", "Reading Parquet"):
+    import pyarrow as pa
 
 ROWS_AT_ONCE, THREADS = 32, 4
 

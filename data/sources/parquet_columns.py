@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from feedline.data.sources.layout import few, numbered_classes, refuse_unclear_numbers
 from feedline.errors import UserError
+from feedline.extras import needs
+
+with needs("pyarrow", "Reading Parquet"):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
 LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 

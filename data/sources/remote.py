@@ -9,6 +9,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -17,13 +18,14 @@ from tqdm import tqdm
 
 from feedline.data.sources.index import is_clutter
 from feedline.errors import UserError
+from feedline.extras import needs
 from feedline.files import create_once, lock_for, writing
 from feedline.logs import log
 
 CHUNK, THREADS, TRIES = 16 << 20, 8, 5
 # What file systems call the thing that changes with an object's content.
 VERSIONS = "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "created"
-EXTRAS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
@@ -57,12 +59,14 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
     import fsspec
 
     scheme = url.partition("://")[0]
+    if library := LIBRARIES.get(scheme):
+        with needs(library, f"{scheme}://"):
+            import_module(library)
     try:
         system, top = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
         found = system.find(top, detail=True)
-    except ImportError as error:
-        fix = f"Run: pip install {EXTRAS[scheme]}" if scheme in EXTRAS else error
-        raise UserError(f"{scheme}:// needs a library that is not installed. {fix}") from error
+    except ImportError as error:  # fsspec knows what the other schemes need
+        raise UserError(f"{scheme}:// needs a library that is not installed. {error}") from error
     except Exception as error:  # each file system has its own kinds
         raise UserError(f"Cannot list {url}: {type(error).__name__}: {error}") from error
     objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}

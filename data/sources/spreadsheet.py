@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import FileFinder, numbers
 from feedline.data.sources.delimited import LOOK_AT, parse
 from feedline.data.sources.layout import few, read_text
 from feedline.errors import UserError
+from feedline.extras import needs
+
+with needs("pyarrow", "Reading a table"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
 DELIMITERS = "\t;, "
 

@@ -5,14 +5,17 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.data.sources.cells import numbers
 from feedline.data.sources.layout import few
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.errors import UserError
+from feedline.extras import needs
 from feedline.logs import log
+
+with needs("pyarrow", "Reading a table"):
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
 YES, NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no"}
 BLANK = "", "NA", "N/A", "NaN", "nan", "NULL"

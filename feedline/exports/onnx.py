@@ -1,21 +1,19 @@
 """An ONNX model, with the input `images` and the output `outputs`."""
 
 import json
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from feedline.errors import UserError, message_of
 from feedline.exports import Converted, Export
-
-LIBRARIES = "onnx", "onnxruntime", "onnxscript"
+from feedline.extras import needs
 
 
 def convert(export: Export) -> Converted:
-    if not all(map(find_spec, LIBRARIES)):
-        raise UserError(f"ONNX needs more libraries. Run: pip install {' '.join(LIBRARIES)}")
-    import onnxruntime
+    with needs("onnx onnxruntime onnxscript", "Exporting to ONNX"):
+        import onnxruntime
+        import onnxscript  # noqa: F401 (torch.onnx needs it, and it imports onnx)
 
     program = export.traced()
     try:
