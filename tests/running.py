@@ -21,6 +21,7 @@ from feedline.launch.rank import prepare
 from feedline.speed import auto
 from feedline.training.inputs import make_dataset, make_plan, start_loader
 from feedline.training.setup import make_learner
+from tests.warm import ADDRESS, fork_of, server
 
 REPO = Path(__file__).parent.parent
 LOADERS = sorted(path.stem for path in (REPO / "conf" / "loader").glob("*.yaml"))
@@ -84,9 +85,23 @@ def torchrun(*options):
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
+def environment(warm):
+    # Without bytecode, every process would compile Feedline again.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONDONTWRITEBYTECODE": ""}
+    if warm and "TESTS_WITHOUT_GPU" in env and "COLD" not in env and sys.platform == "linux":
+        env[ADDRESS] = server()
+    return env
+
+
 @contextmanager
-def started(*arguments, launcher=(sys.executable,), script="train.py", env=None, **options):
-    """A real command in a process group of its own, which is gone when the block ends."""
+def started(
+    *arguments, launcher=(sys.executable,), script="train.py", env=None, warm=False, **options
+):
+    """A real command in a process group of its own, which is gone when the block ends.
+
+    With `warm`, its processes begin with PyTorch imported (see warm.py). That suits any test which
+    does not look at their start, their parents, their command lines or their process group.
+    """
     if script == "train.py" and "report=true" not in arguments:
         arguments += ("report=false",)  # which spares a second or two
     command = subprocess.Popen(
@@ -95,7 +110,7 @@ def started(*arguments, launcher=(sys.executable,), script="train.py", env=None,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (env or {}),
+        env=environment(warm) | (env or {}),
         **options,
     )
     try:
@@ -113,14 +128,20 @@ def finish(command, status=0):
     return output
 
 
-def command(*arguments, status=0, **options):
-    with started(*arguments, **options) as running:
+def command(*arguments, status=0, warm=True, **options):
+    """The output of a real command. COLD=1 in the environment starts them all from nothing."""
+    with started(*arguments, warm=warm, **options) as running:
         return finish(running, status)
 
 
 def family(command):
+    """Its processes. Those of a warm command are the forks, and not their stand-ins."""
     parent = psutil.Process(command.pid)
-    return [parent, *parent.children(recursive=True)]
+    members = []
+    for member in parent, *parent.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            members += family(psutil.Process(pid)) if (pid := fork_of(member.pid)) else [member]
+    return members
 
 
 def kill(processes, number=9):

@@ -11,3 +11,9 @@ import os
 if "TESTS_WITHOUT_GPU" in os.environ:  # see conftest.py
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+
+# Under another name it is run by the doctor, which has to see PyTorch being imported.
+if os.environ.get("TESTS_WARM_SERVER") and __name__ == "sitecustomize":
+    import warm
+
+    warm.stand_in()

@@ -121,7 +121,8 @@ def test_a_killed_run_leaves_no_cache_behind(tiny):
         lines = Path(f"/proc/{member.pid}/maps").read_text().splitlines()
         return frozenset(tuple(line.split()[4:]) for line in lines if "feedline-cache" in line)
 
-    with started(*tiny, "loader=cached", "nproc=2", "epochs=9999", "run_dir=run") as running:
+    keys = "loader=cached", "nproc=2", "epochs=9999", "run_dir=run"
+    with started(*tiny, *keys, warm=True) as running:
         wait_until(lambda: curve("run", "train/loss"))
         holders = {member: files for member in family(running) if (files := cache_files(member))}
         running.kill()

@@ -29,7 +29,7 @@ from feedline.models.small import SmallNet
 
 def test_spawn_and_torchrun_agree_with_each_other_and_with_one_rank(tiny):
     one = run(*tiny)
-    with started(*tiny, "nproc=2", "loader.workers=1") as spawned:  # two runs at once
+    with started(*tiny, "nproc=2", "loader.workers=1", warm=True) as spawned:  # two runs at once
         # The second rank starts two seconds late.
         late = "sh", "-c", 'sleep $((2 * RANK)); exec "$0" "$@"', sys.executable
         launcher = torchrun("--standalone", "--nproc-per-node=2", "--no-python", *late)

@@ -93,7 +93,7 @@ def test_a_copy_continues_after_a_kill(bucket, requests, tiny):
     def begun():  # on a shard, since the small files are soon finished
         return any((size_of(p) or 0) > 1000 for p in Path("cache/objects").glob("*.partial"))
 
-    with started(*tiny, *KEYS, "nproc=1", launcher=launcher) as copying:  # and then SIGKILL
+    with started(*tiny, *KEYS, "nproc=1", launcher=launcher, warm=True) as copying:  # then SIGKILL
         wait_until(lambda: begun() or copying.poll() is not None)
         assert copying.poll() is None, copying.stdout.read()
     kept = sum(path.stat().st_size for path in Path("cache/objects").iterdir())
