@@ -1,3 +1,4 @@
+import copy
 import io
 import os
 from functools import cache
@@ -5,6 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import yaml
+from hydra._internal.hydra import Hydra
 from PIL import Image
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks PyPI for its latest version
@@ -22,6 +25,30 @@ from feedline.speed import timing
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def less_of_hydra():
+    """Half of a tiny run would go on composing its configuration. Real commands do all of it."""
+    load, get_mode, parsed = yaml.load, Hydra.get_mode, {}
+
+    def load_once(stream, Loader):
+        if Loader.__name__ != "OmegaConfLoader" or not hasattr(stream, "seek"):
+            return load(stream, Loader)
+        if (text := stream.read()) not in parsed:
+            stream.seek(0)
+            parsed[text] = load(stream, Loader)
+        return copy.deepcopy(parsed[text])
+
+    def mode_if_given(self, config_name, overrides):
+        """Hydra composes everything a first time, only to read hydra.mode."""
+        if any("hydra" in each.partition("=")[0] for each in overrides):
+            return get_mode(self, config_name, overrides)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(yaml, "load", load_once)
+        monkeypatch.setattr(Hydra, "get_mode", mode_if_given)
+        yield
 
 
 @pytest.fixture(autouse=True)
