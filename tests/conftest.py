@@ -21,6 +21,9 @@ from photos import make_folder, make_mixed
 from feedline.data.images import nvjpeg
 from feedline.speed import timing
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or its threads spin on the other workers' cores
+    torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -79,10 +79,11 @@ def test_a_rank_that_raises_is_the_cause_shown(tiny):
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_a_kill_leaves_no_process(victim, tiny):
-    with started(*tiny, "nproc=2", "epochs=9999", "loader.workers=1", "run_dir=run") as running:
+    keys = "nproc=2", "epochs=9999", "loader.workers=1", "run_dir=run"
+    with started(*tiny, *keys, warm=True) as running:
         wait_until(lambda: curve("run", "train/loss"))
         launcher, *others = everyone = family(running)
-        ranks = [p for p in others if p.ppid() == launcher.pid and p.children()]
+        ranks = [p for p in others if p.children()]  # each has its worker
         kill([ranks[1] if victim == "rank" else launcher])
         killed = time.monotonic()
         output = finish(running, 1 if victim == "rank" else -9)
