@@ -1,50 +1,72 @@
-# Each target sets up .venv first. Pass arguments with ARGS: make train ARGS="loader=gpu_decode"
+# Each target first installs what it needs into .venv.
+# Pass arguments with ARGS:                     make train ARGS="loader=gpu_decode"
+# Use another environment, and install nothing: make lint VENV=../other/.venv
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+VENV := .venv
+BIN := $(VENV)/bin
+ifeq ($(VENV),.venv)
+PLAIN := .venv/.installed
+DEV := .venv/.installed-dev
+else
+# That environment may have another copy of Feedline installed.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
 QUICK := plan loaders training layout docs
 
 .PHONY: train bench cookbook test test-quick test-gpu test-kills test-cookbook test-doctor test-fuzz lint
 
-train: $(READY)
+train: $(PLAIN)
 	$(BIN)/python train.py $(ARGS)
 
-bench: $(READY)
+bench: $(PLAIN)
 	$(BIN)/python bench.py $(ARGS)
 
-cookbook: $(READY)
+cookbook: $(PLAIN)
 	for script in cookbook/[0-9]*.py; do $(BIN)/python $$script $(ARGS) || exit; done
 
-test: $(READY)
+test: $(DEV)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-quick: $(READY)
+test-quick: $(DEV)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(QUICK:%=tests/test_%.py) $(ARGS)
 
-test-gpu: $(READY)
+test-gpu: $(DEV)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
-test-kills: $(READY)
+test-kills: $(DEV)
 	KILLS=50 $(BIN)/python -m pytest -s tests/test_resume.py -k sigkills
 
-test-cookbook: $(READY)
+test-cookbook: $(DEV)
 	COOKBOOK=1 $(BIN)/python -m pytest -n 2 tests/test_cookbook.py $(ARGS)
 
-test-doctor: $(READY)
+test-doctor: $(DEV)
 	QUIET=1 $(BIN)/python -m pytest tests/test_doctor.py $(ARGS)
 
-test-fuzz: $(READY)
+test-fuzz: $(DEV)
 	FUZZ=20000 ODD_VALUES=all $(BIN)/python -m pytest -n 2 tests/test_fuzz.py tests/test_settings.py
 
-lint: $(READY)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .mypy_cache/feedline
 	ln -sf ../../data ../../models .mypy_cache/feedline/
 	$(BIN)/mypy
 
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -e '.[dev]'
+# The pip that comes with Python 3.11 is slow to resolve, so it is upgraded. pip compiles bytecode on
+# one core, the libraries' own tests included, so compileall does that instead. It fails on a few
+# files that are written for another Python, and never imported.
+define install
+$(PYTHON) -m venv .venv
+$(BIN)/python -m pip install --upgrade pip
+$(BIN)/python -m pip install --no-compile -e $(1)
+$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/testing/_internal/' .venv/lib 2>/dev/null || true
+endef
+
+.venv/.installed: pyproject.toml
+	$(call install,.)
 	touch $@
+
+.venv/.installed-dev: pyproject.toml
+	$(call install,'.[dev]')
+	touch $@ .venv/.installed
