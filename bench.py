@@ -14,26 +14,24 @@ from omegaconf import DictConfig
 from feedline import machine, world
 from feedline.benchmark import report
 from feedline.benchmark.race import Race, entrants
+from feedline.benchmark.timing import Workload
+from feedline.config.origin import Origin
 from feedline.launch.launcher import launch
 from feedline.logs import log
-from feedline.run import folder
-from feedline.training.inputs import make_dataset, make_plan
-from feedline.training.setup import make_learner, prepare_step
+from feedline.run.results import claim_for_results
+from feedline.training.acceleration import GRAPHS
 from train import ddp_setup, train_step, wrap
 
 
-def bench(cfg: DictConfig, device: torch.device) -> None:
+def bench(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     """What each rank runs."""
     loaders = entrants(cfg)
-    dataset = make_dataset(cfg)
-    plan = make_plan(cfg, dataset, world.rank(), world.size())
-    learner = make_learner(cfg, dataset, plan, device)
-    learner.model = wrap(learner.model, cfg)
-    take_step = prepare_step(learner, train_step)
-    model = cfg.model.get("name", type(learner.module).__name__)
+    workload = Workload(cfg, origin, device, wrap, train_step)
+    workload.warm_up()
+    model = cfg.model.get("name", type(workload.network).__name__)
     title = (
-        f"{model}{', compiled' * cfg.compile}{', CUDA graph' * learner.graphed}, "
-        f"batch {cfg.batch_size}, {dataset.shape[1]} px, {learner.precision}. "
+        f"{model}{', compiled' * cfg.compile}{', CUDA graph' * bool(GRAPHS)}, "
+        f"batch {cfg.batch_size}, {workload.dataset.shape[1]} px, {workload.amp.name}. "
         f"{world.size()} rank(s) on {machine.name_of(device)}, {machine.cores()} cores"
     )
     results: dict[str, Any] = {"title": title, "torch": str(torch.__version__), "rows": {}}
@@ -43,9 +41,8 @@ def bench(cfg: DictConfig, device: torch.device) -> None:
         if world.rank() == 0:
             report.save(results, run_dir)
 
-    as_used = folder.as_used(cfg, dataset, cfg.loader)
-    with folder.claim_for_results(as_used, "bench.json", "bench.png") as run_dir:
-        race = Race(cfg, dataset, plan, learner, take_step)
+    with claim_for_results(workload.cfg, "bench.json", "bench.png") as run_dir:
+        race = Race(cfg, workload)
         log.info("Timing the ceiling.")
         ceilings = race.ceiling()
         for name, loader in loaders.items():

@@ -9,15 +9,20 @@ import io
 import re
 import tarfile
 from pathlib import Path
+from typing import Annotated
 
 import torch
 from omegaconf import DictConfig
+from pydantic import Field
 
-from feedline import world
+from feedline import keys, world
+from feedline.config.nodes import plain
+from feedline.config.origin import Origin
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
+from feedline.data.sources.classes import numbers_disagree
 from feedline.data.sources.index import Files
-from feedline.data.sources.layout import few, numbers_disagree
+from feedline.data.sources.layout import few
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
 from feedline.launch.launcher import launch
@@ -26,8 +31,14 @@ from feedline.training import inputs
 from train import ddp_setup
 
 
-def pack(cfg: DictConfig, _device: torch.device) -> None:
-    out, sources = Path(cfg.out), inputs.make_sources(cfg)
+class PackKeys(keys.Keys):
+    out: keys.Text
+    shard_mb: Annotated[float, Field(ge=0.001)]
+
+
+def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
+    keys.check(PackKeys, plain(cfg))
+    out, sources = Path(cfg.out), inputs.make_sources(cfg, origin)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
 

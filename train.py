@@ -3,7 +3,8 @@
     python train.py
     python train.py loader=gpu_decode data=folder data.root=PATH model=resnet50 nproc=8
 
-conf/config.yaml lists the keys, and docs/batch.md follows one batch from its files to the loss.
+conf/config.yaml lists the keys, docs/batch.md follows one batch from its files to the loss, and
+docs/extending.md shows the usual edits.
 """
 
 from collections.abc import Iterable
@@ -12,19 +13,28 @@ from contextlib import nullcontext
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from feedline import world
+from feedline.config.origin import Origin
 from feedline.data.batch import Batch
 from feedline.launch import signals
 from feedline.launch.launcher import launch
-from feedline.run.tracker import open_run
-from feedline.speed import auto
-from feedline.training.inputs import make_dataset, make_plan
-from feedline.training.learner import Learner
+from feedline.run.checkpoints import Checkpoints
+from feedline.run.logger import Logger
+from feedline.training import ranks, tasks
+from feedline.training.acceleration import accelerate_model, accelerate_step
+from feedline.training.batches import Batches
+from feedline.training.ema import ModelEma
+from feedline.training.inputs import make_augment, make_dataset, make_plan, with_data_defaults
+from feedline.training.network import evaluating, make_network
+from feedline.training.optimizer import learning_rate, make_optimizer, weights_of
+from feedline.training.precision import MixedPrecision
+from feedline.training.schedule import make_scheduler
 from feedline.training.scores import Scores
-from feedline.training.setup import make_learner, prepare_step
+from feedline.training.tasks import Scalars, Task, make_task
 
 
 def ddp_setup(cfg: DictConfig, store: dist.Store, rank: int, world_size: int) -> None:
@@ -35,82 +45,130 @@ def ddp_setup(cfg: DictConfig, store: dist.Store, rank: int, world_size: int) ->
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 
 
-def wrap(model: nn.Module, cfg: DictConfig) -> nn.Module:
-    """DDP averages the ranks' gradients during the backward pass."""
+def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
+    """The network as it is trained. DDP averages the ranks' gradients during the backward pass."""
+    model = accelerate_model(network, cfg)  # compile=true, and a CUDA graph of its two passes
     if dist.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return torch.compile(model) if cfg.compile else model  # type: ignore[return-value]
+        model.broadcast_buffers = False  # ranks.synchronise does it, once a step
+        ranks.settle_buckets(model)
+    return model
 
 
-def train_step(learner: Learner, batch: Batch, step: int) -> Tensor:
-    """One update of the weights. It only queues work: the loss it returns is on the device."""
-    model, optimizer, scaler = learner.model, learner.optimizer, learner.scaler
-    passes, clip = learner.cfg.accumulate, learner.cfg.clip_grad
-    learner.begin_step(step)  # sets the learning rate
+def train_step(
+    model: nn.Module,
+    task: Task,
+    optimizer: Optimizer,
+    amp: MixedPrecision,
+    batch: Batch,
+    step: int,  # the first is 1
+    cfg: DictConfig,
+) -> Scalars:
+    """One update of the weights. It only queues work: the scalars it returns are on the device."""
+    passes: list[Scalars] = []
+    for part in batch.chunks(cfg.accumulate):
+        more_to_come = dist.is_initialized() and len(passes) < cfg.accumulate - 1
+        with model.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
+            with amp.autocast():
+                scalars = tasks.step(task, model, part)  # "loss", and any others to log
+            amp.scaler.scale(scalars["loss"] / cfg.accumulate).backward()  # scaled only in fp16
+        passes.append(scalars)
+    ranks.synchronise(model, task)  # the task's gradients, and the model's batch norm statistics
 
-    losses: list[Tensor] = []
-    for images, targets in zip(batch.images.chunk(passes), batch.targets.chunk(passes)):
-        more_to_come = dist.is_initialized() and len(losses) < passes - 1
-        with model.no_sync() if more_to_come else nullcontext():  # only the last pass all-reduces
-            with learner.autocast():
-                outputs = model(images.contiguous(memory_format=learner.layout))
-                loss = learner.task.loss(outputs, targets) / passes
-            scaler.scale(loss).backward()  # the scaler does nothing unless precision is fp16
-        losses.append(loss.detach())
-
-    if clip:
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-    scaler.step(optimizer)
-    scaler.update()
+    if cfg.clip_grad:
+        amp.scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(weights_of(optimizer), cfg.clip_grad)
+    amp.scaler.step(optimizer)
+    amp.scaler.update()
     optimizer.zero_grad()
-    if learner.ema:
-        learner.ema.update()
-    return torch.stack(losses).sum()
+    return tasks.averaged(passes)
 
 
-def validate(learner: Learner, val_batches: Iterable[Batch]) -> Scores:
-    """Score this rank's share of the validation set."""
-    scores = Scores()
-    with learner.evaluating():
-        for batch in val_batches:
+def validate(
+    network: nn.Module, task: Task, amp: MixedPrecision, batches: Iterable[Batch], cfg: DictConfig
+) -> Scores:
+    """Each rank scores its share of the validation set. DDP takes no part, so shares may differ."""
+    scores = Scores(task, cfg.monitor, cfg.data.max_skipped)
+    with evaluating(network, task):
+        for batch in batches:
             if signals.received:
                 break
-            scores.add(learner.task.scores(learner.predict(batch.images), batch.targets), batch)
+            with amp.autocast():
+                outputs = tasks.predict(task, network, batch, cfg.accumulate)
+            scores.add(task.scores(outputs, batch.targets), batch)
     signals.stop_if_asked()
+    scores.join_ranks()
     return scores
 
 
-def train(cfg: DictConfig, device: torch.device) -> None:
-    """What each rank runs."""
-    dataset = make_dataset(cfg)
-    # The plan does a DistributedSampler's job: it gives each rank its own slice of every batch.
-    plan = make_plan(cfg, dataset, world.rank(), world.size())
-    learner = make_learner(cfg, dataset, plan, device)
-    learner.model = wrap(learner.model, cfg)
+def train(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+    """What each rank runs. `origin` is the checkpoint or the pretrained weights, if any."""
+    dataset = make_dataset(cfg, origin)
+    cfg = with_data_defaults(cfg, dataset, device)
+    plan = make_plan(cfg, dataset)  # as a DistributedSampler does, it gives each rank its slice
+    amp = MixedPrecision(cfg.precision, device)
+    augment = make_augment(cfg, dataset, amp)
+    task = make_task(cfg, origin, dataset, device)
+    network = make_network(cfg, origin, task, augment, amp)
+    ema = ModelEma(network, cfg.ema_decay) if cfg.ema_decay else None
+    model = wrap(network, cfg)
+    optimizer = make_optimizer(cfg, network, task)
+    scheduler = make_scheduler(cfg, optimizer, plan.steps_per_epoch)
+    take_step = accelerate_step(train_step, cfg)  # train_step itself, unless cuda_graph=true
 
-    with open_run(cfg, dataset, plan, learner) as run:  # continues from run_dir/last.pt, if any
-        if run.finished:
-            run.report_finished()
+    state = {  # all that a checkpoint holds and a resumed run gets back. Add your own
+        "model": network,
+        "ema": ema,
+        "task": task,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "scaler": amp.scaler,
+    }
+
+    def validate_and_save() -> None:
+        """It may be called after any step, by all ranks. best.pt follows its scores."""
+        logger.flush()
+        scores = validate(ema.module if ema else network, task, amp, batches.val(), cfg)
+        logger.add_validation(scores)
+        if isinstance(scheduler, ReduceLROnPlateau) and history.step % plan.validate_every == 0:
+            scheduler.step(scores.means["loss"] if scheduler.mode == "min" else scores.merit)
+        checkpoints.save(scores)
+
+    with Checkpoints(cfg, dataset, plan, state) as checkpoints:  # it saves as the block ends, too
+        history = checkpoints.restore(origin)  # from run_dir/last.pt, if there is one
+        if history.finished:
+            checkpoints.report_finished()
             return
-        take_step = prepare_step(learner, train_step)  # replayed as a CUDA graph, where it can be
-        run.time_ceiling(take_step)
-        loader = auto.choose(cfg.loader, dataset, plan, learner, take_step)  # if loader=auto
+        step = history.step
+        with (
+            Logger(cfg, dataset, plan, history, device) as logger,
+            Batches(cfg, plan, augment, step) as batches,
+        ):
+            if plan.validates_after(step) and not history.validated:  # a stop cut it short
+                validate_and_save()
 
-        with run.batches(loader) as (train_batches, val_batches):
-            while not run.finished:  # once for each epoch
-                for batch in train_batches:  # on the device, augmented and normalised
-                    loss = take_step(learner, batch, run.step + 1)
-                    run.count(batch, loss)
-                    if run.step % cfg.log_every == 0:
-                        run.log_training()  # reads the loss, so the host waits for the GPU
-                    if run.step % cfg.checkpoint_every == 0:
-                        run.save()
-                    signals.stop_if_asked()  # SIGTERM or Ctrl-C: all ranks save and stop here
+            for batch in logger.timed(batches.train()):  # on the device, augmented and normalised
+                if history.out_of_patience:
+                    break
+                step += 1
+                ranks.seed_step(cfg.seed, step, device)  # so that dropout resumes exactly
+                scalars = take_step(model, task, optimizer, amp, batch, step, cfg)
+                logger.add(step, scalars, learning_rate(optimizer))
+                if not isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.step()
+                if ema:
+                    ema.update(step)
 
-                run.log_training()
-                run.log_validation(validate(learner, val_batches))
-                run.save()
+                if step % cfg.log_every == 0 or step % cfg.checkpoint_every == 0:
+                    logger.flush()  # reads the loss, so the host waits for the GPU
+                if step % plan.validate_every == 0:
+                    validate_and_save()
+                elif step % cfg.checkpoint_every == 0:
+                    checkpoints.save()
+                signals.stop_if_asked()  # SIGTERM or Ctrl-C: all ranks save and stop here
+
+            if not history.validated:  # the last step, wherever the loop ended
+                validate_and_save()
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ run_dir: null  # a new folder under runs/ by default; if it holds a checkpoint, 
 
 epochs: 10  # passes over the training set
 max_steps: null  # stop at this step, validate and save; the schedule stays the same
+validate_every: null  # steps between validations; by default, one follows each epoch
 patience: null  # stop once this many epochs have not improved the monitored score
 batch_size: 64  # global: the ranks share it
 accumulate: 1  # passes that each rank splits its share into, to save memory
@@ -70,6 +71,7 @@ predict:  # for mode=predict and mode=eval
 export:
   formats: [pt2]  # any of pt2, onnx and safetensors
 
+scheduler: null  # one of PyTorch's, in place of schedule: +scheduler._target_=... and its arguments
 schedule:
   warmup_epochs: 0.5  # the learning rate rises linearly for this long
   decay: cosine  # then it falls: cosine (to zero), or step
@@ -82,12 +84,12 @@ backend: auto  # auto (NCCL on GPUs, gloo on CPUs), or gloo, with which ranks ma
 precision: auto  # auto (bf16 on a recent GPU, fp16 on an older one, fp32 on a CPU), or one of those
 channels_last: true  # the memory layout that tensor cores prefer
 compile: false  # torch.compile the model
-cuda_graph: auto  # replay the step in one launch; auto: for timm's models, or if model.static
+cuda_graph: auto  # auto replays the model's two passes; true the whole step, freezing its Python
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
-stall_timeout: 600  # seconds without progress, after which the run says where it is stuck, and ends
+stall_timeout: 600  # seconds without a batch, after which each rank prints its stack and ends
 
 log_every: 50  # steps; each time, the host waits for the GPU to catch up
 report: true  # write report.html, after training and after mode=eval
 profile: false  # write trace.json, a torch.profiler trace of a few steps
-checkpoint_every: 1000  # steps; there is also one after each epoch
+checkpoint_every: 1000  # steps; there is also one after each validation

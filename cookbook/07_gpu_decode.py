@@ -12,7 +12,6 @@ import torch
 import torch.multiprocessing as mp
 
 from cookbook import lab, rig
-from train import train_step
 
 PER_IMAGE = {"_target_": "cookbook.untuned.tensor_per_image"}
 VARIANTS: dict[str, dict[str, Any]] = {  # see untuned.py
@@ -25,21 +24,21 @@ VARIANTS: dict[str, dict[str, Any]] = {  # see untuned.py
 
 def race(_process: int, queues: int) -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = str(queues)
-    bench = rig.Rig("model=resnet18", f"batch_size={lab.size(256, 16)}", *rig.photo_keys())
+    keys = "model=resnet18", f"batch_size={lab.size(256, 16)}", *rig.photo_keys()
+    bench = rig.Rig(*keys)
     ceiling = bench.ceiling()
     title = f"{queues} CUDA queues, in images/s. The ceiling is {ceiling}"
     lab.table(title, "", "Alone", "In training", "Of ceiling")
-    for name, keys in list(VARIANTS.items())[: None if queues == 32 else 1]:
-        with bench.loader("gpu_decode", **keys) as watch:
+    for name, changes in list(VARIANTS.items())[: None if queues == 32 else 1]:
+        with bench.loader("gpu_decode", **changes) as watch:
             training, alone = rig.speed(watch, 16), rig.speed(watch, 16, train=False)
         lab.row(name, alone, training, f"{training.mean / ceiling.mean:.0%}")
     if queues == 32:
-        profile_the_host(bench)
+        profile_the_host(rig.Rig(*keys, "cuda_graph=false"))
 
 
 def profile_the_host(bench: rig.Rig) -> None:
     """An eager step's backward pass is queued by C++, without the GIL. The rest needs it."""
-    bench.step = train_step
     ceiling = bench.ceiling()
     title = f"No CUDA graph: the host's ms to queue a step. The ceiling is {ceiling}"
     lab.table(title, "Beside it", "Backward", "The rest", "Of ceiling")

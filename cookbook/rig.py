@@ -11,23 +11,23 @@ from statistics import median
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 
 from cookbook import lab
 from feedline import machine
+from feedline.benchmark.timing import Stopwatch, Workload
 from feedline.config.command_line import compose
 from feedline.config.nodes import has_cache, loader_named
+from feedline.config.origin import Origin, find_origin
 from feedline.config.resolve import resolve
 from feedline.data.batch import Batch
 from feedline.data.sources import read
 from feedline.data.workers import PREFETCH
 from feedline.launch.rank import prepare
 from feedline.logs import log
-from feedline.speed.timing import Stopwatch, stopwatch
-from feedline.training.inputs import make_dataset, make_plan, workers_of
-from feedline.training.rehearsal import rehearsal
-from feedline.training.setup import make_learner, prepare_step
+from feedline.training.batches import workers_of
+from feedline.training.inputs import make_dataset
 from train import train_step, wrap
 
 SECONDS = lab.size(0.6, 0)  # that a repeat lasts, at least
@@ -42,7 +42,7 @@ def photo_keys() -> list[str]:
 def some_photos(count: int) -> list[Image.Image]:
     """The first of the training set of `photo_keys`."""
     log.disabled = True
-    photos = make_dataset(resolve(compose(*photo_keys()))).sources["train"]
+    photos = make_dataset(*configured(*photo_keys())).sources["train"]
     files = [read(photos, index)[0] for index in range(count)]
     return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]  # type: ignore[arg-type]
 
@@ -59,17 +59,19 @@ def write_examples(
     return ["data=tensors", f"data.root={root}"]
 
 
-class Rig:
+def configured(*keys: str) -> tuple[DictConfig, Origin]:
+    origin = find_origin(cfg := compose(*keys), None)
+    return resolve(cfg, origin), origin
+
+
+class Rig(Workload):
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
-        self.cfg = cfg = resolve(compose(*keys))
+        cfg, origin = configured(*keys)
         device = prepare(cfg)
         log.disabled = True  # its notes would fall between a table's rows
-        self.dataset = make_dataset(cfg)
-        self.plan = make_plan(cfg, self.dataset, rank=0, world_size=1)
-        self.learner = make_learner(cfg, self.dataset, self.plan, device)
-        self.learner.model = wrap(self.learner.model, cfg)
-        self.step = prepare_step(self.learner, train_step)
+        super().__init__(cfg, origin, device, wrap, train_step)
+        self.warm_up()
 
     @contextmanager
     def loader(self, name: str, **keys: Any) -> Iterator[Stopwatch]:
@@ -77,21 +79,19 @@ class Rig:
         loader = loader_named(OmegaConf.create({"name": name, **keys}), self.cfg)
         loader.workers = lab.size(workers_of(loader), 1)
         jobs = self.plan.train_jobs(0, sys.maxsize)
-        with stopwatch(self.learner, self.step, self.dataset, loader, jobs) as watch:
+        with self.loading(loader, jobs) as batches, self.stopwatch(batches) as watch:
             filling = self.plan.steps_per_epoch if has_cache(loader) else 0
             watch.run(filling + PREFETCH * loader.workers + 2, train=False)
             yield watch
         machine.release_memory()
 
-    @contextmanager
-    def fed_by(self, batches: Iterable[Batch]) -> Iterator[Stopwatch]:
+    def fed_by(self, batches: Iterable[Batch]) -> AbstractContextManager[Stopwatch]:
         """Any other endless supply of batches."""
-        with rehearsal(self.learner) as spare:
-            yield Stopwatch(self.learner, self.step, spare, iter(batches))
+        return self.stopwatch(iter(batches))
 
     def no_loader(self) -> AbstractContextManager[Stopwatch]:
         """One batch, which is on the device already."""
-        return stopwatch(self.learner, self.step, self.dataset)
+        return self.stopwatch()
 
     def ceiling(self) -> lab.Speed:
         """The speed with no loading at all."""
@@ -102,7 +102,7 @@ class Rig:
 def speed(watch: Stopwatch, queue: int = 32, train: bool = True) -> lab.Speed:
     """Images a second, after a warm-up. Each repeat is a multiple of `queue` batches."""
     queue = lab.size(queue, 2)
-    seconds = queue * watch.learner.cfg.batch_size / watch.run(queue, train)[0]
+    seconds = queue * watch.workload.cfg.batch_size / watch.run(queue, train)[0]
     steps = queue * max(1, math.ceil(SECONDS / seconds))
     return lab.Speed([watch.run(steps, train)[0] for _ in range(lab.REPEATS)])
 
@@ -121,14 +121,14 @@ def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any
 
 def host_ms(watch: Stopwatch) -> float:
     """The time that the host takes to queue a step."""
-    step = watch.train_step
+    step = watch.step
     times: list[float] = []
 
     def from_an_empty_queue(*args: Any) -> Any:  # a full one would make the host wait
         torch.cuda.current_stream().synchronize()
         return timed(step, times)(*args)
 
-    watch.train_step = from_an_empty_queue
+    watch.step = from_an_empty_queue
     watch.run(lab.size(40, 2))
-    watch.train_step = step
+    watch.step = step
     return median(times)

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchcodec.decoders import decode_jpeg
 
-from feedline.data import background, readers
+from feedline.data import background, readers, uncropped
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
@@ -76,7 +76,7 @@ class ThreadReader:
             return as_jpegs(*read_jpegs(self.dataset, job, NO_BLOCK))
 
     def decode(self, job: Job, pin: bool) -> Decoded:
-        return self.dataset.decode_all(job)
+        return uncropped.decode_all(self.dataset, job)
 
     def close(self) -> None:
         """There is no process to end."""
@@ -95,11 +95,11 @@ def dataloader(
 
     def arriving(jobs: Iterator[Job]) -> Iterator[Job]:
         jobs, ahead = tee(jobs)
-        parts = (part for job in ahead for part in dataset.parts(job, shrunk=False))
+        parts = (part for job in ahead for part in uncropped.parts(dataset, job, shrunk=False))
         options = job_options(partial(read, dataset), parts, workers, dataset.decoded_bytes // 4)
         contents = iter(DataLoader(**options))
         for job in jobs:
-            for part in dataset.parts(job, shrunk=False):
+            for part in uncropped.parts(dataset, job, shrunk=False):
                 arrived[part.split, part.epoch, part.indices[0]] = next(contents)
             yield job
 

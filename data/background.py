@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
+from feedline.data import uncropped
 from feedline.data.batch import Batch, join
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
@@ -30,7 +31,12 @@ def in_background(
     def make(job: Job, turn: Event | None) -> tuple[Batch, Event | None]:
         if turn:  # the host queues steps long before they run: keep pace with the GPU instead
             turn.synchronize()
-        batch = join([dataset.finish(part, fetch(part.distinct())) for part in dataset.parts(job)])
+        batch = join(
+            [
+                uncropped.finish(dataset, part, fetch(part.distinct()))
+                for part in uncropped.parts(dataset, job)
+            ]
+        )
         return batch, mark(device)
 
     def hand_over(batch: Batch, ready: Event | None) -> Batch:

@@ -19,6 +19,24 @@ class Batch(NamedTuple):
     targets: Tensor  # int64 [N], or float32 [N, K] for regression
     skipped: dict[int, str]  # by row: the unreadable file that the row stands in for
 
+    @property
+    def nbytes(self) -> int:
+        return self.images.nbytes + self.targets.nbytes
+
+    def chunks(self, count: int) -> list["Batch"]:
+        """Its rows in `count` parts, or in fewer if it is too short."""
+        if count == 1:
+            return [self]
+        parts = zip(self.images.chunk(count), self.targets.chunk(count))
+        return [Batch(images, targets, {}) for images, targets in parts]
+
+    def clone(self) -> "Batch":
+        return Batch(self.images.clone(), self.targets.clone(), self.skipped)
+
+    def copy_(self, other: "Batch") -> None:
+        self.images.copy_(other.images)
+        self.targets.copy_(other.targets)
+
 
 def join(parts: list[Batch]) -> Batch:
     """One batch from the parts that `Dataset.parts` asked for."""

@@ -164,24 +164,16 @@ def shared_by_machine(size: int) -> mmap.mmap:
     return memory
 
 
-def bytes_needed(dataset: Dataset, max_side: int | None) -> int:
-    """An estimate for the whole data set."""
-    each = min(dataset.decoded_bytes, dataset.survey.mean_bytes(max_side))
-    return each * sum(len(source) for source in dataset.sources.values())
-
-
 def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
-    """The size for a cache on `device`. All ranks must call it, and those that share it agree."""
+    """The size for a cache on `device`. The ranks that share a host cache agree on it."""
     if device.type == "cpu":
-        free = machine.free_memory()
+        first = world.rank() - world.local_rank()
+        free = min(world.gather(machine.free_memory())[first : first + world.local_size()])
         safe = free // 2  # the rest is for batches in flight, and for the files' page cache
-    else:  # the model has taken its first steps by now, so its own needs are already met
+    else:
         sharing = math.ceil(world.local_size() / torch.cuda.device_count())
         free = torch.cuda.mem_get_info(device)[0] // sharing
         safe = max(0, free - 3 * GB) * 3 // 4
-    first = world.rank() - world.local_rank()
-    neighbours = world.gather((free, safe))[first : first + world.local_size()]
-    free, safe = min(neighbours)
     if budget_gb is None:
         return min(safe, needed * 3 // 2 + GB // 4)  # a margin, since `needed` is an estimate
     if budget_gb * GB > free:

@@ -1,12 +1,12 @@
 """The stages of making a batch. Every loader is an arrangement of these, so all give the same one.
 
-decode  ->  prepare  ->  make_on_cpu   crop each sample on the CPU, then stack
-decode  ->  Decoded  ->  finish        crop the whole batch where its images are
+`make_on_cpu` decodes and crops each sample, and stacks them. uncropped.py has the stages for
+loaders that crop on the device.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,23 +20,20 @@ from feedline.data import plan
 from feedline.data.batch import Batch, Sample, Target
 from feedline.data.images import crops, resize
 from feedline.data.images.decode import decode_image, fast_decoders, with_pillow
-from feedline.data.images.decoded import Decoded
 from feedline.data.images.levels import WHITE, Options
 from feedline.data.images.normalise import (
     IMAGENET_MEAN,
     IMAGENET_STD,
     Statistics,
+    check_scale,
     normalisation,
     usual_statistics,
 )
 from feedline.data.plan import Job
 from feedline.data.sources import Source, read
 from feedline.data.survey import Size, Survey
-from feedline.data.transfer import to_device
-from feedline.data.transform import transformed
 from feedline.errors import UserError
 
-PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
 STAND_INS = 100  # how many other samples to try in place of a bad one
 
 
@@ -48,7 +45,7 @@ class Dataset:
     val_image_size: Size | None = None  # if it differs
     interpolation: str = "bilinear"
     seed: int = 0
-    skip_bad: bool = False
+    on_error: str = "raise"  # or "skip"
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
@@ -57,6 +54,7 @@ class Dataset:
     max_value: float | None = None
     transform: Any = None  # the user's own: see transform.py
     target_scale: tuple[list[float], list[float]] | None = None  # float targets' mean and deviation
+    strict_scale: bool = True  # refuse a mean or std that seems to be in levels of 255
 
     def __post_init__(self) -> None:
         self.options = Options(self.max_side, self.background, self.max_value)
@@ -71,6 +69,8 @@ class Dataset:
         self.mean = mean if self.mean is None else self.mean
         self.std = std if self.std is None else self.std
         self.affine = normalisation(self.shape[0], self.dtype, self.mean, self.std)
+        if self.strict_scale:
+            check_scale(self.dtype, self.mean, self.std)
 
     @property
     def classes(self) -> list[str]:
@@ -85,6 +85,11 @@ class Dataset:
     def decoded_bytes(self) -> int:
         """The mean size of a decoded image, roughly."""
         return self.survey.mean_bytes(self.max_side)
+
+    @property
+    def total_bytes(self) -> int:
+        """The size of all the decoded images, roughly."""
+        return self.decoded_bytes * sum(map(len, self.sources.values()))
 
     @cached_property
     def full_bytes(self) -> int:
@@ -115,7 +120,7 @@ class Dataset:
         return Sample(image, target)
 
     def decode(self, split: str, index: int) -> Sample:
-        """`read`, but a bad file is named or, with `skip_bad`, another sample stands in for it."""
+        """`read`, but a bad file is named or, with on_error=skip, replaced by another sample."""
         source, attempt = self.sources[split], index
         for tries in range(STAND_INS):
             try:
@@ -124,7 +129,7 @@ class Dataset:
             except (UserError, MemoryError):
                 raise
             except Exception as error:  # decoders raise many kinds, and each means a bad file
-                if not self.skip_bad:
+                if self.on_error != "skip":
                     raise UserError(
                         f"Cannot read {source.name(index)}: {error}\n"
                         "Mend or remove it, or pass data.on_error=skip. mode=check lists them all."
@@ -136,14 +141,13 @@ class Dataset:
             "place. Is data.root right, and its disk mounted?"
         )
 
-    def decode_all(self, job: Job) -> Decoded:
-        return Decoded.of({i: self.sample_of(job, i) for i in job.indices.tolist()})
-
     def sample_of(self, job: Job, index: int) -> Sample:
         """`decode`, and then any transform."""
         sample = self.decode(job.split, index)
         if self.transform is None or job.split != "train":
             return sample
+        from feedline.data.transform import transformed
+
         seed = plan.random_bits(np.array([index]), "transform", self.seed, job.epoch).item()
         return sample._replace(image=transformed(self.transform, sample.image, seed))
 
@@ -168,24 +172,3 @@ class Dataset:
         images, targets = default_collate([sample[:2] for sample in samples])
         skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}
         return Batch(images, targets, skipped)
-
-    def finish(self, job: Job, decoded: Decoded) -> Batch:
-        """Crop and normalise a job's full-size images together, on the device that they are on."""
-        with record_function("crop"):
-            decoded, device = decoded.select(job.indices), decoded.blocks[0].device
-            views = self.views(job, decoded.rows["size"])
-            views[:, :2] -= decoded.rows["corner"]
-            out, affine = self.shapes[job.split][1:], to_device(self.affine, device)
-            images = resize.crop_many(decoded, views, out, affine, self.interpolation)
-            targets = to_device(torch.from_numpy(decoded.rows["target"].copy()), device)
-        rows = np.flatnonzero(np.isin(job.indices, list(decoded.skipped))).tolist()
-        return Batch(images, targets, {row: decoded.skipped[job.indices[row]] for row in rows})
-
-    def needed(self, job: Job, decoded: Decoded) -> Decoded:
-        """Those parts of whole images that the job's crops will read."""
-        held = replace(job, indices=decoded.rows["index"])
-        return decoded.cut(self.views(held, decoded.rows["size"])[:, :4])
-
-    def parts(self, job: Job, shrunk: bool = True) -> list[Job]:
-        """The job itself, or for large photos, parts of it that can be held uncropped."""
-        return job.parts(max(1, PART_BYTES // (self.decoded_bytes if shrunk else self.full_bytes)))

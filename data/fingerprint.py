@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data import plan
+from feedline.data.dataset import Dataset
 from feedline.data.sources import Source
 from feedline.data.sources.index import Names, composed
 from feedline.data.survey import Survey, checksum
@@ -42,3 +43,12 @@ def fingerprint(source: Source, root: str) -> dict[str, Any]:
         if (size := size + length) > MOST_BYTES:
             break
     return {"size": len(source), "names": digest_of_names(source, root), "probes": probes}
+
+
+def describe_data(dataset: Dataset, root: str) -> dict[str, Any]:
+    """A fingerprint of each split; and the held-out files' names, if the data had no split."""
+    val, held_out = dataset.sources["val"], None
+    if getattr(val, "folder", None) == root:
+        held_out = "\0".join(relative_name(val, index, root) for index in range(len(val)))
+    splits = {split: fingerprint(source, root) for split, source in dataset.sources.items()}
+    return splits | {"held_out": held_out}

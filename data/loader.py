@@ -6,31 +6,41 @@ program, it changes nothing global, and never talks to the other ranks.
 
 import math
 import os
+import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from itertools import cycle, islice
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch import Tensor
 
-from feedline import world
-from feedline.augment.options import AugmentOptions, Share
-from feedline.augment.stages import Augment
+from feedline import machine, world
+from feedline.data import loaders
+from feedline.data.augment.options import AugmentOptions
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.levels import WHITE
-from feedline.data.images.normalise import check_scale
-from feedline.data.plan import Plan
-from feedline.data.sources import Source, folder
-from feedline.data.sources.from_torch import FromTorch
-from feedline.data.strategy import NAMES, Load, choose
-from feedline.data.stream import Stream
+from feedline.data.plan import Job, Plan
+from feedline.data.sources import Source
+from feedline.data.sources.one_split import one_split
+from feedline.data.strategy import cache_room, suited
+from feedline.data.stream import Load, Stream
+from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
+from feedline.keys import Share
 from feedline.logs import log
+
+NAMES = "auto", "resident", *(module.name for module in iter_modules(loaders.__path__))
+QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 class Loader:
@@ -92,7 +102,7 @@ class Loader:
                 image_size,
                 interpolation=interpolation,
                 seed=seed,
-                skip_bad=on_error == "skip",
+                on_error=on_error,
                 mean=mean,
                 std=std,
                 max_side=max_side,
@@ -100,7 +110,6 @@ class Loader:
                 max_value=max_value,
                 transform=transform,
             )
-        check_scale(self._dataset.dtype, self._dataset.mean, self._dataset.std)
         if self._dataset.dtype.is_floating_point and mean is None:
             log.warning("Float images are not normalised unless you pass mean and std.")
         self.batch_size, self.split, self.workers = batch_size, split, workers
@@ -208,7 +217,7 @@ class Loader:
 
     def _batch(self, step: int) -> Batch:
         plan, device = self.plan, self.device
-        if self._stream and (self._stream.plan, self._stream.device) != (plan, device):
+        if self._stream and self._started_for != (plan, device):
             self.close()
         with world.alone(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             try:
@@ -219,20 +228,53 @@ class Loader:
                 raise
 
     def _start(self, plan: Plan, device: torch.device) -> Stream:
-        load = choose(
-            self.strategy, self._dataset, device, plan.world_size, self.workers, self.budget_gb
-        )
-        stages = self._augmentation.stages(self._dataset, device)
-        stream = Stream(load, self._dataset, self.split, plan, device, Augment(stages, plan.seed))
+        augment = self._augmentation.assemble(self._dataset, device)
+        stream = Stream(self._load(plan, device), augment, partial(endless, plan, self.split))
+        self._started_for = plan, device
         weakref.finalize(self, stream.close)
         return stream
+
+    def _load(self, plan: Plan, device: torch.device) -> Load:
+        """The strategy's `load`, with this rank's share of the machine."""
+        gpus = torch.cuda.device_count() if device.type == "cuda" else plan.world_size
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(plan.world_size, gpus)))
+        workers, budget_gb, name = self.workers, self.budget_gb, self.strategy
+        if workers is None:
+            workers = min(max(1, machine.cores() // neighbours), MOST_WORKERS)
+        if callable(name):
+            return partial(name, workers=workers)
+        if budget_gb is None and name != "resident":
+            budget_gb = cache_room(neighbours) / 1e9
+        if name in (None, "auto"):
+            name = suited(self._dataset, device, 1e9 * (budget_gb or 0))
+        nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
+        if nvjpeg and self._dataset.survey.has_jpegs and QUEUES not in os.environ:
+            warnings.warn(
+                f"Start this program with {QUEUES}=32 in its environment. CUDA reads it once, as "
+                "it starts. Without it, JPEG decoding waits behind your training step.",
+                stacklevel=5,
+            )
+        if name in ("cached", "resident"):
+            load = import_module(f"{loaders.__name__}.cached").load
+            return partial(load, workers=workers, on_gpu=name == "resident", budget_gb=budget_gb)
+        return partial(import_module(f"{loaders.__name__}.{name}").load, workers=workers)
+
+
+def endless(plan: Plan, split: str, step: int) -> Iterator[tuple[int, Job]]:
+    """One split's jobs, epoch after epoch, numbered from `step`."""
+    if split == "train":
+        return enumerate(plan.train_jobs(step, sys.maxsize), step)
+    jobs = plan.val_jobs()
+    return enumerate(islice(cycle(jobs), step % len(jobs), None), step)
 
 
 def open_source(data: Any, split: str, classes: list[str] | None, holdout: float) -> Source:
     if isinstance(data, str | os.PathLike):
-        return folder.one_split(Path(data).expanduser().absolute(), split, classes, holdout)
+        return one_split(Path(data).expanduser().absolute(), split, classes, holdout)
     if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
         if classes not in (None, data.classes):
             raise UserError("A source has its own classes. Leave `classes` out.")
         return data
+    from feedline.data.sources.from_torch import FromTorch
+
     return FromTorch(data, classes)

@@ -7,6 +7,7 @@ depend on the loader, the workers, the ranks or timing, and a run can start at a
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,13 @@ class Job:
         return [replace(self, indices=self.indices[start : start + size]) for start in starts]
 
 
+class Place(NamedTuple):
+    """Where a batch stands in a run."""
+
+    step: int
+    val: int | None = None  # its number in the validation after that step; None for the step's own
+
+
 @dataclass(frozen=True)
 class Plan:
     train_size: int
@@ -59,6 +67,8 @@ class Plan:
     seed: int
     rank: int = 0
     world_size: int = 1
+    last_step: int = 0
+    validate_every: int = 1  # steps
 
     @property
     def steps_per_epoch(self) -> int:
@@ -83,20 +93,24 @@ class Plan:
         share = Job("val", 0, np.arange(self.rank, self.val_size, self.world_size))
         return share.parts(self.batch_size // self.world_size)
 
-    def validates_after(self, step: int, stop: int) -> bool:
-        return step % self.steps_per_epoch == 0 or step == stop
+    def epoch_of(self, step: int) -> int:
+        """Steps count from 1, and epochs from 0."""
+        return (step - 1) // self.steps_per_epoch
 
-    def epochs(self, start: int, stop: int, validate_first: bool = False) -> Iterator[range]:
-        """The steps, cut at the end of each epoch. A validation follows each piece."""
-        if validate_first:  # the run was stopped between its last step and that step's validation
-            yield range(start, start)
-        while start < stop:
-            end = min(stop, (start // self.steps_per_epoch + 1) * self.steps_per_epoch)
-            yield range(start, end)
-            start = end
+    def validates_after(self, step: int) -> bool:
+        return step > 0 and (step % self.validate_every == 0 or step == self.last_step)
 
-    def jobs(self, start: int, stop: int, validate_first: bool = False) -> Iterator[Job]:
-        """Every batch of a run, in the order that the loop asks for them."""
-        for steps in self.epochs(start, stop, validate_first):
-            yield from self.train_jobs(steps.start, steps.stop)
-            yield from self.val_jobs()
+    def jobs_from(self, place: Place) -> Iterator[tuple[Place, Job]]:
+        """Every batch from that one to the end of the run, in the order that the loop asks."""
+        start, first_val = place
+        if first_val is None:
+            start -= 1
+        else:
+            yield from self.validation(start)[first_val:]
+        for step, job in enumerate(self.train_jobs(start, self.last_step), start + 1):
+            yield Place(step), job
+            if self.validates_after(step):
+                yield from self.validation(step)
+
+    def validation(self, step: int) -> list[tuple[Place, Job]]:
+        return [(Place(step, number), job) for number, job in enumerate(self.val_jobs())]

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feedline.data import uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded
@@ -24,7 +25,6 @@ from feedline.data.plan import Job
 from feedline.data.sources import read
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
-from feedline.heartbeat import Pulse
 from feedline.processes import WORKERS
 
 BLOCK_BYTES = 64 << 20  # per reader: some 600 ImageNet photos as files, or 100 decoded
@@ -52,15 +52,15 @@ def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
     """Runs in a reader: the job's images, end to end."""
-    decoded = dataset.decode_all(job)
+    decoded = uncropped.decode_all(dataset, job)
     fits = decoded.lengths().sum() * dataset.dtype.itemsize <= len(block)
     packed = decoded.packed_into(block.view(dataset.dtype) if fits else decoded.new_block())
     return (packed.rows, packed.skipped), None if fits else packed.blocks[0].numpy()
 
 
-def serve(dataset: Dataset, pipe: Connection, memory: Any, reads: Any) -> None:
+def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
     """All that a reader's process does."""
-    start_worker(reads)
+    start_worker()
     torch.set_num_threads(1)
     block = torch.frombuffer(memory, dtype=torch.uint8)
     with suppress(EOFError, ConnectionError):  # the rank has gone
@@ -82,7 +82,7 @@ class Reader:
         self.block, self.dtype = torch.frombuffer(memory, dtype=torch.uint8), dataset.dtype
         self.pipe, theirs = WORKERS.Pipe()
         with theirs:
-            arguments = dataset, theirs, memory, Pulse.reads
+            arguments = dataset, theirs, memory
             self.process = WORKERS.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
 

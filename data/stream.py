@@ -1,56 +1,69 @@
-"""A running loader that can jump to any step, for feedline.Loader.
+"""A loader and the batch augmentation, running ahead of whoever asks for their batches.
 
-It loads ahead without end. After a `break` or `set_epoch`, the batches under way are dropped, and
-the workers and any cache carry on from the new step.
+train.py and feedline.Loader both get theirs here. The loader works on the jobs that are expected
+next. If another batch is asked for, those under way are dropped, and the same workers and cache
+carry on from the new place.
 """
 
-import sys
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import cycle, islice
+from collections.abc import Callable, Generator, Hashable, Iterator
+from contextlib import nullcontext
 
-import torch
-
+from feedline import world
+from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset
-from feedline.data.feed import feed
-from feedline.data.plan import Job, Plan
+from feedline.data.plan import Job
+
+Load = Callable[..., Iterator[Batch]]  # takes the data set, the jobs and the device
+Forecast = Callable[..., Iterator[tuple[Hashable, Job]]]  # the places and jobs, from a place on
 
 
 class Stream:
-    def __init__(
-        self,
-        load: Callable[..., Iterator[Batch]],
-        dataset: Dataset,
-        split: str,
-        plan: Plan,
-        device: torch.device,
-        augment: Callable[[Batch, Job], Batch],
-    ) -> None:
-        self.split, self.plan, self.device = split, plan, device
-        self.under_way: deque[int] = deque()  # the steps whose jobs the loader has taken
-        self.jump(0)
-        self.batches = feed(load, dataset, iter(self.next_job, None), device, augment)
+    def __init__(self, load: Load, augment: Augment, forecast: Forecast) -> None:
+        self.load, self.augment, self.forecast = load, augment, forecast
+        self.expected: Iterator[tuple[Hashable, Job]] = iter(())
+        self.upcoming: tuple[Hashable, Job] | None = None  # the next that the loader will take
+        self.under_way: deque[tuple[Hashable, Job]] = deque()  # those that it has taken
+        self.batches: Generator[Batch, None, None] | None = None
+        self.ran_out = False  # whether the loader has been told that there are no more jobs
 
-    def jump(self, step: int) -> None:
-        self.next_step = step
-        self.jobs = self.plan.train_jobs(step, sys.maxsize)
-        if self.split == "val":
-            jobs = self.plan.val_jobs()
-            self.jobs = islice(cycle(jobs), step % len(jobs), None)
+    def get(self, place: Hashable) -> Batch:
+        restart = False
+        on_course = self.upcoming and self.upcoming[0] == place
+        if not on_course and all(taken != place for taken, _ in self.under_way):
+            self.expected = self.forecast(place)
+            self.upcoming, restart = next(self.expected), self.ran_out
+        if restart:
+            self.close()
+        self.batches = self.batches or self.run_loader()
+        # Ranks run out of jobs at different times, so a second start must not wait for the others.
+        with world.alone() if restart else nullcontext():
+            while True:
+                batch = next(self.batches)
+                arrived, job = self.under_way.popleft()
+                if arrived == place:
+                    return self.augment(batch, job)
 
-    def next_job(self) -> Job:
-        self.under_way.append(self.next_step)
-        self.next_step += 1
-        return next(self.jobs)
+    def jobs(self) -> Iterator[Job]:
+        while taken := self.upcoming:
+            self.under_way.append(taken)
+            self.upcoming = next(self.expected, None)
+            yield taken[1]
+        self.ran_out = True
 
-    def get(self, step: int) -> Batch:
-        if step != self.next_step and step not in self.under_way:
-            self.jump(step)
-        while True:
-            batch = next(self.batches)
-            if self.under_way.popleft() == step:
-                return batch
+    def run_loader(self) -> Generator[Batch, None, None]:
+        # A DataLoader stops its workers once nothing refers to it. So no variable holds the loader
+        # (on Python 3.12.3, closing a generator frees nothing), and an error's frames are emptied.
+        try:
+            yield from self.load(self.augment.dataset, self.jobs(), self.augment.device)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def close(self) -> None:
-        self.batches.close()
+        """End the loader's workers."""
+        if self.batches:
+            self.batches.close()
+        self.batches, self.ran_out = None, False
+        self.under_way.clear()

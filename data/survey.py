@@ -20,8 +20,7 @@ from feedline.data.images.formats import TIFF, open_image
 from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrunk_size
 from feedline.data.sources import Content, Source, read
-from feedline.errors import UserError
-from feedline.extras import MissingLibrary
+from feedline.errors import MissingLibrary, UserError
 
 SAMPLES = 64
 Size = int | Sequence[int]  # a side, or a height and a width

@@ -8,7 +8,6 @@ import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,7 +19,6 @@ from feedline import world
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
 from feedline.errors import UserError
-from feedline.heartbeat import Pulse
 from feedline.processes import WORKERS, exit_with_parent
 
 SHARED_MEMORY = "/dev/shm"
@@ -57,7 +55,7 @@ def job_options(
         "batch_size": None,  # a job is already a batch
         "num_workers": workers,
         "prefetch_factor": PREFETCH if workers else None,
-        "worker_init_fn": partial(start_worker, Pulse.reads),
+        "worker_init_fn": start_worker,
         "multiprocessing_context": WORKERS if workers else None,
         "generator": torch.Generator(),  # or it would draw a seed from the global one
     }
@@ -72,8 +70,7 @@ def block_to_send(length: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(storage)
 
 
-def start_worker(reads: Any, _worker_id: int = 0) -> None:
-    Pulse.reads = reads  # a spawned worker would not inherit it
+def start_worker(_worker_id: int = 0) -> None:
     # Ctrl-C and schedulers signal every process. The rank needs its workers until it has saved.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)

@@ -4,8 +4,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feedline import compat
-
 if TYPE_CHECKING:
     from feedline.data.loader import Loader as Loader
     from feedline.predictor import load as load
@@ -15,8 +13,6 @@ PACKAGE = Path(__file__).resolve().parent
 HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent
 if HOME != PACKAGE:
     __path__.append(str(HOME))  # Python then finds feedline.data and feedline.models there.
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

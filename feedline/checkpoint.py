@@ -3,20 +3,19 @@
 import io
 import pickle
 import zipfile
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from feedline import compat
 from feedline.errors import UserError
 from feedline.files import write_atomically
 
-FORMAT = 2
+FORMAT = 3
 KEYS = {"format", "model", "ema", "optimizer", "step", "config", "classes", "sample", "record"}
+RESERVED = KEYS - {"model", "ema", "optimizer"}  # no entry of train.py's state may have these names
+RESERVED |= {"param_groups", "train_size", "data", "on_gpu", "ranks", "stamp"}
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
-TENSORS = "model", "ema", "optimizer"
 FOLDER_FLAG = 0x10  # of a zip member
 Checkpoint = dict[str, Any]
 
@@ -44,12 +43,13 @@ def read(path: Path) -> Any:
 
 
 def load(path: Path) -> Checkpoint:
+    stamp = stamp_of(path)
     try:
         checkpoint = read(path)
         check_sums(path)
     except UserError as error:
         if path.name == "last.pt" and path.exists() and path.with_name("best.pt").exists():
-            raise UserError(f"{error}\n{way_on(path.parent)}") from error
+            raise UserError(f"{error}\n{recovery_advice(path.parent)}") from error
         raise
     if not isinstance(checkpoint, dict) or not checkpoint.keys() >= KEYS:
         raise UserError(NOT_OURS.format(path))
@@ -57,8 +57,13 @@ def load(path: Path) -> Checkpoint:
         raise UserError(
             f"{path} has format {checkpoint['format']}; this Feedline reads {FORMAT}. Update it."
         )
+    checkpoint["stamp"] = stamp
+    if checkpoint["format"] == FORMAT:
+        return checkpoint
+    from feedline.migrations import upgrade
+
     try:
-        return compat.upgrade(checkpoint)
+        return upgrade(checkpoint)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged: a part of it is missing ({error}).") from error
 
@@ -78,19 +83,14 @@ def check_sums(path: Path) -> None:
         raise UserError(f"{path} is damaged: it fails its checksums ({fault}). Copy it again.")
 
 
-def way_on(folder: Path) -> str:
+def recovery_advice(folder: Path) -> str:
     return (
         f"To continue from best.pt, copy {folder / 'best.pt'} to {folder / 'last.pt'}. To start "
         "afresh, choose another run_dir."
     )
 
 
-def describe(path: Path) -> Checkpoint:
-    """All but the tensors, which is little to send to other ranks."""
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """It changes whenever the file is written anew."""
     status = path.stat() if path.exists() else None
-    return described(path, status and (status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@lru_cache(maxsize=2)
-def described(path: Path, _version: object) -> Checkpoint:
-    return {key: value for key, value in load(path).items() if key not in TENSORS}
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)

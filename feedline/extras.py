@@ -5,15 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from feedline.errors import UserError
-
-
-class MissingLibrary(UserError):
-    """Code that forgives a bad file must let this through, since the file may well be sound."""
-
-    def __repr__(self) -> str:
-        """Hydra shows this form when the import of a `_target_` fails."""
-        return str(self)
+from feedline.errors import MissingLibrary
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Lines for the user. Rank 0 speaks for all; the other ranks show only warnings."""
+"""Lines for the user. Rank 0 prints them; the other ranks show only warnings."""
 
 import logging
 import os

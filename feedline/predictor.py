@@ -15,19 +15,16 @@ from torch import Tensor
 
 from feedline import checkpoint, world
 from feedline.config.nodes import updated
+from feedline.config.origin import Origin, as_trained
 from feedline.config.resolve import KEPT_BY_WEIGHTS, PIXEL_KEYS
 from feedline.config.saved import trusted
-from feedline.data.batch import Target
+from feedline.data.batch import Batch, Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content
 from feedline.data.sources.index import read_file
 from feedline.errors import UserError
-from feedline.training.augmentation import make_augment
 from feedline.training.inputs import make_dataset
-from feedline.training.network import make_network
-from feedline.training.rehearsal import random_batch
-from feedline.training.setup import default_precision, make_autocast, make_task
-from feedline.training.tasks import Classification, MultiLabel
+from feedline.training.trained import Trained, without_data
 
 Input = str | os.PathLike[str] | Image.Image | Tensor
 
@@ -61,14 +58,14 @@ class Given:
 
 
 class Predictor:
-    def __init__(self, cfg: DictConfig, device: torch.device) -> None:
-        self.dataset, self.device = make_dataset(cfg), device
-        self.classes = self.dataset.classes
-        self.autocast = make_autocast(device, default_precision(device))
-        self.task = make_task(cfg, self.dataset, device)
-        self.augment = make_augment(cfg, self.dataset, device, self.autocast)
-        inputs = random_batch((2, *self.dataset.shape), self.task, self.augment, device).images
-        self.module = make_network(cfg, inputs, self.task.outputs).to(device).eval()
+    def __init__(self, cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+        self.dataset, self.device = make_dataset(cfg, origin, without_data(origin)), device
+        self.trained = Trained(cfg, origin, self.dataset, device)
+        self.classes, self.task, self.module = (
+            self.dataset.classes,
+            self.trained.task,
+            self.trained.network,
+        )
 
     @torch.no_grad()
     def __call__(self, images: Input | Iterable[Input], batch_size: int = 64) -> Predictions:
@@ -82,14 +79,14 @@ class Predictor:
         parts = [torch.zeros(0, self.task.outputs, device=self.device)]
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
             batch = dataset.make_on_cpu(job)
-            inputs = self.augment(batch._replace(images=batch.images.to(self.device)), job).images
-            with self.autocast():
-                parts.append(self.module(inputs).float())
+            batch = Batch(batch.images.to(self.device), batch.targets.to(self.device), {})
+            parts.append(self.trained(self.trained.augment(batch, job)))
         outputs = torch.cat(parts)
         predicted = self.task.predictions(outputs)["predicted"].cpu()
-        if isinstance(self.task, Classification):
+        kind = getattr(self.task, "score_names", ())
+        if "top1" in kind:
             return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())
-        if isinstance(self.task, MultiLabel):
+        if "map" in kind:
             names = self.classes or range(self.task.outputs)
             present = [[name for name, p in zip(names, row) if p > 0.5] for row in predicted]
             return Predictions(present, predicted)
@@ -117,14 +114,16 @@ def load(
 ) -> Predictor:
     """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
     path = Path(path).expanduser().absolute()
-    saved = checkpoint.describe(path)["config"]
+    content = checkpoint.load(path)
+    saved = content["config"]
     kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
     kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}
     trusted(kept, DictConfig({}), path, also=set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
-    rest |= {"freeze_backbone": False, "sync_batchnorm": False}
+    rest |= {"freeze_backbone": False, "sync_batchnorm": False, "precision": "auto"}
+    rest |= {"accumulate": 1, "batch_size": 2, "channels_last": False}
     rest |= {"data.root": ".", "data.classes": None, "data.on_error": "raise"}
     cfg = updated(DictConfig(kept), rest)
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     with world.alone(), torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
-        return Predictor(cfg, chosen)
+        return Predictor(cfg, as_trained(content), chosen)

@@ -6,10 +6,14 @@ from typing import Any
 import timm
 from torch import nn
 
+from feedline import keys
 from feedline.errors import UserError, message_of
 
 
-def create(name: str, channels: int, outputs: int, pretrained: bool, **options: Any) -> nn.Module:
+@keys.checked
+def create(
+    name: keys.Text, channels: int, outputs: int, pretrained: bool, **options: Any
+) -> nn.Module:
     """`options` go to timm: for example, `+model.drop_path_rate=0.1` or `+model.img_size=160`."""
     if ":" not in name and not timm.is_model(name):  # "hf-hub:..." is not in timm's own list
         close = ", ".join(get_close_matches(name, timm.list_models())) or "timm.list_models()"

@@ -2,12 +2,14 @@
 
 from torch import Tensor, nn
 
+from feedline import keys
 from feedline.errors import UserError
 
 
+@keys.checked
 class ResNet9(nn.Module):
     def __init__(
-        self, channels: int, outputs: int, width: int = 64, pretrained: bool = False
+        self, channels: int, outputs: int, width: keys.Width = 64, pretrained: bool = False
     ) -> None:
         super().__init__()
         if pretrained:

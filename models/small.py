@@ -2,9 +2,11 @@
 
 from torch import Tensor, nn
 
+from feedline import keys
 from feedline.errors import UserError
 
 
+@keys.checked
 class SmallNet(nn.Module):
     """Takes images of any size.
 
@@ -16,8 +18,8 @@ class SmallNet(nn.Module):
         self,
         channels: int,
         outputs: int,
-        width: int = 16,
-        dropout: float = 0.0,
+        width: keys.Width = 16,
+        dropout: keys.Share = 0.0,
         pretrained: bool = False,
     ) -> None:
         super().__init__()

@@ -19,7 +19,6 @@ if not torch.cuda.is_available():
 from photos import make_folder, make_mixed
 
 from feedline.data.images import nvjpeg
-from feedline.speed import timing
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or its threads spin on the other workers' cores
     torch.set_num_threads(1)
@@ -57,11 +56,6 @@ def less_of_hydra():
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True)
-def brief_trials(monkeypatch):
-    monkeypatch.setattr(timing, "STRETCH", 0.02)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

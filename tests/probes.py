@@ -49,7 +49,7 @@ class NanFromCall(SmallNet):
         self.left = call
 
     def forward(self, images):
-        self.left -= self.training and Path("run/metrics.jsonl").exists()  # not in a rehearsal
+        self.left -= self.training
         return super().forward(images) * (float("nan") if self.left <= 0 else 1)
 
 
@@ -57,7 +57,7 @@ class Slow(SmallNet):
     """Each forward pass takes long enough for a test to act in the middle of a run."""
 
     def forward(self, images):
-        if Path("run/metrics.jsonl").exists():  # not in a rehearsal
+        if Path("run/metrics.jsonl").exists():  # and so not while the model is tried out
             Path("training" if self.training else "validating").touch()
         time.sleep(0.1)
         return super().forward(images)
@@ -108,9 +108,9 @@ def dawdles_on_last_rank(dataset, jobs, device, workers, **_):
 
 
 def hangs_on_rank_zero(dataset, jobs, device, workers, **_):
-    """A loader. It hangs after the first epoch's steps."""
+    """A loader. It hangs once the run is past its warm-up."""
     for job in jobs:
-        if job.split == "val" and world.rank() == 0:
+        if job.split == "val" and Path("run/best.pt").exists() and world.rank() == 0:
             Path("hanging").touch()
             time.sleep(600)
         images, targets, skipped = dataset.make_on_cpu(job)
@@ -118,8 +118,13 @@ def hangs_on_rank_zero(dataset, jobs, device, workers, **_):
 
 
 class SlowBesideTheLoader(SmallNet):
+    """It slows down after the warm-up and the steps that give the ceiling."""
+
+    steps = 0
+
     def forward(self, images):
-        time.sleep(0.2 if Path("run/metrics.jsonl").exists() else 0.05)
+        self.steps += self.training
+        time.sleep(0.2 if self.steps > 3 else 0.05)
         return super().forward(images)
 
 
@@ -159,7 +164,7 @@ class RebindsABuffer(SmallNet):
 def dawdles_at_first(dataset, jobs, device, workers, **_):
     """A loader that, like a cache, is slow only early on."""
     for number, batch in enumerate(list(map(dataset.make_on_cpu, jobs))):
-        time.sleep(number == 1)
+        time.sleep(number == 3)
         yield batch
 
 

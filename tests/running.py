@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import patch
 
 import psutil
@@ -15,12 +16,13 @@ import pytest
 import torch
 
 import train
+from feedline.benchmark.timing import Workload
 from feedline.config.command_line import compose
+from feedline.config.origin import find_origin
 from feedline.config.resolve import resolve
+from feedline.data.plan import Place
 from feedline.launch.rank import prepare
-from feedline.speed import auto
-from feedline.training.inputs import make_dataset, make_plan, start_loader
-from feedline.training.setup import make_learner
+from feedline.training.inputs import make_sources
 from tests.warm import ADDRESS, fork_of, server
 
 REPO = Path(__file__).parent.parent
@@ -40,26 +42,30 @@ def last_wins(arguments):
 
 
 def configure(*arguments):
-    return resolve(compose(*last_wins(arguments)))
+    cfg = compose(*last_wins(arguments))
+    return resolve(cfg, find_origin(cfg, None))
+
+
+def sources_of(*arguments):
+    cfg = compose(*last_wins(arguments))
+    origin = find_origin(cfg, None)
+    return make_sources(resolve(cfg, origin), origin)
 
 
 def assemble(*arguments):
-    """What train.py begins with, on one rank: the data set, the plan and the learner."""
-    device = prepare(cfg := configure(*arguments))
-    plan = make_plan(cfg, dataset := make_dataset(cfg), 0, 1)
-    learner = make_learner(cfg, dataset, plan, device)
-    learner.model = train.wrap(learner.model, cfg)
-    return dataset, plan, learner
+    """What train.py begins with, on one rank: the data set, the plan, the task and the model."""
+    device = prepare(cfg := compose(*last_wins(arguments)))
+    origin = find_origin(cfg, None)
+    return Workload(resolve(cfg, origin), origin, device, train.wrap, train.train_step)
 
 
 @contextmanager
 def loading(*arguments):
     """The data set, the jobs of a whole run, and the loader's batches for them."""
-    dataset, plan, learner = assemble(*arguments)
-    loader = auto.choose(learner.cfg.loader, dataset, plan, learner, train.train_step)
-    jobs = list(plan.jobs(0, learner.cfg.epochs * plan.steps_per_epoch))
-    with start_loader(loader, dataset, iter(jobs), learner) as batches:
-        yield dataset, jobs, batches
+    parts = assemble(*arguments)
+    jobs = [job for _, job in parts.plan.jobs_from(Place(1))]
+    with parts.loading(parts.cfg.loader, iter(jobs)) as batches:
+        yield parts.dataset, jobs, batches
 
 
 def run(*arguments, script=train, run_dir="run"):
@@ -70,6 +76,19 @@ def run(*arguments, script=train, run_dir="run"):
     ):
         script.main()
     return Path(run_dir or "runs")
+
+
+def edited(*changes):
+    """A forker's train.py, to give to `run`. `changes` alternate between old text and new."""
+    text = (REPO / "train.py").read_text()
+    for old, new in zip(changes[::2], changes[1::2], strict=True):
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    script = ModuleType("edited")
+    script.__file__ = str(Path("edited.py").absolute())
+    Path(script.__file__).write_text(text)
+    exec(compile(text, script.__file__, "exec"), vars(script))
+    return script
 
 
 def refusal(*arguments, **options):

@@ -15,11 +15,11 @@ from running import (
 )
 from torchvision.transforms import InterpolationMode, v2
 
-from feedline.augment import mix
-from feedline.augment.erase import Erase
-from feedline.augment.pad import PadAndCrop
-from feedline.augment.trivial import OPERATIONS, TrivialAugment
 from feedline.data import plan
+from feedline.data.augment import mix
+from feedline.data.augment.erase import Erase
+from feedline.data.augment.pad import PadAndCrop
+from feedline.data.augment.trivial import OPERATIONS, TrivialAugment
 from feedline.data.batch import Batch
 
 EVERYTHING = EVERY_AUGMENT.split()

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from running import LOADERS, assert_same_weights, command, loading, refusal, run, summary
+from running import LOADERS, assemble, assert_same_weights, command, refusal, run, summary
 
 import bench
 from feedline.benchmark import report, usage
-from feedline.speed import clock, timing
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
 BROKEN = "{name:naive,_target_:probes.fails_on_last_rank}"
@@ -65,36 +64,24 @@ def test_an_unknown_loader_is_refused_before_the_race(tiny):
 
 
 def test_auto_trains_as_if_its_choice_had_been_named(device, tiny, capsys):
-    arguments = *tiny, "model=resnet18", "optim=adamw", f"device={device}", "deterministic=true"
-    chosen = summary(run(*arguments, "max_steps=5", "loader=auto", "loader.seconds=1"))["loader"]
-    assert f"Chose loader={chosen} " in capsys.readouterr().out
+    arguments = (
+        *tiny,
+        "model=resnet9",
+        "model.width=4",
+        "optim=adamw",
+        f"device={device}",
+        "deterministic=true",
+    )
+    chosen = summary(run(*arguments, "max_steps=5", "loader=auto"))["loader"]
+    assert f"Chose loader={chosen}." in capsys.readouterr().out
     assert_same_weights("run", run(*arguments, "max_steps=5", f"loader={chosen}", run_dir="named"))
 
 
-def test_auto_passes_over_a_broken_and_a_slow_candidate_on_every_rank(tiny):
-    candidates = f"loader.candidates=[{BROKEN},{{name:prefetch,_target_:probes.dawdles}},pinned]"
-    output = command(*tiny, "loader=auto", candidates, "nproc=2", "run_dir=two")
-    assert "naive failed" in output and summary("two")["loader"] == "pinned"
-    assert_same_weights("two", run(*tiny), 1e-5)
-
-
-@pytest.mark.parametrize("name", ["naive", "cached"])
-def test_a_slow_candidate_is_timed_on_few_batches(name, tiny, monkeypatch):
-    """Timed on as many as the ceiling, it would use up the trial and win as the only one tried."""
-    made = []
-
-    def crawls(dataset, jobs, *_, **__):
-        for job in jobs:
-            made.append(job)
-            yield dataset.make_on_cpu(job)
-
-    def read(self):  # the ceiling takes a 160th of a stretch a step, and the loader a whole one
-        return clock.Times([0], [len(self.waits) * timing.STRETCH / (1 if made else 160)])
-
-    monkeypatch.setattr(clock.Clock, "read", read)
-    monkeypatch.setattr(f"feedline.data.loaders.{name}.load", crawls)
-    with loading(*tiny, "loader=auto", f"loader.candidates=[{name}]"):
-        assert 0 < len(made) < 30
+def test_auto_takes_a_cache_only_if_the_images_fit(device, tiny, monkeypatch):
+    arguments = *tiny, "loader=auto", f"device={device}"
+    assert assemble(*arguments).cfg.loader.name == "cached"
+    monkeypatch.setattr("feedline.machine.free_memory", lambda: 100_000)
+    assert assemble(*arguments).cfg.loader.name == {"cpu": "pinned", "cuda": "gpu_decode"}[device]
 
 
 def test_a_profile_names_the_loaders_stages(device, tiny):

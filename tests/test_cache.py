@@ -8,23 +8,13 @@ import torch
 from photos import make_mixed, pillow
 from running import (
     COUNTING,
-    alive,
     all_batches,
     assert_same_batches,
-    assert_same_weights,
-    command,
-    curve,
-    family,
     loading,
     reads,
-    refusal,
-    run,
-    started,
-    wait_until,
 )
 
-from feedline import machine
-from feedline.data import cache
+from feedline.data import cache, uncropped
 from feedline.data.background import thread_pool
 from feedline.data.batch import Sample
 from feedline.data.images.decoded import Decoded
@@ -85,80 +75,19 @@ def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
 
 def test_a_sample_is_kept_once_though_epochs_overlap(tiny):
     with loading(*tiny) as (dataset, (job, *_), _):
-        store, decoded = cache.Cache(dataset, torch.device("cpu"), 10**7), dataset.decode_all(job)
+        store, decoded = (
+            cache.Cache(dataset, torch.device("cpu"), 10**7),
+            uncropped.decode_all(dataset, job),
+        )
     store.keep("train", decoded)
     store.keep("train", decoded)
     assert store.used == decoded.lengths().sum()
 
 
-def test_max_side_changes_the_batches_and_says_so_but_the_budget_does_not(device, tiny, capsys):
+def test_max_side_changes_the_batches_but_the_budget_does_not(device, tiny):
     arguments = *tiny, "loader=cached", f"device={device}", "augment=none"
-    reduced = all_batches(*arguments, "loader.max_side=32")
-    assert "batches differ" in capsys.readouterr().out
-    assert_same_batches(
-        reduced, all_batches(*arguments, "loader.max_side=32", "loader.budget_gb=0")
-    )
+    reduced = all_batches(*arguments, "data.max_side=32")
+    assert_same_batches(reduced, all_batches(*arguments, "data.max_side=32", "loader.budget_gb=0"))
     whole = all_batches(*arguments)
     assert_same_batches(reduced, whole, 0.3)
     assert not torch.equal(reduced[0].images, whole[0].images)
-
-
-def test_the_ranks_of_a_machine_share_one_cache(tiny, tmp_path, monkeypatch):
-    # The ranks start as conda-forge's Python does, without os.memfd_create.
-    (tmp_path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
-    monkeypatch.syspath_prepend(tmp_path)
-    command(*tiny, "loader=cached", "nproc=2", "epochs=8", COUNTING, "run_dir=two")
-    counts = Counter(name for name in reads() if "/train/" in name)
-    # A rank that runs ahead may repeat a few. With a cache each, the ranks would decode 96.
-    assert 48 <= counts.total() < 80
-    assert_same_weights("two", run(*tiny, "epochs=8"), 1e-3)
-
-
-def test_a_killed_run_leaves_no_cache_behind(tiny):
-    """The ranks map the same nameless files, and so those end with the last process."""
-
-    def cache_files(member):
-        lines = Path(f"/proc/{member.pid}/maps").read_text().splitlines()
-        return frozenset(tuple(line.split()[4:]) for line in lines if "feedline-cache" in line)
-
-    keys = "loader=cached", "nproc=2", "epochs=9999", "run_dir=run"
-    with started(*tiny, *keys, warm=True) as running:
-        wait_until(lambda: curve("run", "train/loss"))
-        holders = {member: files for member in family(running) if (files := cache_files(member))}
-        running.kill()
-        wait_until(lambda: not any(map(alive, holders)), 20)
-    (files,) = set(holders.values())
-    assert len(holders) >= 2
-    assert {tuple(name) for _, *name in files} == {("/memfd:feedline-cache", "(deleted)")}
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_containers_limits_count(version, tmp_path, monkeypatch, tiny):
-    files = {
-        "membership": "0::/pod/app\n",
-        "pod/memory.max": "1000000000",
-        "pod/memory.current": "700000000",
-        "pod/memory.stat": "anon 600000000\nactive_file 40000000\ninactive_file 60000000",
-        "pod/cpu.max": "50000 100000",
-        "pod/app/memory.max": "max",
-        "pod/app/memory.current": "1",
-        "pod/app/memory.stat": "",
-        "pod/app/cpu.max": "max 100000",
-    }
-    if version == 1:
-        files = {
-            "membership": "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n",
-            "memory/memory.limit_in_bytes": "1000000000",
-            "memory/memory.usage_in_bytes": "700000000",
-            "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100000000",
-            "cpu,cpuacct/cpu.cfs_quota_us": "50000",
-            "cpu,cpuacct/cpu.cfs_period_us": "100000",
-        }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
-    assert machine.cores() == 1
-    assert cache.budget(torch.device("cpu"), None, needed=10**12) == 200_000_000
-    assert "only 0.4 GB" in refusal(*tiny, "loader=cached", "loader.budget_gb=1")

@@ -17,8 +17,8 @@ from running import REPO, refusal, run
 from feedline.data.images import formats, levels
 from feedline.data.images.decode import decode_image
 from feedline.data.images.levels import WHITE, Options
+from feedline.errors import MissingLibrary
 from feedline.exports import onnx
-from feedline.extras import MissingLibrary
 
 PICTURE = photo(1, 24, 16)
 RGB = np.asarray(PICTURE)

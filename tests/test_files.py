@@ -17,16 +17,15 @@ from running import (
     assert_same_batches,
     assert_same_weights,
     command,
-    configure,
     loading,
     refusal,
     run,
+    sources_of,
     summary,
 )
 
 from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.jpeg import Frame
-from feedline.training import inputs
 
 
 def encoded(image, kind="JPEG", **options):
@@ -94,7 +93,7 @@ def write(path, data):
 
 
 def sources(*arguments):
-    return inputs.make_sources(configure("data=folder", "data.root=data", *arguments))
+    return sources_of("data=folder", "data.root=data", *arguments)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from PIL import Image
 from running import REPO, all_batches, assert_same_batches, command, refusal, rows, run, summary
 from test_files import encoded, sources, turned, write
 
+from feedline.data import uncropped
 from feedline.data.images import crops, resize
 from feedline.data.images.decode import decode_image
 from feedline.data.images.levels import WHITE, Options
@@ -250,11 +251,13 @@ def test_a_kernel_that_cannot_be_built_is_noticed(device, monkeypatch, tiny, cap
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    assert resize.kernel_works.__wrapped__(torch.device(device))
+    assert uncropped.kernel_works.__wrapped__(torch.device(device))
     expected = all_batches(*tiny)
     monkeypatch.setattr("feedline.data.images.kernel.fused_crop", no_compiler)
-    monkeypatch.setattr(resize, "kernel_works", resize.kernel_works.__wrapped__)
-    assert not resize.kernel_works(torch.device(device)) and "C compiler" in capsys.readouterr().out
+    monkeypatch.setattr(uncropped, "kernel_works", uncropped.kernel_works.__wrapped__)
+    assert (
+        not uncropped.kernel_works(torch.device(device)) and "C compiler" in capsys.readouterr().out
+    )
     assert_same_batches(
         all_batches(*tiny, f"device={device}", "loader=gpu_preprocess"), expected, 0.02
     )

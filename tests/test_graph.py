@@ -1,13 +1,22 @@
-"""The CUDA graph on one rank. test_nccl.py has it under DDP."""
+"""CUDA graphs on one rank. test_nccl.py has them under DDP, and test_editing.py under edits."""
 
 import pytest
 import torch
-from running import assemble, assert_same_weights, curve, refusal, run
+from running import assert_same_weights, curve, edited, refusal, run
 
-import train
-from feedline.training import graph_safety
+from feedline.graphs.recording import host_effects
 
+PASSES, WHOLE = "passes are replayed as CUDA graphs", "The whole step is replayed"
+# A replayed optimiser reads its rate from a float32 tensor, which holds these exactly.
+EXACT_RATES = (
+    "optim.lr=0.0078125",
+    "schedule.warmup_epochs=0",
+    "schedule.decay=step",
+    "schedule.step_epochs=1",
+    "schedule.step_factor=0.5",
+)
 UNSAFE = {
+    "ReadsALoss": "as .item() does, at",
     "DrawsInPython": "Python's random numbers",
     "DrawsOnTheCpu": "the CPU's random numbers",
     "CountsSteps": "model.steps",
@@ -15,50 +24,91 @@ UNSAFE = {
 }
 
 
+@pytest.fixture
+def on_gpu(tiny):
+    return *tiny, "device=cuda", "deterministic=true", "++model.static=true"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "arguments",
     [
-        "model.dropout=0.3 cuda_graph=true",
+        "model.dropout=0.3",
         "model=resnet18 accumulate=2 clip_grad=1 precision=fp16",
-        "optim=adamw precision=fp32 ema_decay=0.9 cuda_graph=true",
+        "optim=adamw precision=fp32 ema_decay=0.9",
+        "model=resnet9 model.width=4 compile=true",
         "model=timm model.name=test_convnext +model.drop_path_rate=0.3 image_size=32 optim=adamw",
         "model=timm model.name=test_efficientnet +model.drop_rate=0.3 image_size=32 optim=adamw",
         "model=timm model.name=test_vit +model.img_size=32 image_size=32 optim=adamw",
     ],
 )
-def test_a_replayed_step_equals_an_eager_one(arguments, tiny, capsys):
-    arguments = *tiny, "device=cuda", "deterministic=true", "log_every=3", *arguments.split()
+def test_a_replayed_step_equals_an_eager_one(arguments, on_gpu, capsys):
+    arguments = *on_gpu, *EXACT_RATES, "log_every=3", *arguments.split()
     eager = run(*arguments, "cuda_graph=false")
-    replayed = run(*arguments, run_dir="replayed")
-    assert capsys.readouterr().out.count("replayed as a CUDA graph") == 1
-    assert_same_weights(eager, replayed)
-    assert curve(eager, "train/loss") == curve(replayed, "train/loss")
-
-
-def test_a_graph_needs_the_fused_optimiser(tiny):
-    assert "optim.fused=true" in refusal(*tiny, "cuda_graph=true", "optim.fused=false")
-
-
-@pytest.mark.gpu
-def test_a_step_that_cannot_be_recorded_is_explained(tiny, capsys):
-    arguments = *tiny, "device=cuda", "model._target_=probes.ReadsALoss", "+model.static=true"
-    assert "cuda_graph=false" in refusal(*arguments, "cuda_graph=true")
-    assert len(curve(run(*arguments), "train/loss")) == 8
-    assert "as .item() does, at" in capsys.readouterr().out
+    for kind, said in ("auto", PASSES), ("true", WHOLE):
+        replayed = run(*arguments, f"cuda_graph={kind}", run_dir=kind)
+        output = capsys.readouterr().out
+        assert output.count(said) == 1, output
+        assert_same_weights(eager, replayed)
+        assert curve(eager, "train/loss") == curve(replayed, "train/loss")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("model", UNSAFE)
-def test_a_step_whose_python_matters_stays_eager(model, tiny, capsys):
-    run(*tiny, "device=cuda", f"model._target_=probes.{model}", "+model.static=true")
+def test_a_model_whose_python_matters_is_not_replayed(model, on_gpu, capsys):
+    """Not even if it is declared static."""
+    arguments = *on_gpu, f"model._target_=probes.{model}"
+    assert_same_weights(run(*arguments), run(*arguments, "cuda_graph=false", run_dir="eager"))
+    assert PASSES not in capsys.readouterr().out
+    assert UNSAFE[model] in refusal(*arguments, "cuda_graph=true", run_dir="whole")
+
+
+@pytest.mark.gpu
+def test_a_model_of_ones_own_is_replayed_only_if_declared_static(tiny, capsys):
+    run(*tiny, "device=cuda")
     output = capsys.readouterr().out
-    assert UNSAFE[model] in output and "replayed" not in output
+    assert "would skip the Python in SmallNet" in output and PASSES not in output
 
 
-@pytest.mark.parametrize("model", [*UNSAFE, "SmallNet"])
-def test_a_rehearsal_notices_what_changes_on_the_host(model, tiny, monkeypatch):
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if step == 5: next(network.parameters()).requires_grad_(False)",
+        "if step == 5: network.eval()",
+        "if step == 5: network.fc.register_forward_hook(lambda m, i, output: output / step)",
+        "if step == 5: network.drop_rate = 0.5",
+        "if step > 5: batch = batch._replace(images=batch.images[..., :8, :8])",
+    ],
+)
+def test_a_model_that_changes_after_its_recording_is_followed(line, on_gpu, capsys):
+    script = edited(" step += 1\n", f" step += 1\n{' ' * 16}{line}\n")
+    arguments = *on_gpu, "model=resnet18", "epochs=4"
+    eager = run(*arguments, "cuda_graph=false", script=script, run_dir="eager")
+    assert_same_weights(run(*arguments, script=script), eager)
+    assert PASSES in capsys.readouterr().out
+
+
+def test_the_whole_step_needs_the_fused_optimiser(tiny):
+    assert "optim.fused=true" in refusal(*tiny, "cuda_graph=true", "optim.fused=false")
+
+
+def test_the_whole_step_is_refused_if_it_uses_the_steps_number(tiny):
+    script = edited('scalars["loss"] / cfg.accumulate', 'scalars["loss"] * min(1, step / 10)')
+    assert "it uses `step`" in refusal(*tiny, "cuda_graph=true", script=script)
+
+
+@pytest.mark.gpu
+def test_the_whole_step_is_refused_if_a_scheduler_moves_more_than_the_rate(on_gpu):
+    cycle = "+scheduler._target_=torch.optim.lr_scheduler.OneCycleLR", "+scheduler.max_lr=0.1"
+    assert "optimiser's momentum" in refusal(*on_gpu, *cycle, "cuda_graph=true")
+
+
+def test_a_draw_on_the_host_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
-    *_, learner = assemble(*tiny, f"model._target_=probes.{model}")
-    found = graph_safety.obstacle(learner, train.train_step, python_may_change=False)
-    assert UNSAFE[model] in found if model in UNSAFE else found is None
+    with host_effects() as none:
+        torch.ones(3).sum()
+    with host_effects() as some:
+        torch.rand(())
+    assert (none, some) == ([], ["it draws the CPU's random numbers"])

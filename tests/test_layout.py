@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 import pytest
 from omegaconf import ReadonlyConfigError
@@ -11,16 +12,18 @@ from running import REPO, configure
 
 # Each part may import only those before it.
 LAYERS = [
-    "compat",
     "errors",
+    "extras",
+    "keys",
     "world",
     "machine",
     "logs",
-    "heartbeat",
     "files",
     "processes",
-    "checkpoint",
+    "stall",
     "data",
+    "migrations",
+    "checkpoint",
     "models",
     "config",
     "training",
@@ -34,6 +37,7 @@ LAYERS = [
     "benchmark",
     "doctor",
 ]
+PARTS_OF_TRAINING = "graphs", "tasks"
 ROOMS = (
     "modes",
     "report",
@@ -46,18 +50,19 @@ ROOMS = (
 )
 
 
-def imports():
-    """By module of the package: every dotted name that it imports, in a function too."""
+def imports(lazy=True):
+    """By module of the package: every dotted name that it imports; if `lazy`, in a function too."""
     found = {}
     for path in (p for top in ("feedline", "data", "models") for p in (REPO / top).rglob("*.py")):
         name = ".".join(path.relative_to(REPO).with_suffix("").parts).removeprefix("feedline.")
         found[name] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree) if lazy else tree.body:
             if isinstance(node, ast.Import):
                 found[name] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 found[name] |= {node.module, *(f"{node.module}.{a.name}" for a in node.names)}
-    return {name: each for name, each in found.items() if name not in ("compat", "__init__")}
+    return {name: each for name, each in found.items() if name != "__init__"}
 
 
 def ours(names):
@@ -65,7 +70,8 @@ def ours(names):
 
 
 def layer(name):
-    top = name.split(".")[0].replace("augment", "data")  # feedline.Loader augments too
+    top = name.split(".")[0]
+    top = "training" if top in PARTS_OF_TRAINING else top
     return LAYERS.index(top) if top in LAYERS else -1
 
 
@@ -73,7 +79,8 @@ def test_imports_run_one_way():
     graph = {module: ours(names) for module, names in imports().items()}
     assert [m for m in graph if layer(m) < 0] == ["__main__"]
     assert not [(m, name) for m in graph for name in graph[m] if layer(name) > layer(m)]
-    assert list(TopologicalSorter(graph).static_order())  # raises at a cycle
+    at_the_top = {module: ours(names) for module, names in imports(lazy=False).items()}
+    assert list(TopologicalSorter(at_the_top).static_order())  # raises at a cycle
 
 
 def test_data_knows_nothing_of_hydra_models_or_runs():
@@ -87,6 +94,29 @@ def test_the_core_names_no_room():
     for module, names in imports().items():
         if not module.startswith(ROOMS):
             assert not [name for name in ours(names) if name.startswith(ROOMS)], module
+
+
+def test_a_pinned_run_imports_only_what_it_uses(tiny):
+    script = f"""
+import runpy, sys
+runpy.run_path("{REPO}/train.py", run_name="__main__")
+files = (module.__file__ for name, module in sys.modules.items() if name.startswith("feedline"))
+open("imported.txt", "w").write("\\n".join(files))
+"""
+    keys = "loader=pinned", "max_steps=1", "report=false"
+    subprocess.run([sys.executable, "-c", script, *tiny, *keys], check=True)
+    files = [Path(line) for line in Path("imported.txt").read_text().splitlines()]
+
+    def used_in(folder):
+        return {file.stem for file in files if file.parent.name == folder} - {"__init__"}
+
+    assert used_in("loaders") == {"pinned"}
+    assert used_in("tasks") == {"classification", "metrics"}
+    assert used_in("augment") == {"options", "stages"}
+    assert not used_in("sources") & {"table", "parquet", "shards", "tensors", "from_torch", "demo"}
+    assert not any(map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports"]))
+    assert "migrations" not in used_in("feedline")
+    assert not used_in("images") & {"decoded", "kernel", "nvjpeg", "rare", "tiff"}
 
 
 def test_the_import_is_light_and_the_loader_needs_no_hydra():

@@ -26,7 +26,7 @@ from running import (
 )
 from torchvision.datasets import ImageFolder
 
-from feedline.data import plan, readers
+from feedline.data import plan, readers, uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.images import crops
 from feedline.data.loaders import device_collate
@@ -181,9 +181,9 @@ def test_workers_start_once_under_every_start_method(loader, method, tiny, photo
 
 @pytest.mark.parametrize("loader", ["gpu_preprocess", "gpu_decode", "cached"])
 def test_large_photos_are_made_in_parts(loader, device, tiny, photos, monkeypatch):
-    monkeypatch.setattr("feedline.data.dataset.PART_BYTES", 100_000)
+    monkeypatch.setattr("feedline.data.uncropped.PART_BYTES", 100_000)
     with loading(*tiny, f"loader={loader}", f"device={device}") as (dataset, jobs, batches):
-        assert 1 < len(dataset.parts(jobs[0])) < 12
+        assert 1 < len(uncropped.parts(dataset, jobs[0])) < 12
         assert_matches_reference(photos, jobs, batches)
 
 

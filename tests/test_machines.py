@@ -1,6 +1,7 @@
 """No silent hang; and ranks that torchrun or a scheduler has set up in its own way."""
 
 import os
+import re
 import signal
 import socket
 import threading
@@ -29,36 +30,22 @@ from running import (
 )
 from test_nccl import SCRIPT
 
-from feedline import heartbeat, machine, world
+from feedline import machine, world
 from feedline.data.images import nvjpeg
 from feedline.errors import UserError
-from feedline.launch import cluster, stall
+from feedline.launch import cluster
 
 
-def test_the_stack_of_a_run_that_moves_is_left_alone(monkeypatch):
-    looks = []
-    monkeypatch.setattr(stall, "TICK", 0.01)
-    monkeypatch.setattr(stall.Watch, "main_stack", lambda _: looks.append(1) or [])
-    monkeypatch.setattr(heartbeat.Pulse, "reads", None)
-    with stall.watched(torch.distributed.HashStore(), 600, True), heartbeat.expecting_beats():
-        for _ in range(30):
-            heartbeat.beat()
-            time.sleep(0.01)
-        assert not looks
-        monkeypatch.setattr(stall, "QUIET", 0.05)
-        wait_until(lambda: looks, 10)
-
-
-def test_a_read_that_never_returns_is_named(tiny):
-    keys = "data._target_=probes.splits_that_hang", "loader.workers=1", "stall_timeout=2"
+def test_a_read_that_never_returns_ends_the_run_and_shows_where(tiny):
+    keys = "data._target_=probes.splits_that_hang", "stall_timeout=2"
     output = command(*tiny, *keys, "nproc=1", "run_dir=run", status=1)
-    assert "Rank 0 is stuck at:" in output and "train.py" in output
-    assert output.strip().endswith("train/bee/004.jpg")
+    assert "rank 0 got no batch for stall_timeout=2 s" in output
+    assert "train.py" in output and re.search(r'probes.py", line \d+ in read', output)
 
 
 @pytest.mark.parametrize("how", ["stopped", "looping"])
-def test_a_stuck_rank_is_named_and_the_run_ends(how, device, tiny):
-    """On a GPU, the other rank of a stopped one waits inside a CUDA graph."""
+def test_a_stuck_rank_ends_the_run(how, device, tiny):
+    """A rank that has been stopped is the one that prints no stack."""
     if (how, device) == ("looping", "cuda"):
         pytest.skip("a replay runs no Python")
     keys = "model._target_=probes.HangsOnRankOne", "+model.static=true", f"device={device}"
@@ -72,8 +59,8 @@ def test_a_stuck_rank_is_named_and_the_run_ends(how, device, tiny):
         output = finish(running, 1)
         wait_until(lambda: not any(map(alive, everyone)), 10)
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
-    assert output.count("stall_timeout=4") == 1 and "Rank 0" not in output, output
-    assert ("Rank 1 does not answer" if how == "stopped" else "probes.py") in output
+    assert "rank 0 got no batch for stall_timeout=4" in output, output
+    assert ("rank 1 got no batch" in output) == ("probes.py" in output) == (how == "looping")
 
 
 def test_ranks_that_see_other_files_are_refused(tiny):
@@ -83,7 +70,9 @@ def test_ranks_that_see_other_files_are_refused(tiny):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 def test_a_run_whose_output_has_gone_still_saves(number, tiny):
-    with started(*tiny, "epochs=9999", "nproc=1", "loader.workers=1", "run_dir=run") as running:
+    with started(
+        *tiny, "epochs=9999", "nproc=1", "loader.workers=1", "run_dir=run", warm=True
+    ) as running:
         wait_until(lambda: curve("run", "train/loss"))
         running.stdout.close()
         kill(family(running), number)
@@ -119,7 +108,7 @@ def test_srun_gives_one_run_and_a_sweep_there_outlives_a_divergence(tiny):
     with ExitStack() as stack:
         tasks = [
             stack.enter_context(
-                started(*arguments, env=job | {"SLURM_PROCID": n, "SLURM_LOCALID": n})
+                started(*arguments, env=job | {"SLURM_PROCID": n, "SLURM_LOCALID": n}, warm=True)
             )
             for n in "01"
         ]

@@ -20,9 +20,9 @@ from running import (
     torchrun,
     wait_until,
 )
+from test_graph import EXACT_RATES, PASSES, WHOLE
 
 SCRIPT = "tests/two_ranks.py"
-REPLAYED = "replayed as a CUDA graph"
 TORCHRUN = torchrun("--standalone", "--nproc-per-node=2")
 
 
@@ -30,6 +30,7 @@ TORCHRUN = torchrun("--standalone", "--nproc-per-node=2")
 def keys(tiny):
     """Each run validates twice and saves three times, between replays."""
     model = "model=resnet9", "model.width=4", "optim.lr=0.01", "checkpoint_every=3", "log_every=2"
+    model += ("++model.static=true",)
     return *tiny, *model, "device=cuda", "deterministic=true", "loader=gpu_decode", "nproc=2"
 
 
@@ -64,32 +65,35 @@ def test_replays_give_the_eager_weights_bit_for_bit(launcher, recipe, keys):
     arguments = [
         key for key in (*keys, *recipe.split()) if "timm" not in recipe or "width" not in key
     ]
-    output = command(
-        "-m", *arguments, "cuda_graph=false,auto", "run_dir=run", script=SCRIPT, **options
-    )
-    assert output.count(REPLAYED) == 1 and "Warning" not in output, output
-    assert_same_weights("run/0", "run/1")
-    assert curve("run/0", "train/loss") == curve("run/1", "train/loss")
-    assert curve("run/0", "val/loss") == curve("run/1", "val/loss")
-    assert summary("run/1")["world_size"] == 2
+    arguments += [*EXACT_RATES, "epochs=4", "cuda_graph=false,auto,true", "run_dir=run"]
+    output = command("-m", *arguments, script=SCRIPT, **options)
+    assert output.count(PASSES) == ("sync_batchnorm" not in recipe), output
+    assert output.count(WHOLE) == 1 and "Warning" not in output, output
+    for replayed in "run/1", "run/2":
+        assert_same_weights("run/0", replayed)
+        assert curve("run/0", "train/loss") == curve(replayed, "train/loss")
+        assert curve("run/0", "val/loss") == curve(replayed, "val/loss")
+        assert summary(replayed)["world_size"] == 2
 
 
 @pytest.mark.gpu
-def test_one_rank_that_cannot_record_keeps_both_eager(keys):
-    model = "model=small", "model._target_=probes.ReadsOnRankOne", "+model.static=true"
-    output = command(*keys, *model, script=SCRIPT)
-    assert "cannot be a CUDA graph" in output and REPLAYED not in output
+def test_one_rank_may_replay_the_model_while_the_other_cannot(keys):
+    arguments = *keys, "model=small", "model._target_=probes.ReadsOnRankOne", "epochs=4"
+    sweep = "-m", *arguments, "cuda_graph=false,auto,true", "run_dir=run"
+    output = command(*sweep, script=SCRIPT, status=1)
+    assert PASSES in output and "The step cannot be a CUDA graph" in output and WHOLE not in output
+    assert_same_weights("run/0", "run/1")
 
 
 @pytest.mark.gpu
 def test_sigterm_saves_and_the_run_continues_exactly(keys):
     arguments = *keys, "epochs=9999", "ema_decay=0.9"
     with started(*arguments, "run_dir=runs/0", script=SCRIPT) as running:
-        wait_until(lambda: curve("runs/0", "train/loss"))
+        wait_until(lambda: curve("runs/0", "train/loss")[2:])
         kill(family(running), signal.SIGTERM)
         output = finish(running, 128 + signal.SIGTERM)
     step = torch.load("runs/0/last.pt", weights_only=True)["step"]
-    assert REPLAYED in output and f"Stopped at step {step}." in output
+    assert PASSES in output and f"Stopped at step {step}." in output
     further = f"max_steps={step + 5},{step + 5}"  # the first job continues, the second is unbroken
     assert "Continuing" in command("-m", *arguments, further, "run_dir=runs", script=SCRIPT)
     assert_same_weights("runs/0", "runs/1")
@@ -100,10 +104,10 @@ def test_a_killed_rank_ends_the_other(stuck, device, keys):
     """If `stuck`, the other is waiting where no library will wake it."""
     loader = ["loader._target_=probes.hangs_on_rank_zero"] * stuck
     with two_machines(*keys, *loader, f"device={device}", "epochs=9999", "run_dir=run") as agents:
-        wait_until(lambda: Path("hanging").exists() if stuck else curve("run", "train/loss"))
+        wait_until(lambda: Path("hanging").exists() if stuck else curve("run", "train/loss")[2:])
         survivors, (_, victim, *_) = map(family, agents)
         kill([victim])
         wait_until(lambda: not any(map(alive, survivors[1:])), 15)
         output = finish(agents[0], 1)
-    assert (REPLAYED in output) == (device == "cuda")
+    assert (PASSES in output) == (device == "cuda")
     assert not stuck or "rank 1 has died" in output

@@ -85,6 +85,8 @@ def test_an_experiment_trains(name, device, tiny):
         "model.width=4" if name == "cifar10" else "model.name=test_resnet model.pretrained=false"
     )
     arguments = f"experiment={name}", *small.split(), "image_size=32", f"device={device}"
+    if name == "distill":
+        arguments += (f"task.teacher={run(*tiny, 'max_steps=1', run_dir='teacher')}/best.pt",)
     assert summary(run(*tiny, *arguments, "max_steps=2"))["val"]["count"] == 5
 
 

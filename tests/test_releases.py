@@ -4,7 +4,6 @@ tools/write_fixtures.py made each fixtures/formatN with the first release to wri
 which gave the results there.
 """
 
-import importlib
 import json
 import re
 import shutil
@@ -14,26 +13,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from running import REPO, assert_same_weights, command, curve, rows, run, summary, weights
+from running import REPO, assert_same_weights, curve, rows, run, summary, weights
 
-from feedline import checkpoint, compat
+from feedline import checkpoint
 
 RELEASES = sorted(REPO.glob("tests/fixtures/format*"))
 FORMAT_1 = RELEASES[0]
+EDITS = "## Editing the loop"  # test_editing.py runs the rest of that page
 RUNS = [saved for release in RELEASES for saved in sorted(release.glob("runs/*"))]
 
 
 def short(path):
     return "-".join(part for part in path.parts if part not in (*REPO.parts, "tests", "fixtures"))
-
-
-def unlike_todays(*names):
-    """The releases in which any of these files differs from today's, which has its own tests."""
-    return [
-        release
-        for release in RELEASES
-        if any((release / Path(n).name).read_text() != (REPO / n).read_text() for n in names)
-    ]
 
 
 def assert_the_releases_results(saved, train):
@@ -69,8 +60,8 @@ def assert_the_releases_results(saved, train):
     assert {k: summary("run")["val"][k] for k in expected} == pytest.approx(expected, abs=1e-3)
 
 
-def test_every_format_has_files_that_a_release_wrote():
-    assert [each.name for each in RELEASES] == [f"format{n + 1}" for n in range(checkpoint.FORMAT)]
+def test_every_earlier_format_has_files_that_a_release_wrote():
+    assert {each.name for each in RELEASES} >= {f"format{n}" for n in range(1, checkpoint.FORMAT)}
 
 
 @pytest.mark.parametrize("saved", [each for each in RUNS if each.name != "own"], ids=short)
@@ -85,11 +76,12 @@ def fork(page):
     """A copy of the project, with the files of a docs/extending.md. Returns the page's commands."""
     shutil.copy(REPO / "train.py", ".")
     for folder in "feedline", "data", "models", "conf":
-        shutil.copytree(REPO / folder, folder, symlinks=True)
+        shutil.copytree(REPO / folder, folder)
     for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", page.read_text(), re.DOTALL):
+        name = re.sub(r"^feedline/(?=data/|models/)", "", name)  # the first release had links there
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(content)
-    return re.findall(r"^python (.*)", page.read_text(), re.MULTILINE)
+    return re.findall(r"^python (.*)", page.read_text().partition(EDITS)[0], re.MULTILINE)
 
 
 def python(*commands):
@@ -112,7 +104,7 @@ def test_a_run_of_the_users_own_model_and_task_opens(release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("docs", [REPO / "docs", *unlike_todays("docs/extending.md")], ids=short)
+@pytest.mark.parametrize("docs", [REPO / "docs", RELEASES[1]], ids=short)
 def test_the_worked_examples_work(docs):
     python(*(f"{line} device=cpu report=false" for line in fork(docs / "extending.md")))
     assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
@@ -124,29 +116,4 @@ def test_the_worked_examples_work(docs):
     first = rows("runs/scored")[0]
     assert first["file"] == "val_images.npy:0"
     assert round(float(first["predicted_3"])) == float(first["target_3"])
-
-
-@pytest.mark.parametrize("release", unlike_todays("train.py", "bench.py", "pack.py"), ids=short)
-def test_a_releases_scripts_run_on_this_package(release, tiny, photos):
-    arguments = *tiny, "accumulate=2", "ema_decay=0.9"
-    command(*arguments, "nproc=2", "loader=auto", "loader.seconds=0", script=release / "train.py")
-    (folder,) = Path("runs").iterdir()
-    assert_same_weights(folder, run(*arguments), 1e-5)
-    assert summary(folder)["loader"] == "resident"
-
-    brief = "steps=1", "repeats=1", "warmup_steps=1", "loaders=[naive]", "run_dir=raced"
-    command(*tiny, *brief, script=release / "bench.py")
-    assert json.loads(Path("raced/bench.json").read_text())["rows"]["naive"]["images_per_s"] > 0
-    command(f"data.root={photos}", "out=packed", script=release / "pack.py")
-    assert Path("packed/train/000000.tar").exists()
-
-
-@pytest.mark.parametrize("old", compat.MOVED)
-def test_an_old_name_gives_what_took_its_place(old):
-    module, _, name = old.partition(":")
-    found, new = importlib.import_module(f"feedline.{module}"), compat.current(compat.MOVED[old])
-    if name:
-        assert getattr(found, name) is new
-    else:
-        kept = [n for n in dir(new) if n[0] != "_" and f"{old}:{n}" not in compat.MOVED]
-        assert kept and all(getattr(found, name) is getattr(new, name) for name in kept)
+    assert docs in RELEASES or weights("runs/tempered", key="task")["calls"] == 60

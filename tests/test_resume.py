@@ -48,9 +48,10 @@ def snapshot(folder):
     "recipe",
     [
         "model.dropout=0.3 augment=model",
-        "model=resnet18 optim=adamw",
+        "model=timm model.name=test_resnet optim=adamw",
         f"model=resnet9 model.width=4 ema_decay=0.5 decay_norms_and_biases=false {EVERY_AUGMENT}",
-        "experiment=imagenet_v2 model=resnet18 loader=pinned val_image_size=24 optim.lr=0.01",
+        "experiment=imagenet_v2 model.name=test_resnet loader=pinned val_image_size=24 "
+        "optim.lr=0.01",
         "precision=fp16 accumulate=2 clip_grad=1",
     ],
 )
@@ -156,7 +157,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint_whole(tiny):
 def test_a_signal_to_every_process_saves_and_stops(number, launcher, ranks, tiny):
     arguments = *tiny, "epochs=9999", SLOW, f"nproc={ranks}", "loader.workers=1", "run_dir=run"
     options = {"launcher": torchrun("--standalone", "--nproc-per-node=2")} if launcher else {}
-    with started(*arguments, **options) as running:
+    with started(*arguments, warm=not launcher, **options) as running:
         wait_until(lambda: len(metrics("run")) >= 2)
         assert "Another run is using" in refusal(*arguments, "nproc=1")
         kill(everyone := family(running), number)
@@ -171,7 +172,7 @@ def test_a_signal_to_every_process_saves_and_stops(number, launcher, ranks, tiny
 
 def test_a_validation_that_a_signal_cut_short_is_done_on_resuming(tiny):
     arguments = *tiny, SLOW, "batch_size=1", "max_steps=1", "nproc=1", "run_dir=run"
-    with started(*arguments) as running:
+    with started(*arguments, warm=True) as running:
         wait_until(Path("validating").exists)
         running.terminate()
         finish(running, 143)

@@ -12,7 +12,6 @@ from running import REPO, assemble, configure, refusal, run, summary
 from feedline.config.nodes import instantiate, plain
 from feedline.config.saved import leaves
 from feedline.data.plan import Job
-from feedline.training.inputs import start_loader
 
 ODD = (
     "null",
@@ -108,11 +107,12 @@ def test_any_experiment_combines_with_any_group(experiment):
 
 @pytest.mark.parametrize("loader", ["gpu_preprocess", "gpu_decode", "cached", "resident"])
 def test_a_job_may_hold_a_sample_twice(loader, device, tiny):
-    dataset, _, learner = assemble(*tiny, f"loader={loader}", f"device={device}")
+    parts = assemble(*tiny, f"loader={loader}", f"device={device}")
     job = Job("train", 0, np.array([30, 5, 30, 30, 1]))
-    with start_loader(learner.cfg.loader, dataset, iter([job] * 12), learner) as batches:
+    expected = parts.dataset.make_on_cpu(job).images
+    with parts.loading(parts.cfg.loader, iter([job] * 12)) as batches:
         for batch in batches:
-            assert (batch.images.cpu() - dataset.make_on_cpu(job).images).abs().mean() < 0.02
+            assert (batch.images.cpu() - expected).abs().mean() < 0.02
 
 
 def test_a_job_that_diverges_does_not_end_the_sweep(tiny, capsys):

@@ -13,20 +13,20 @@ SLOW = "model._target_=probes.Slow"  # 0.1 s a step
 SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"
 
 
-def test_the_wait_is_the_time_in_next_less_the_start_up(monkeypatch):
+def test_the_wait_is_the_time_in_next(monkeypatch):
     ticks = iter([0, 50, 53, 54, 57, 58, 60])
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     watch = clock.Clock(torch.device("cpu"))
     for _ in range(3):
         with watch.waiting():
             pass
-    assert watch.read() == ([0, 1, 1], [3, 3, 2])
+    assert watch.read() == ([50, 1, 1], [3, 3, 2])
 
 
 @pytest.mark.gpu
 def test_the_wait_is_on_the_gpus_timeline():
     """The host spends no time in the block; the GPU does three quarters of its work there."""
-    watch = clock.Clock(torch.device("cuda"), started=True)
+    watch = clock.Clock(torch.device("cuda"))
     torch.cuda._sleep(200_000_000)  # lets the host get ahead
     for _ in range(5):
         with watch.waiting():
@@ -73,7 +73,7 @@ def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
 
 @pytest.mark.parametrize(
     ("host", "graphed", "expected"),
-    [(30, False, ["Try cuda_graph=true"]), (30, True, ["share of the GPU"]), (5, False, [])],
+    [(30, False, ["Try a CUDA graph"]), (30, True, ["share of the GPU"]), (5, False, [])],
 )
 def test_the_advice_for_a_slow_step_depends_on_the_graph(host, graphed, expected):
     seconds = {"ceiling": 70, "data": 1, "host": host, "ranks": 0}

@@ -11,15 +11,14 @@ from running import (
     all_batches,
     assert_same_batches,
     assert_same_weights,
-    configure,
     refusal,
     run,
+    sources_of,
     summary,
 )
 
 import feedline
 from feedline.data.sources import parquet
-from feedline.training.inputs import make_sources
 
 datasets = pytest.importorskip("datasets")
 PARQUET = "data=parquet", "data.root=hub", "data.cache_dir=cache"
@@ -79,11 +78,11 @@ def test_parquet_is_converted_once_resumes_and_feeds_a_loader(hub, tiny, monkeyp
 
 def test_rows_with_no_label_are_left_out_and_a_changed_file_is_noticed(hub, photos, capsys):
     (hub / "validation-00000-of-00001.parquet").unlink()
-    assert list(map(len, make_sources(configure(*PARQUET)).values())) == [42, 6]  # a holdout
+    assert list(map(len, sources_of(*PARQUET).values())) == [42, 6]  # a holdout
     other = hub_rows(photos / "val", CLASSES[::-1])
     other = other.map(lambda row: {"label": -1 if row["label"] == 1 else row["label"]})
     other.to_parquet(hub / "test-00000-of-00001.parquet")
-    val = make_sources(configure(*PARQUET))["val"]
+    val = sources_of(*PARQUET)["val"]
     assert val.labels.tolist() == [0, 0, 2]  # by name, since that file numbers them backwards
     assert val.read(2)[0] == (photos / "val/cat/002.jpg").read_bytes()
 
@@ -92,7 +91,7 @@ def test_other_columns_and_layouts(photos, tiny):
     more = {"kg": [0.5 * k for k in range(48)], "tags": [["a", "b"][: k % 3] for k in range(48)]}
     hub_rows(photos / "train", **more).to_parquet("hub/full/train/0000.parquet")
     for column, classes, shape in ("kg", [], (43, 1)), ("tags", ["a", "b"], (43, 2)):
-        source = make_sources(configure(*PARQUET, f"data.label_column={column}"))["train"]
+        source = sources_of(*PARQUET, f"data.label_column={column}")["train"]
         assert (source.classes, source.labels.shape) == (classes, shape)
     assert "image, label, kg, tags" in refusal(*tiny, *PARQUET, "data.label_column=y")
     Path("hub/full/train/0001.parquet").write_text("damaged")
@@ -139,7 +138,7 @@ def test_a_homemade_random_dataset_has_its_own_classes_and_holdout(tiny):
 def test_lists_of_flags_and_bare_numbers(photos, tiny):
     more = {"flags": [[k % 2, 0, 1] for k in range(48)], "number": [k % 3 for k in range(48)]}
     hub_rows(photos / "train", **more).to_parquet("hub/train.parquet")
-    source = make_sources(configure(*PARQUET, "data.label_column=flags"))["train"]
+    source = sources_of(*PARQUET, "data.label_column=flags")["train"]
     assert {tuple(row) for row in source.labels} == {(0, 0, 1), (1, 0, 1)}
     Path("classes.txt").write_text("1\n2\n3")
     keys = "data.label_column=number", "data.classes=classes.txt"
@@ -149,7 +148,7 @@ def test_lists_of_flags_and_bare_numbers(photos, tiny):
 def test_a_column_named_label_comes_before_one_with_class_names(photos):
     rows = hub_rows(photos / "train").rename_column("label", "animal")
     rows.add_column("label", ["no", "yes"] * 24).to_parquet("hub/train.parquet")
-    assert make_sources(configure(*PARQUET))["train"].classes == ["no", "yes"]
+    assert sources_of(*PARQUET)["train"].classes == ["no", "yes"]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +162,7 @@ def test_a_column_named_label_comes_before_one_with_class_names(photos):
 def test_regression_takes_a_column_as_amounts(feature, values, photos):
     rows = hub_rows(photos / "train").select(range(6)).add_column("y", values, feature=feature)
     rows.to_parquet("hub/train.parquet")
-    sources = make_sources(configure(*PARQUET, "data.label_column=y", "task=regression"))
+    sources = sources_of(*PARQUET, "data.label_column=y", "task=regression")
     found = sorted(row for source in sources.values() for row in source.labels.tolist())
     assert found == [np.ravel(value).tolist() for value in values if value is not None]
 

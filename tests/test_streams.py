@@ -4,9 +4,9 @@ import pytest
 import torch
 from running import EVERY_AUGMENT, LOADERS, STRATEGIES, loading, run, summary
 
+from feedline.data import uncropped
 from feedline.data.background import side_stream
-from feedline.data.images import resize
-from feedline.run.tracker import Run
+from feedline.run.logger import Logger
 
 pytestmark = pytest.mark.gpu
 STALL = 20_000_000  # GPU cycles: about 10 ms
@@ -19,7 +19,7 @@ def on_gpu(tiny, mixed):
 
 def checksums(arguments, monkeypatch, stall=None):
     """Of each batch, as the compute stream sees it. The host never waits until the end."""
-    crop_many, sums = resize.crop_many, []
+    crop_many, sums = uncropped.crop_many, []
 
     def crop_late(*args):
         torch.cuda._sleep(STALL)
@@ -27,7 +27,7 @@ def checksums(arguments, monkeypatch, stall=None):
 
     with monkeypatch.context() as patch, loading(*arguments) as (*_, batches):
         if stall == "loader":
-            patch.setattr(resize, "crop_many", crop_late)
+            patch.setattr(uncropped, "crop_many", crop_late)
         for batch in batches:
             if stall == "compute":
                 torch.cuda._sleep(STALL)
@@ -65,15 +65,15 @@ def test_that_test_fails_without_the_ordering(loader, stall, owner, ordering, on
 
 @pytest.fixture
 def forbid_waiting(monkeypatch):
-    """From the end of step 1 to the end of step 11, a wait for the GPU is an error."""
-    count = Run.count
+    """From the last step of the ceiling to the last of the run, a wait for the GPU is an error."""
+    add = Logger.add
 
-    def count_and_switch(self, *args):
-        count(self, *args)
-        torch.cuda.set_sync_debug_mode("error" if self.step < 11 else "default")
+    def add_and_switch(self, step, *args):
+        add(self, step, *args)
+        torch.cuda.set_sync_debug_mode("error" if 11 <= step < 22 else "default")
 
-    monkeypatch.setattr(Run, "count", count_and_switch)
-    yield ["batch_size=4", "max_steps=11", "log_every=100"]
+    monkeypatch.setattr(Logger, "add", add_and_switch)
+    yield ["batch_size=2", "max_steps=22", "log_every=100"]
     torch.cuda.set_sync_debug_mode("default")
 
 
@@ -88,7 +88,7 @@ def forbid_waiting(monkeypatch):
     ],
 )
 def test_a_step_never_waits_for_the_gpu(arguments, on_gpu, forbid_waiting):
-    assert summary(run(*on_gpu, *forbid_waiting, *arguments.split()))["steps"] == 11
+    assert summary(run(*on_gpu, *forbid_waiting, *arguments.split()))["steps"] == 22
 
 
 def test_the_naive_copy_does_wait(on_gpu, forbid_waiting):

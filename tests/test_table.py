@@ -14,17 +14,16 @@ from running import (
     all_batches,
     assert_same_batches,
     assert_same_weights,
-    configure,
     refusal,
     rows,
     run,
+    sources_of,
     summary,
 )
 
 import feedline
 from feedline.data.sources import folder, table
 from feedline.errors import UserError
-from feedline.training.inputs import make_sources
 
 NAMES = "001", "007", "7", "é b"
 CLEAN = "file,label\n001.jpg,cat\n007.jpg,dog\n7.jpg,cat\né b.jpg,dog\n"
@@ -218,7 +217,7 @@ def test_it_resumes_feeds_a_loader_and_scores_only_its_holdout(flat, tiny):
 def test_a_group_stays_on_one_side(flat, tiny):
     patient = {line[0]: f"p{number // 3}" for number, line in enumerate(flat)}
     keys = write([["file", "label", "patient"], *([*line[:2], patient[line[0]]] for line in flat)])
-    sources = make_sources(configure(*keys, "data.group_column=Patient", "data.holdout=0.3"))
+    sources = sources_of(*keys, "data.group_column=Patient", "data.holdout=0.3")
     train, val = ({patient[name] for name in source.names} for source in sources.values())
     assert not train & val and len(train | val) == 18 and 4 <= len(val) <= 7
     write([["file", "label", "split", "patient"], *([*line, patient[line[0]]] for line in flat)])
@@ -229,7 +228,7 @@ def test_a_group_is_known_in_any_letter_case_and_among_test_rows(flat, tiny):
     patient = {line[0]: f"{'pP'[k % 2]}{k // 6}" for k, line in enumerate(flat)}
     keys = write([["file", "label", "patient"], *([*line[:2], patient[line[0]]] for line in flat)])
     keys = *keys, "data.group_column=patient", "data.holdout=0.3"
-    sources = make_sources(configure(*keys))
+    sources = sources_of(*keys)
     train, val = ({patient[name].lower() for name in each.names} for each in sources.values())
     assert not train & val
     lines = [[*line[:2], line[2].replace("Val", "Test"), patient[line[0]]] for line in flat]

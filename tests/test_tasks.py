@@ -26,15 +26,15 @@ from running import (
 )
 from torchvision.transforms.v2 import functional as T
 
-from feedline.augment import colour, geometry
 from feedline.data import plan
+from feedline.data.augment import colour, geometry
 from feedline.data.balance import BalancedPlan
 from feedline.data.batch import Batch, Sample
 from feedline.data.images import crops, resize
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
-from feedline.training import metrics
-from feedline.training.tasks import Classification
+from feedline.tasks import metrics
+from feedline.tasks.classification import Classification
 
 sklearn = pytest.importorskip("sklearn.metrics")
 
@@ -77,11 +77,14 @@ def test_two_ranks_weight_the_loss_and_score_as_one_does(lopsided):
 
 
 def test_the_weighted_loss_is_pytorchs_over_the_whole_set(lopsided):
-    dataset, _, learner = assemble(*lopsided, "balance=loss")
-    outputs, targets = torch.randn(48, 2), torch.tensor(dataset.sources["train"].labels).long()
+    parts = assemble(*lopsided, "balance=loss")
+    outputs, targets = (
+        torch.randn(48, 2),
+        torch.tensor(parts.dataset.sources["train"].labels).long(),
+    )
     expected = F.cross_entropy(outputs, targets, torch.tensor([1 / 42, 1 / 6]))
     for form in targets, F.one_hot(targets).float():
-        torch.testing.assert_close(learner.task.loss(outputs, form), expected)
+        torch.testing.assert_close(parts.task.loss(outputs, form), expected)
 
 
 def test_balanced_sampling_is_even_and_a_function_of_the_step():
@@ -90,7 +93,7 @@ def test_balanced_sampling_is_even_and_a_function_of_the_step():
     seen = Counter(np.concatenate([job.indices for job in jobs[:10]]).tolist())
     assert np.bincount(labels[list(seen.elements())]).tolist() == [40, 40, 0, 40]
     assert {seen[k] for k in range(100)} == {0, 1} and {seen[k] for k in range(115, 120)} == {8}
-    halves = [BalancedPlan(120, 0, 12, 0, r, 2, labels).train_jobs(13, 25) for r in (0, 1)]
+    halves = [BalancedPlan(120, 0, 12, 0, r, 2, labels=labels).train_jobs(13, 25) for r in (0, 1)]
     for job, one, other in zip(jobs[13:], *halves, strict=True):
         assert job.indices.tolist() == [*one.indices, *other.indices] and job.epoch == one.epoch
 

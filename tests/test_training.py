@@ -15,10 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim import lr_scheduler
 from torchvision.datasets import ImageFolder
 
-import train
 from feedline.models.small import SmallNet
-from feedline.training.schedule import Schedule
-from feedline.training.scores import Scores
+from feedline.training.schedule import WarmupThenDecay
 
 
 @pytest.mark.slow
@@ -41,7 +39,7 @@ def test_the_default_run_learns_and_fills_its_folder(device):
 
 
 def test_a_grid_of_samples_that_cannot_be_drawn_is_reported(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("feedline.run.metrics.stretched", lambda _: 1 / 0)
+    monkeypatch.setattr("feedline.run.metrics.to_unit_range", lambda _: 1 / 0)
     assert summary(run(*tiny, "max_steps=1"))["steps"] == 1
     assert "no grid of samples: division by zero" in "".join(capsys.readouterr())
 
@@ -75,9 +73,12 @@ def test_warm_up_and_step_decay_equal_pytorchs_schedulers():
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.4)
     warm_up = lr_scheduler.LinearLR(optimizer, 1 / 5, total_iters=4)
     both = lr_scheduler.ChainedScheduler([warm_up, lr_scheduler.StepLR(optimizer, 20, 0.1)])
-    schedule = Schedule(0.4, 10, 7, warmup_epochs=0.5, decay="step", step_epochs=2, step_factor=0.1)
-    for step in range(1, 71):
-        assert schedule(step) == pytest.approx(both.get_last_lr()[0])
+    keys = {"warmup_epochs": 0.5, "decay": "step", "step_epochs": 2, "step_factor": 0.1}
+    ours = WarmupThenDecay(torch.optim.SGD([torch.zeros(1)], 0.4), OmegaConf.create(keys), 7, 10)
+    for _ in range(70):
+        assert ours.get_last_lr() == pytest.approx(both.get_last_lr())
+        ours.optimizer.step()
+        ours.step()
         optimizer.step()
         both.step()
 
@@ -187,11 +188,3 @@ def test_a_target_that_cannot_be_imported_names_the_cause(tiny, tmp_path, monkey
     (tmp_path / "my_nets" / "net.py").write_text("import absent_library")
     monkeypatch.syspath_prepend(tmp_path)
     assert "absent_library" in refusal(*tiny, "model._target_=my_nets.net.Net")
-
-
-def test_a_loop_that_takes_its_batches_out_of_turn_is_stopped(tiny, monkeypatch):
-    monkeypatch.setattr(
-        train, "validate", lambda *_: Scores({"loss": torch.ones(()), "top1": torch.ones(())}, 1)
-    )
-    with pytest.raises(SystemExit, match="in turn"):
-        run(*tiny)

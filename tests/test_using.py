@@ -167,17 +167,14 @@ def test_early_stopping_survives_a_resume(tiny, capsys):
 
 def test_layer_decay_is_timms_and_the_head_has_its_own_rate(tiny):
     keys = "model=timm", "model.name=test_vit", "+model.img_size=32", "image_size=32"
-    *_, learner = assemble(
+    parts = assemble(
         *tiny, *keys, "layer_decay=0.5", "head_lr_scale=10", "schedule.warmup_epochs=0"
     )
-    learner.begin_step(1)
     rates = {
-        weight: group["lr"]
-        for group in learner.optimizer.param_groups
-        for weight in group["params"]
+        weight: group["lr"] for group in parts.optimizer.param_groups for weight in group["params"]
     }
-    head = set(learner.module.head.parameters())
-    for group in timm.optim.param_groups_layer_decay(learner.module, layer_decay=0.5):
+    head = set(parts.network.head.parameters())
+    for group in timm.optim.param_groups_layer_decay(parts.network, layer_decay=0.5):
         for weight in group["params"]:
             assert rates[weight] == pytest.approx(1 if weight in head else 0.1 * group["lr_scale"])
 

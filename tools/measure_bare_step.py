@@ -10,17 +10,13 @@ from typing import Any
 import timm
 import torch
 
+from feedline.benchmark.timing import Workload
 from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset
-from feedline.speed.timing import stopwatch
-from feedline.training import setup
-from feedline.training.learner import Learner, Step
 from tests.running import assemble
-from train import train_step
 
 
-def compare(dataset: Dataset, learner: Learner, take_step: Step, steps: int = 30) -> None:
-    cfg = learner.cfg
+def compare(workload: Workload, steps: int = 30) -> None:
+    cfg, dataset = workload.cfg, workload.dataset
     model: Any = timm.create_model(cfg.model.name, num_classes=len(dataset.classes))
     model = model.to("cuda", memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=1e-4, fused=True)
@@ -37,12 +33,11 @@ def compare(dataset: Dataset, learner: Learner, take_step: Step, steps: int = 30
         torch.cuda.synchronize()
         return steps * cfg.batch_size / (time.perf_counter() - began)
 
-    with stopwatch(learner, take_step, dataset) as watch:
+    with workload.stopwatch() as watch:
         _warm_up, *turns = [(bare(watch.spare), watch.run(steps)[0]) for _ in range(3)]
     for theirs, ours in turns:
         print(f"hand-written {theirs:,.0f}, ceiling {ours:,.0f} images/s: {ours / theirs:.1%}")
 
 
 if __name__ == "__main__":
-    dataset, _, learner = assemble(*sys.argv[1:])
-    compare(dataset, learner, setup.prepare_step(learner, train_step))
+    compare(assemble(*sys.argv[1:]))

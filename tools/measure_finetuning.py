@@ -13,11 +13,7 @@ from tempfile import TemporaryDirectory
 
 from feedline import machine
 from feedline.logs import log
-from feedline.training import cuda_graph
-from feedline.training.inputs import start_loader
-from feedline.training.setup import prepare_step
-from tests.running import assemble
-from train import train_step, validate
+from tests.running import run, summary
 
 TUTORIAL = (  # the recipe of PyTorch's "Transfer Learning for Computer Vision Tutorial"
     "optim=sgd optim.lr=1e-3 optim.weight_decay=0 batch_size=4 epochs=25 schedule.decay=step "
@@ -49,15 +45,10 @@ def make_task(source: Path, classes: str, train: int, val: int, tuning: bool, ro
 
 
 def top1(*keys: str) -> float:
-    """The loop of train.py, with no run folder and only the last validation."""
-    dataset, plan, learner = assemble("experiment=finetune", *LOADER, *keys)
-    take_step = prepare_step(learner, train_step)
-    steps = learner.cfg.epochs * plan.steps_per_epoch
-    jobs = iter([*plan.train_jobs(0, steps), *plan.val_jobs()])
-    with start_loader(learner.cfg.loader, dataset, jobs, learner) as batches:
-        for step in range(1, steps + 1):
-            take_step(learner, next(batches), step)
-        return validate(learner, batches).means()["top1"]
+    """The score of the last step, which is the only one that is validated."""
+    with TemporaryDirectory() as folder:
+        run("experiment=finetune", *LOADER, "validate_every=1000000", *keys, run_dir=folder)
+        return summary(folder)["val"]["top1"]
 
 
 if __name__ == "__main__":
@@ -83,5 +74,4 @@ if __name__ == "__main__":
             keys += "model=timm", f"model.name={model}", f"data.root={scratch}/{task}"
             score = top1(*keys, f"seed={seed}")
             print(f"{task}, {model}, seed {seed}, [{recipe}]: {score:.2f}", flush=True)
-            cuda_graph.release_all()
             machine.release_memory()

@@ -9,13 +9,12 @@ import numpy as np
 
 from feedline.config.nodes import loader_named
 from feedline.data.plan import Job
-from feedline.training.inputs import start_loader
 from tests.photos import levels_apart, pillow, training_crop, validation_crop
 from tests.running import assemble
 
 if __name__ == "__main__":
-    dataset, _, learner = assemble(*sys.argv[1:], "batch_size=1")
-    cfg = learner.cfg
+    workload = assemble(*sys.argv[1:], "batch_size=1")
+    cfg, dataset = workload.cfg, workload.dataset
     val = dataset.sources["train"] = dataset.sources["val"]  # the same photos for both crops
     indices = np.arange(min(len(val), 500))
     jobs = [Job("train", 0, indices), Job("val", 0, indices)]
@@ -28,7 +27,7 @@ if __name__ == "__main__":
     for name in "pinned", "gpu_preprocess", "gpu_decode":  # one for each way to make pixels
         loader = loader_named(name, cfg)
         loader.workers = 2
-        with start_loader(loader, dataset, iter(jobs), learner) as batches:
+        with workload.loading(loader, iter(jobs)) as batches:
             for job, batch, reference in zip(jobs, batches, references):
                 apart = list(map(levels_apart, batch.images, reference))
                 print(

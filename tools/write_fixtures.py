@@ -84,8 +84,7 @@ def write(release: Path, out: Path) -> None:
     write_tables(Path("photos"), Path("tables"))
     for name in "photos", "shards", "tables":
         shutil.copytree(name, out / name)
-    for name in "train.py", "bench.py", "pack.py", "docs/extending.md":
-        shutil.copy(name, out)
+    shutil.copy("docs/extending.md", out)
 
     for name, keys in RUNS.items():
         train, saved = f"train.py {COMMON} {keys}", out / "runs" / name

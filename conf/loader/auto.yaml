@@ -1,4 +1,2 @@
-# Times the candidates on this machine, data and model, and trains with the best.
-candidates: [resident, cached, gpu_decode, gpu_preprocess, prefetch]  # tried in this order
-workers: null  # by default, the trial chooses
-seconds: 20  # no candidate starts after this long
+# cached if the decoded images fit in memory; or else gpu_decode on a GPU, and pinned on a CPU.
+workers: null  # cores per rank; by default all, up to 16

@@ -4,4 +4,3 @@ workers: null  # cores per rank for the files that need them; by default all, up
 streams: 6  # batches made at once, a thread each; never more than workers
 on_gpu: false  # the one difference between cached and resident
 budget_gb: null  # per machine; by default, a safe share of what is free
-max_side: null  # like data.max_side, but for this loader alone, and not kept by checkpoints

@@ -1,4 +1,4 @@
 _target_: feedline.models.from_timm.create
 name: resnet50  # timm's name for it
 pretrained: false  # start from timm's weights, downloaded on first use
-static: true  # it runs the same kernels at every step, so cuda_graph=auto records it
+static: null  # whether cuda_graph=auto may skip its Python; by default, only libraries' code

@@ -2,4 +2,4 @@
 _target_: feedline.models.resnet9.ResNet9
 width: 64  # channels in the first layer
 pretrained: false  # there are no pretrained weights for it
-static: true  # it runs the same kernels at every step, so cuda_graph=auto records it
+static: null  # whether cuda_graph=auto may skip its Python; by default, only libraries' code

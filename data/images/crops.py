@@ -11,12 +11,15 @@ A view is a row of nine integers, which say:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Annotated, Protocol
 
 import numpy as np
+from pydantic import Field
 
+from feedline import keys
 from feedline.errors import UserError
 
+Range = Annotated[Sequence[keys.Positive], Field(min_length=2, max_length=2)]
 ATTEMPTS = 10  # at finding a random box that fits, as in torchvision
 DRAWS = 2 * ATTEMPTS + 3  # an area and a ratio per attempt; then left, top and flip
 
@@ -26,13 +29,14 @@ class Crop(Protocol):
         """Views [N, 9], from sizes [N, 2], draws [N, DRAWS] and the output's (height, width)."""
 
 
+@keys.checked
 @dataclass(frozen=True)
 class RandomResizedCrop:
     """torchvision's RandomResizedCrop and RandomHorizontalFlip, for a whole batch at once."""
 
-    scale: Sequence[float] = (0.08, 1.0)
-    ratio: Sequence[float] = (3 / 4, 4 / 3)
-    flip: float = 0.5
+    scale: Range = (0.08, 1.0)
+    ratio: Range = (3 / 4, 4 / 3)
+    flip: keys.Share = 0.5
 
     def __post_init__(self) -> None:
         for name, pair in ("scale", self.scale), ("ratio", self.ratio):
@@ -58,12 +62,13 @@ class RandomResizedCrop:
         return table(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
 
 
+@keys.checked
 @dataclass(frozen=True)
 class CentreCrop:
     """torchvision's Resize and CenterCrop. The output covers `fraction` of the shorter side."""
 
-    fraction: float = 0.875
-    flip: float = 0.0
+    fraction: keys.Fraction = 0.875
+    flip: keys.Share = 0.0
     squash: bool = False  # cover `fraction` of both sides, whatever that does to the image's shape
 
     def __post_init__(self) -> None:
@@ -85,11 +90,12 @@ class CentreCrop:
         return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
 
 
+@keys.checked
 @dataclass(frozen=True)
 class Fit:
     """The whole image, as large as fits in the output, between black borders."""
 
-    flip: float = 0.0
+    flip: keys.Share = 0.0
 
     def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
         height, width = sizes.T

@@ -45,6 +45,6 @@ def check_scale(dtype: torch.dtype, mean: Any, std: Any) -> None:
             )
 
 
-def stretched(images: Tensor) -> Tensor:
+def to_unit_range(images: Tensor) -> Tensor:
     """For showing float images: their lowest value becomes 0, and their highest 1."""
     return (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)

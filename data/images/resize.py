@@ -1,15 +1,9 @@
 """Applies views (see crops.py) to pixels, and normalises them."""
 
-from functools import cache
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from feedline.data.batch import Sample
-from feedline.data.images.decoded import Decoded
-from feedline.logs import log
 
 Pair = tuple[int, int]  # along the height, and along the width
 LARGEST_ENLARGEMENT = 4_000_000  # pixels. Beyond it, only the part that is kept is computed
@@ -34,15 +28,6 @@ def shrink(image: Tensor, max_side: int | None) -> Tensor:
         return image
     small = resize(image, *shrunk_size(image.shape[1], image.shape[2], max_side))
     return small if small.dtype == image.dtype else small.round().to(image.dtype)
-
-
-def shrink_all(decoded: Decoded, max_side: int | None) -> Decoded:
-    """`shrink` for each image. What decoding it cost is then spread over fewer bytes."""
-    if not max_side or not decoded or decoded.rows["size"].max() <= max_side:
-        return decoded
-    small = decoded.map(lambda image: shrink(image, max_side))
-    small.rows["cost"] = decoded.rows["cost"] * decoded.lengths() / small.lengths()
-    return small
 
 
 def crop_one(
@@ -81,36 +66,3 @@ def enlarged_part(image: Tensor, size: Pair, corner: Pair, out: Pair, mode: str)
         lines = part.movedim(axis + 1, 2)[..., taps[0] : taps[-1] + 1].float()
         part = (lines @ torch.from_numpy(weights / weights.sum(0)).to(lines)).movedim(2, axis + 1)
     return part.clamp(0, 255) if image.dtype == torch.uint8 else part
-
-
-@cache
-def kernel_works(device: torch.device) -> bool:
-    """Triton may be absent. It also needs a C compiler and Python's headers when it first runs."""
-    try:
-        from feedline.data.images.kernel import fused_crop
-
-        pixel = Decoded.of({0: Sample(torch.empty(1, 1, 1, device=device), 0)})
-        whole = np.array([[0, 0, 1, 1, 1, 1, 0, 0, 0]])
-        fused_crop(pixel, whole, (1, 1), torch.empty(2, 1, device=device), "bilinear")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        log.warning(
-            "Triton cannot run here, so plain PyTorch crops the images, which is slower. It needs "
-            f"a C compiler and Python.h. ({str(error).splitlines()[0]:.200})"
-        )
-        return False
-    return True
-
-
-def crop_many(
-    decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
-) -> Tensor:
-    """float32 [N, C, *out] from images of any sizes, on the device that they are on."""
-    if affine.is_cuda and kernel_works(affine.device):
-        from feedline.data.images.kernel import fused_crop
-
-        return fused_crop(decoded, views, out, affine, mode)
-    return torch.stack(
-        [crop_one(*pair, out, affine, mode) for pair in zip(decoded.images(), views)]
-    )

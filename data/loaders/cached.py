@@ -6,32 +6,36 @@ to decode, and the rest are decoded each time.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch.profiler import record_function
 
+from feedline import keys
+from feedline.data import uncropped
 from feedline.data.background import in_background, thread_count, thread_pool
 from feedline.data.batch import Batch
-from feedline.data.cache import GB, Cache, budget, bytes_needed, upload
+from feedline.data.cache import GB, Cache, budget, upload
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.resize import shrink_all
 from feedline.data.loaders import gpu_decode
-from feedline.data.loaders.gpu_decode import STREAMS, decoding
+from feedline.data.loaders.gpu_decode import STREAMS, Streams, decoding
 from feedline.data.plan import Job
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
 
+FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
 
+
+@keys.checked
 def load(
     dataset: Dataset,
     jobs: Iterator[Job],
     device: torch.device,
     workers: int,
-    streams: int = STREAMS,
+    streams: Streams = STREAMS,
     on_gpu: bool = False,
-    budget_gb: float | None = None,
-    max_side: int | None = None,
+    budget_gb: keys.Amount | None = None,
 ) -> Iterator[Batch]:
     if dataset.transform is not None:
         log.info("augment.transform changes each image anew in every epoch, so none is cached.")
@@ -43,27 +47,23 @@ def load(
             "This source gives another image each time that a sample is read, and a cache would "
             "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
         )
-    home = device if on_gpu else torch.device("cpu")
-    needed = bytes_needed(dataset, max_side)
-    size = budget(home, budget_gb, needed)
-    log.info(
-        f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
-        f"memory; decoded, the data is about {needed / GB:.2f} GB."
-    )
-    if max_side:
-        log.info(
-            "With loader.max_side, batches differ from other loaders'. data.max_side is for all."
-        )
-    cache, threads = Cache(dataset, home, size), thread_count(streams, workers)
+    home, threads = device if on_gpu else torch.device("cpu"), thread_count(streams, workers)
 
     def fetch(job: Job) -> Decoded:
         with record_function("cache lookup"):
             found, missing = cache.find(job)
-        # Also those that will not fit are shrunk, so that the budget never changes a batch.
-        decoded = shrink_all(decode(missing), max_side)
+        decoded = decode(missing)
         with record_function("cache write"):
             cache.keep(job.split, decoded)
-        return upload(dataset.needed(job, found), device, cores) + decoded
+        return upload(uncropped.needed(dataset, job, found), device, cores) + decoded
 
     with decoding(dataset, device, workers, threads) as decode, thread_pool(workers) as cores:
+        if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
+            yield from in_background(decode, dataset, islice(jobs, FIRST_STEPS), device, threads)
+        size = budget(home, budget_gb, dataset.total_bytes)
+        log.info(
+            f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
+            f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
+        )
+        cache = Cache(dataset, home, size)
         yield from in_background(fetch, dataset, jobs, device, threads)

@@ -13,35 +13,40 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch.cuda import Event
 from torch.profiler import record_function
 
+from feedline import keys
+from feedline.data import uncropped
 from feedline.data.background import Fetch, adopt, in_background, stream_pool, thread_count
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import Jpegs
-from feedline.data.images.resize import shrink_all
 from feedline.data.plan import Job
 from feedline.data.readers import Readers
 from feedline.data.transfer import latest_mark
 from feedline.logs import log, without_gpu
 
+Streams = Annotated[int, Field(ge=1, le=32)]
 STREAMS = 6  # batches made at once
 PIECE_BYTES = 8 << 20  # of pixels: some 14 ImageNet photos
 BASELINE_COST, PROGRESSIVE_COST, OTHER_COST = 1, 5, 16  # the time that a pixel takes, roughly
 
 
+@keys.checked
 def load(
     dataset: Dataset,
     jobs: Iterator[Job],
     device: torch.device,
     workers: int,
-    streams: int = STREAMS,
+    streams: Streams = STREAMS,
 ) -> Iterator[Batch]:
     without_gpu(device, "the CPU decodes and crops instead of nvJPEG and the fused kernel")
     threads = thread_count(streams, workers)
@@ -77,7 +82,7 @@ class Decoding:
 
     def __call__(self, job: Job) -> Decoded:
         """A job's samples, uncropped, on the device."""
-        return Decoded.joined(map(self.decode, self.dataset.parts(job, shrunk=False)))
+        return Decoded.joined(map(self.decode, uncropped.parts(self.dataset, job, shrunk=False)))
 
     def decode(self, job: Job) -> Decoded:
         piece = max(1, PIECE_BYTES // self.dataset.full_bytes)
@@ -109,7 +114,7 @@ class Decoding:
         decoded = nvjpeg.decode(jpegs, backend, self.device)
         progressive = np.isin(decoded.rows["index"], jpegs.rows["index"][jpegs.rows["progressive"]])
         decoded.rows["cost"] = np.where(progressive, PROGRESSIVE_COST, BASELINE_COST)
-        return shrink_all(decoded, self.dataset.max_side)
+        return uncropped.shrink_all(decoded, self.dataset.max_side)
 
     def on_own_stream(self, jpegs: Jpegs) -> tuple[Decoded, Event | None]:
         return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_mark(self.device)

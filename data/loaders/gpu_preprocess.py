@@ -10,6 +10,7 @@ from itertools import tee
 import torch
 from torch.utils.data import DataLoader
 
+from feedline.data import uncropped
 from feedline.data.batch import Batch, join
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
@@ -23,14 +24,19 @@ def load(
 ) -> Iterator[Batch]:
     on_gpu = not without_gpu(device, "PyTorch does the fused kernel's work on the CPU")
     jobs, ahead = tee(jobs)
-    parts = (part for job in ahead for part in dataset.parts(job))
+    parts = (part for job in ahead for part in uncropped.parts(dataset, job))
     options = job_options(partial(decode, dataset), parts, workers, dataset.decoded_bytes)
     decoded = iter(DataLoader(**options, pin_memory=on_gpu))
     for job in jobs:
-        yield join([dataset.finish(part, next(decoded).to(device)) for part in dataset.parts(job)])
+        yield join(
+            [
+                uncropped.finish(dataset, part, next(decoded).to(device))
+                for part in uncropped.parts(dataset, job)
+            ]
+        )
 
 
 def decode(dataset: Dataset, job: Job) -> Decoded:
     """All that a worker does."""
-    decoded = dataset.needed(job, dataset.decode_all(job))
+    decoded = uncropped.needed(dataset, job, uncropped.decode_all(dataset, job))
     return decoded.packed_into(block_to_send(int(decoded.lengths().sum()), dataset.dtype))

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.errors import UserError
-from feedline.heartbeat import reading
 
 Content = bytes | Tensor | Image
 
@@ -34,9 +33,8 @@ class Source(Protocol):
 
 
 def read(source: Source, index: int) -> tuple[Content, Target]:
-    """`source.read`, such that a read that never returns can be named."""
-    with reading(source.name(index)):
-        content, target = source.read(index)
+    """`source.read`, with its result checked."""
+    content, target = source.read(index)
     if isinstance(content, bytearray | memoryview):
         content = bytes(content)
     if not isinstance(content, Content):

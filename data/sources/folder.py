@@ -2,24 +2,26 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from feedline import keys
 from feedline.data.images.formats import COMMON, EXTENSIONS
-from feedline.data.sources.holdout import hold_out
 from feedline.data.sources.index import Files, Listing, Names, composed, is_clutter, subfolders
-from feedline.data.sources.layout import few, find_splits, split_folders, split_named
+from feedline.data.sources.layout import few, find_splits
 from feedline.errors import UserError
 from feedline.logs import log
 
 
+@keys.checked
 def splits(
     root: Path,
     classes: list[str] | None,
     training: bool,
-    holdout: float = 0.1,
-    val_labels: str | None = None,
-    listing: int = 2,
+    holdout: keys.Holdout = 0.1,
+    val_labels: keys.Text | None = None,
+    listing: Literal[1, 2] = 2,
 ) -> dict[str, Files]:
     """`listing=1` finds files as the first release did, so that its runs keep their samples."""
     finder = Listing(COMMON, spell=str) if listing == 1 else Listing(EXTENSIONS)
@@ -27,6 +29,8 @@ def splits(
     if listing == 1 and not any(path.name.lower() == "train" for path in root.iterdir()):
         folders = {} if training else folders
     if not folders:
+        from feedline.data.sources.holdout import hold_out
+
         files = by_class(root, classes, finder, training)
         return hold_out(files, holdout, finder.spell) if training else {"val": files}
     sources = {}
@@ -39,28 +43,6 @@ def splits(
             sources[split] = by_class(folder, classes, finder, split == "train")
         classes = sources[split].classes  # val/ follows the labels of train/
     return sources
-
-
-def one_split(root: Path, split: str, classes: list[str] | None, holdout: float) -> Files:
-    """For feedline.Loader. `root` may also be one split's own folder, as ImageFolder takes it."""
-    folders, finder, own = split_folders(root), Listing(EXTENSIONS), split_named(root.name)
-    beside = split_folders(root.parent) if own else {}
-    if not folders and split == "val" and own in ("val", "test"):
-        folders = beside | {"val": root}
-    elif not folders and len(beside) > 1:
-        if own != split:
-            raise UserError(f'{root} is not the "{split}" split. Pass {root.parent}, or set split.')
-        folders = {split: root}
-    elif not folders:
-        files = by_class(root, classes, finder, training=True)
-        if holdout:
-            log.warning(f"{root} has no val/, so {holdout:.0%} is held out. holdout=0 uses it all.")
-        return hold_out(files, holdout)[split] if holdout else files
-    if split not in folders:
-        raise UserError(f"{root} has no {split}/ folder. Pass one of: {few(subfolders(root))}.")
-    if classes is None and "train" in folders:  # the labels follow train/
-        classes = sorted(set(map(composed, subfolders(folders["train"]))))
-    return by_class(folders[split], classes, finder, split == "train")
 
 
 def by_class(folder: Path, classes: list[str] | None, finder: Listing, training: bool) -> Files:

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from feedline import keys
 from feedline.data.batch import Target
 from feedline.data.sources import Content
+from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.layout import check_label, few, numbered_classes, refuse_unclear_numbers
+from feedline.data.sources.layout import few
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
 from feedline.logs import log
@@ -127,16 +129,17 @@ def field(item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], ro
     return found[0]
 
 
+@keys.checked
 def splits(
     root: Path,
     classes: list[str] | None,
     training: bool,
     train: dict[str, Any],
     val: dict[str, Any] | None = None,
-    image_field: str | None = None,
-    target_field: str | None = None,
-    targets: str = "auto",
-    holdout: float = 0.1,
+    image_field: keys.Text | None = None,
+    target_field: keys.Text | None = None,
+    targets: keys.Targets = "auto",
+    holdout: keys.Holdout = 0.1,
 ) -> dict[str, FromTorch]:
     """`train` and `val` each have a `_target_` to call, and its arguments."""
 

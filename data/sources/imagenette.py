@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchvision.datasets.utils import download_and_extract_archive
 
+from feedline import keys
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
 from feedline.errors import UserError
@@ -13,8 +14,9 @@ from feedline.files import create_once
 from feedline.logs import log
 
 
+@keys.checked
 def splits(
-    root: Path, classes: list[str] | None, training: bool, url: str, md5: str | None
+    root: Path, classes: list[str] | None, training: bool, url: keys.Text, md5: keys.Text | None
 ) -> dict[str, Files]:
     def download(into: Path) -> None:
         log.warning(f"Downloading {url} into {root}")  # whichever rank came first

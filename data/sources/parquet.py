@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from feedline import keys
 from feedline.data.batch import Target
 from feedline.data.sources import remote
 from feedline.data.sources.holdout import choose, divide
@@ -62,15 +63,16 @@ class Converted:
         )
 
 
+@keys.checked
 def splits(
     root: Path | str,
     classes: list[str] | None,
     training: bool,
-    image_column: str | None = None,
-    label_column: str | None = None,
-    targets: str = "auto",
-    holdout: float = 0.1,
-    cache_dir: str = "~/.cache/feedline",
+    image_column: keys.Text | None = None,
+    label_column: keys.Text | None = None,
+    targets: keys.Targets = "auto",
+    holdout: keys.Holdout = 0.1,
+    cache_dir: keys.Text = "~/.cache/feedline",
 ) -> dict[str, Converted]:
     cache = Path(cache_dir).expanduser()
     folder = remote.local(root, (".parquet",), cache)

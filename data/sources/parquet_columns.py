@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.sources.layout import few, numbered_classes, refuse_unclear_numbers
+from feedline.data.sources.classes import numbered_classes, refuse_unclear_numbers
+from feedline.data.sources.layout import few
 from feedline.errors import UserError
 from feedline.extras import needs
 

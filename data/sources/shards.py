@@ -11,8 +11,15 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from feedline import machine, world
+from feedline import keys, machine, world
 from feedline.data.sources import layout, remote, tar_index
+from feedline.data.sources.classes import (
+    MAX_CLASSES,
+    check_label,
+    numbered_classes,
+    numbers_disagree,
+    read_classes,
+)
 from feedline.data.sources.index import Listing, Names, read_file
 from feedline.errors import UserError
 
@@ -45,27 +52,28 @@ class Shards:
             )
         if label == tar_index.NO_LABEL:
             raise ValueError("it has no .cls member that holds a class number")
-        layout.check_label(label, self.classes)
+        check_label(label, self.classes)
         return read_file(self.paths[self.shard[index]], start, length), label
 
 
+@keys.checked
 def splits(
     root: Path | str,
     classes: list[str] | None,
     training: bool,
-    index_dir: str | None = None,
-    cache_dir: str = "~/.cache/feedline",
+    index_dir: keys.Text | None = None,
+    cache_dir: keys.Text = "~/.cache/feedline",
 ) -> dict[str, Shards]:
     root = remote.local(root, (*EXTENSIONS, "classes.txt"), Path(cache_dir).expanduser())
     cache = Path(index_dir).expanduser() if index_dir else None
     sources = {split: load(shards, cache) for split, shards in find_shards(root, training).items()}
     if (root / "classes.txt").exists():
-        packed = layout.read_classes(root / "classes.txt")
+        packed = read_classes(root / "classes.txt")
         if classes and classes != packed:
             for source in sources.values():
                 renumber(source, packed, classes, root)
         classes = classes or packed
-    elif classes and not training and layout.numbers_disagree(classes):
+    elif classes and not training and numbers_disagree(classes):
         raise UserError(
             f"The model's classes are named {layout.few(classes)}, so a class number in these "
             "shards could be a name, or a place in that list. List the shards' classes, in the "
@@ -73,7 +81,7 @@ def splits(
         )
     largest = int(next(iter(sources.values())).places["label"].max())
     for source in sources.values():
-        source.classes = classes or layout.numbered_classes(largest, root)
+        source.classes = classes or numbered_classes(largest, root)
     return sources
 
 
@@ -86,7 +94,7 @@ def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) 
             f"{layout.few(unknown)}."
         )
     labels = source.places["label"]
-    new = np.array([*map(numbers.get, packed), layout.MAX_CLASSES])  # the last is for a bad label
+    new = np.array([*map(numbers.get, packed), MAX_CLASSES])  # the last is for a bad label
     labels[labels >= 0] = new[labels[labels >= 0].clip(max=len(packed))]
 
 

@@ -16,8 +16,9 @@ import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import FileFinder, numbers
+from feedline.data.sources.classes import read_text
 from feedline.data.sources.delimited import LOOK_AT, parse
-from feedline.data.sources.layout import few, read_text
+from feedline.data.sources.layout import few
 from feedline.errors import UserError
 from feedline.extras import needs
 
@@ -71,7 +72,7 @@ class Candidate(NamedTuple):
     counts_rows: bool  # it is 0, 1, 2 and so on, under a blank header, as pandas writes it
 
 
-def read_sheet(path: Path, files: FileFinder, file_column: str | None = None) -> Sheet:
+def read_sheet(path: Path, files: FileFinder, file_column: str | int | None = None) -> Sheet:
     content = read_text(path).replace("\r\n", "\n").replace("\r", "\n").encode() + b"\n"
     best, *rivals = likely_columns(content, path, files, file_column)
     columns, lines = parse(content, best.delimiter, path)
@@ -99,7 +100,9 @@ def count_filled(columns: list[Any], start: int = 0) -> np.ndarray:
     return sum((numbers(pc.not_equal(cells, "")) for cells in columns[start:]), none)
 
 
-def first_data_row(names: Any, known: np.ndarray, filled: np.ndarray, header: str | None) -> int:
+def first_data_row(
+    names: Any, known: np.ndarray, filled: np.ndarray, header: str | int | None
+) -> int:
     for row, name in enumerate(names[:LOOK_AT].to_pylist()[: len(known)]):
         if known[row] or (filled[row] > 1 and looks_like_a_name(name, header)):
             return row
@@ -117,7 +120,7 @@ def refuse_rivals(sheet: Sheet, rivals: list[int], files: FileFinder) -> None:
 
 
 def likely_columns(
-    content: bytes, path: Path, files: FileFinder, file_column: str | None
+    content: bytes, path: Path, files: FileFinder, file_column: str | int | None
 ) -> list[Candidate]:
     """The column that names the most files, and any that come close, from left to right."""
     start = b"".join(islice(io.BytesIO(content), LOOK_AT))
@@ -137,7 +140,7 @@ def likely_columns(
 
 
 def columns_naming_files(
-    text: bytes, path: Path, files: FileFinder, header: str | None
+    text: bytes, path: Path, files: FileFinder, header: str | int | None
 ) -> list[Candidate]:
     tried = []
     for delimiter in DELIMITERS:
@@ -159,7 +162,7 @@ def columns_naming_files(
     return found
 
 
-def looks_like_a_name(cell: str, header: str | None) -> bool:
+def looks_like_a_name(cell: str, header: str | int | None) -> bool:
     """So that a first row whose file is missing is reported, and not taken for the header."""
     likely = cell.lower().endswith(EXTENSIONS) or re.search(r"\d\d|^\d", cell)
     return bool(likely) and fold(cell) != fold(header)

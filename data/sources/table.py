@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
+from feedline import keys
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources import groups
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
@@ -22,19 +24,22 @@ from feedline.logs import log
 LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 SPLIT_HEADERS = {"set", "subset", "usage", "partition", "dataset", "data set", "phase", "stage"}
 
+Column = keys.Text | int
 
+
+@keys.checked
 def splits(
     root: Path,
     classes: list[str] | None,
     training: bool,
-    table: str | None = None,
-    file_column: str | None = None,
-    label_column: Any = None,
-    split_column: str | None = None,
-    group_column: str | None = None,
-    separator: str | None = None,
-    targets: str = "auto",
-    holdout: float = 0.1,
+    table: keys.Text | None = None,
+    file_column: Column | None = None,
+    label_column: Column | Annotated[list[Column], Field(min_length=1)] | None = None,
+    split_column: Column | None = None,
+    group_column: Column | None = None,
+    separator: keys.Text | None = None,
+    targets: keys.Targets = "auto",
+    holdout: keys.Holdout = 0.1,
 ) -> dict[str, Files]:
     if not root.is_dir():
         raise UserError(f"data.root={root} is not a folder.")
@@ -100,7 +105,7 @@ def only_table(root: Path) -> Path:
     return tables[0]
 
 
-def find_split_column(sheet: Sheet, name: str | None) -> int | None:
+def find_split_column(sheet: Sheet, name: str | int | None) -> int | None:
     if name is not None:
         return sheet.column_named(name, "data.split_column")
     found = []

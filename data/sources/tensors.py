@@ -16,18 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline import world
+from feedline import keys, world
 from feedline.data.batch import Target
 from feedline.data.images.formats import MAX_PIXELS
+from feedline.data.sources.classes import check_label, numbered_classes, numbers_disagree
 from feedline.data.sources.folder import by_class
 from feedline.data.sources.index import Listing, Names, read_file
-from feedline.data.sources.layout import (
-    check_label,
-    few,
-    find_splits,
-    numbered_classes,
-    numbers_disagree,
-)
+from feedline.data.sources.layout import few, find_splits
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -38,8 +33,8 @@ EXTENSIONS = (".pt", ".pth")
 class Tensors:
     folder: str
     names: Names
-    image_key: str | None
-    target_key: str | None
+    image_key: str | int | None
+    target_key: str | int | None
     classes: list[str]
     labels: np.ndarray | None = None  # from the class folders, if the files are bare tensors
 
@@ -73,12 +68,13 @@ class Tensors:
                 yield None if target is None else as_target(target)
 
 
+@keys.checked
 def splits(
     root: Path,
     classes: list[str] | None,
     training: bool,
-    image_key: str | None = None,
-    target_key: str | None = None,
+    image_key: str | int | None = None,
+    target_key: str | int | None = None,
 ) -> dict[str, Tensors]:
     sources: dict[str, Tensors] = {}
     for split, folder in find_splits(root, training).items():
@@ -129,7 +125,7 @@ def load(path: str) -> Any:
         ) from None
 
 
-def pick(content: Any, role: str, key: str | None) -> Any:
+def pick(content: Any, role: str, key: str | int | None) -> Any:
     """A file's "image" or "target". A bare tensor's target is None."""
     if isinstance(content, Tensor):
         return content if role == "image" else None
@@ -143,7 +139,7 @@ def pick(content: Any, role: str, key: str | None) -> Any:
     raise ValueError(f"its keys are {list(content)}. Name one with data.{role}_key")
 
 
-def read_image(path: str, key: str | None) -> Tensor:
+def read_image(path: str, key: str | int | None) -> Tensor:
     """The image alone, from a file that need not have a target."""
     return as_image(pick(load(path), "image", key))
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
-from feedline.data.sources import tensors
 from feedline.data.sources.index import Names, read_file, walk
 from feedline.errors import UserError
 
@@ -38,11 +37,15 @@ def in_folder(
     """mode=predict: every image file or every tensor file, at any depth; or just one."""
     if not root.exists():
         raise UserError(f"data.root={root} is not a folder or a file.")
-    extensions = tensors.EXTENSIONS if of_tensors else formats.EXTENSIONS
+    extensions: tuple[str, ...] = formats.EXTENSIONS
+    load: Callable[[str], bytes | Tensor] = read_file
+    if of_tensors:
+        from feedline.data.sources import tensors
+
+        extensions, load = tensors.EXTENSIONS, partial(tensors.read_image, key=image_key)
     if not len(names := Names(walk(root, extensions) if root.is_dir() else [root.name])):
         kind = "tensor" if of_tensors else "image"
         raise UserError(f"{root} has no {kind} files. Check data and data.root.")
-    load = partial(tensors.read_image, key=image_key) if of_tensors else read_file
     return Unlabelled(root if root.is_dir() else root.parent, names, load, placeholder, classes)
 
 

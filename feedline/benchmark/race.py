@@ -8,25 +8,32 @@ from statistics import harmonic_mean
 from typing import Any
 
 from omegaconf import DictConfig
+from pydantic import NonNegativeInt
 
-from feedline import machine, world
+from feedline import keys, machine, world
 from feedline.benchmark import usage
-from feedline.config.nodes import has_cache, loader_named, loader_names
-from feedline.data.dataset import Dataset
-from feedline.data.plan import Plan
+from feedline.benchmark.timing import Workload
+from feedline.config.nodes import has_cache, loader_named, loader_names, plain
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
-from feedline.speed import auto
-from feedline.speed.timing import stopwatch
-from feedline.training.inputs import workers_of
-from feedline.training.learner import Learner, Step
-from feedline.training.rehearsal import warm_up
+from feedline.training.batches import workers_of
+from feedline.training.inputs import chosen_loader
+
+
+class BenchKeys(keys.Keys):
+    loaders: str | list[str | dict[str, Any]] | None
+    steps: keys.Count
+    repeats: keys.Count
+    warmup_steps: keys.Count
+    alone_steps: NonNegativeInt
+
 
 RIVALS = {"imagefolder": "imagefolder", "timm": "timm_prefetcher", "dali": "dali"}
 
 
 def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
     """The loaders to race, by the name of their row."""
+    keys.check(BenchKeys, plain(cfg))
     has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
     everything = [name for name in RIVALS if name != "dali" or has_dali] + loader_names()
     known = {
@@ -36,57 +43,53 @@ def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
     loaders = {}
     for entry in [cfg.loaders] if isinstance(cfg.loaders, str) else cfg.loaders or everything:
         loader = loader_named(entry, cfg, known)
-        keys = [] if isinstance(entry, str) else [key for key in entry if key != "name"]
+        changed = [] if isinstance(entry, str) else [key for key in entry if key != "name"]
         if loader.workers is None:
             loader.workers = cfg.loader.workers
-        loaders[" ".join([loader.name, *(f"{key!s}={entry[key]}" for key in keys)])] = loader
+        loaders[" ".join([loader.name, *(f"{key!s}={entry[key]}" for key in changed)])] = loader
     return loaders
 
 
 @dataclass
 class Race:
     cfg: DictConfig
-    dataset: Dataset
-    plan: Plan
-    learner: Learner
-    train_step: Step
+    workload: Workload
 
     def ceiling(self) -> list[float]:
         """Images a second in each repeat, on one batch that is already on the device."""
-        with stopwatch(self.learner, self.train_step, self.dataset) as watch:
+        with self.workload.stopwatch() as watch:
             watch.run(self.cfg.warmup_steps)
             return [watch.run(self.cfg.steps)[0] for _ in range(self.cfg.repeats)]
 
     def row(self, loader: DictConfig) -> dict[str, Any]:
         """The loader's figures, or its error."""
         try:
-            began = time.perf_counter()
-            chosen = auto.choose(loader, self.dataset, self.plan, self.learner, self.train_step)
-            trial = {"chose": chosen.name, "trial_s": time.perf_counter() - began}
-            return self.measure(chosen) | ({} if chosen is loader else trial)
+            chosen = chosen_loader(self.cfg, loader, self.workload.dataset, self.workload.device)
+            return self.measure(chosen) | ({} if chosen is loader else {"chose": chosen.name})
         except UserError as error:
             return {"images_per_s": None, "of_ceiling": None, "error": str(error)}
 
     def measure(self, loader: DictConfig) -> dict[str, Any]:
-        cfg, jobs = self.cfg, self.plan.train_jobs(0, sys.maxsize)
+        cfg, workload = self.cfg, self.workload
         machine.release_memory()  # of the row before
-        warm_up(self.learner, self.train_step)  # the model takes its own back
+        workload.warm_up()  # the model takes its own back
         row: dict[str, Any] = {"workers": workers_of(loader)}
         queued = PREFETCH * row["workers"] + 2  # the most batches that a loader holds ready
         with (
             usage.watching_host_memory() as host_gb,
-            stopwatch(self.learner, self.train_step, self.dataset, loader, jobs) as watch,
+            workload.loading(loader, workload.plan.train_jobs(0, sys.maxsize)) as batches,
+            workload.stopwatch(batches) as watch,
         ):
             row["first_batch_s"] = cfg.batch_size / watch.run(1, train=False)[0]
             if has_cache(loader):
-                row["first_epoch_images_per_s"] = watch.run(self.plan.steps_per_epoch)[0]
+                row["first_epoch_images_per_s"] = watch.run(workload.plan.steps_per_epoch)[0]
             watch.run(queued, train=False)  # what piled up at the start would flatter a repeat
             watch.run(cfg.warmup_steps)
 
             began, cpu = time.perf_counter(), usage.cpu_seconds()
             speeds, waits = zip(*(watch.run(cfg.steps) for _ in range(cfg.repeats)))
             cores = (usage.cpu_seconds() - cpu) / (time.perf_counter() - began)
-            row["gpu_gb"] = usage.gpu_gb(self.learner.device)
+            row["gpu_gb"] = usage.gpu_gb(workload.device)
             if cfg.alone_steps:
                 watch.run(queued, train=False)
                 row["alone_images_per_s"] = watch.run(cfg.alone_steps, train=False)[0]

@@ -50,7 +50,7 @@ def table(results: dict[str, Any]) -> str:
         if "error" in row:
             cells = ["failed: " + row["error"].splitlines()[0]]
         elif "chose" in row:
-            cells.append(f"chose {row['chose']} in {row['trial_s']:.0f} s")
+            cells.append(f"chose {row['chose']}")
         lines.append("  ".join([name.ljust(width), *cells]))
     if ceiling["spread"] > STEADY:
         lines.append(

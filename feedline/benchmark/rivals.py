@@ -1,7 +1,8 @@
 """Other libraries' loaders, each set up as its makers intend, with the same crop and flip.
 
 They have a loader's signature, but follow their own order and draws: `jobs` only gives them the
-batch size. None of them pauses between epochs, which a small data set would exaggerate.
+size and the number of the batches. None of them pauses between epochs, which a small data set
+would exaggerate.
 """
 
 import sys
@@ -47,9 +48,8 @@ def imagefolder(
     photos = ImageFolder(files.folder, transforms.Compose(steps))
     sampler = RandomSampler(photos, num_samples=sys.maxsize)
     pin = device.type == "cuda"
-    for images, targets in DataLoader(
-        photos, batch_size, sampler=sampler, num_workers=workers, pin_memory=pin
-    ):
+    loader = DataLoader(photos, batch_size, sampler=sampler, num_workers=workers, pin_memory=pin)
+    for (images, targets), _ in zip(loader, jobs):
         yield Batch(images.to(device, non_blocking=True), targets.to(device, non_blocking=True), {})
 
 
@@ -80,7 +80,7 @@ def timm_prefetcher(
         use_multi_epochs_loader=True,
     )
     while True:
-        for images, targets in loader:
+        for (images, targets), _ in zip(loader, jobs):
             yield Batch(images, targets, {})
 
 
@@ -139,5 +139,5 @@ def dali(
         )
         return images, labels.gpu() if on_gpu else labels
 
-    for (batch,) in DALIGenericIterator(pipeline(), ["images", "labels"]):
+    for (batch,), _ in zip(DALIGenericIterator(pipeline(), ["images", "labels"]), jobs):
         yield Batch(batch["images"].permute(0, 3, 1, 2), batch["labels"].flatten().long(), {})

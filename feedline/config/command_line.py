@@ -11,14 +11,14 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from feedline import compat
-from feedline.config import saved, schema
-from feedline.config.nodes import CONF, plain, updated
-from feedline.config.sweep import Sweep
+from feedline import keys
+from feedline.checkpoint import Checkpoint
+from feedline.config import schema
+from feedline.config.nodes import CONF, plain, typed_keys, updated
+from feedline.config.origin import last_checkpoint
 from feedline.errors import UserError
 from feedline.files import is_filled
 from feedline.logs import log
@@ -55,7 +55,7 @@ def compose(*arguments: str) -> DictConfig:
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         cfg = hydra.compose("config", list(map(quote_text, arguments)), return_hydra_config=True)
     HydraConfig.instance().set_config(cfg)
-    return checked(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))
+    return checked(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"]))[0]
 
 
 def quote_text(argument: str) -> str:
@@ -91,16 +91,19 @@ def refuse_credentials(path: str) -> None:
         )
 
 
-def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
-    """A read-only copy with absolute paths. It has no ${...}, which a rank could not resolve."""
+def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint | None]:
+    """A read-only copy with absolute paths, and the checkpoint that the command continues, if any.
+
+    The copy has no ${...}, which a rank could not resolve.
+    """
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
-        cfg = DictConfig(compat.current_targets(plain(cfg)))
+        cfg = DictConfig(plain(cfg))
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
     job = HydraConfig.get()
-    schema.check(plain(cfg), job.job.config_name)
+    keys.check(schema.Train, plain(cfg))
 
     changes: dict[str, Any] = {"loader.name": job.runtime.choices["loader"]}
     for key in PATHS:
@@ -111,30 +114,35 @@ def checked(cfg: DictConfig, sweep: Sweep | None = None) -> DictConfig:
             else:
                 changes[key] = str(Path(os.path.expanduser(text)).absolute())
     overrides = list(job.overrides.task)
-    if sweep and job.mode == RunMode.MULTIRUN:
+    if sweep:
         changes["run_dir"] = str(sweep.folder(changes.get("run_dir"), job.job.num, overrides))
     folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
-    keys = [unquoted(each) for each in overrides if not each.startswith("run_dir=")]
+    typed = [unquoted(each) for each in overrides if not each.startswith("run_dir=")]
     program = os.environ.get("FEEDLINE_PROGRAM", "python train.py").split()
-    os.environ[COMMAND] = shlex.join([*program, *(f"--config-dir={d}" for d in own), *keys])
+    os.environ[COMMAND] = shlex.join([*program, *(f"--config-dir={d}" for d in own), *typed])
 
-    if job.job.config_name == "config":
-        if as_saved := saved.continued(cfg, overrides, list(job.runtime.choices)):
-            schema.check(plain(as_saved), "config")
-            return as_saved
+    if job.job.config_name != "config":
+        if cfg.mode != "train":
+            raise UserError(f"mode={cfg.mode} is for train.py, not {job.job.config_name}.py.")
+        return cfg, None
+    if last := last_checkpoint(cfg):
+        from feedline.config.saved import continued
+
+        cfg = continued(cfg, last, overrides, list(job.runtime.choices))
+        keys.check(schema.Train, plain(cfg))
+    else:
         check_root(cfg, overrides)
-        return saved.with_own_recipe(cfg, overrides)
-    return cfg
+    return cfg, last
 
 
 def check_root(cfg: DictConfig, overrides: list[str]) -> None:
     """The default source draws its images wherever data.root points, even after a typing error."""
-    keys = saved.typed_keys(overrides)
-    by_default = "data" not in keys and cfg.data._target_.endswith(".demo.splits")
-    if by_default and "data.root" in keys and cfg.mode not in ("predict", "export"):
+    typed = typed_keys(overrides)
+    by_default = "data" not in typed and cfg.data._target_.endswith(".demo.splits")
+    if by_default and "data.root" in typed and cfg.mode not in ("predict", "export"):
         if not is_filled(Path(cfg.data.root)):
             raise UserError(
                 f"data.root={cfg.data.root} holds no data. Check the path, and add data=folder. "

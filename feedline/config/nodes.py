@@ -1,12 +1,15 @@
 """Working with a configuration's nodes: copying them, and calling their `_target_`."""
 
 import inspect
+import secrets
+import time
+from pathlib import Path
 from typing import Any
 
 import hydra
 from omegaconf import DictConfig, OmegaConf
 
-from feedline import HOME
+from feedline import HOME, keys
 from feedline.config import schema
 from feedline.errors import UserError
 
@@ -26,22 +29,34 @@ def updated(node: DictConfig, changes: dict[str, Any]) -> DictConfig:
     return node
 
 
+def target_of(node: DictConfig) -> Any:
+    hydra.utils.log.disabled = True  # it would print the error below a second time
+    try:
+        return hydra.utils.get_object(str(node.get("_target_")))
+    except (ImportError, ValueError) as error:
+        if isinstance(error.__cause__, UserError):  # such as an extra that is not installed
+            raise error.__cause__ from None
+        raise UserError(f"Cannot import _target_={node.get('_target_')}: {error}") from error
+
+
 def instantiate(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **kwargs: Any) -> Any:
     """Call the node's `_target_` with its other keys, less those in `without`, as arguments.
 
     Unlike hydra.utils.instantiate, this lets the target's own errors through unwrapped.
     """
-    options = {key: value for key, value in plain(node).items() if key not in without} | kwargs
-    hydra.utils.log.disabled = True  # it would print the error below a second time
+    target, left_out = target_of(node), {"_target_", *without, *kwargs}
+    options = {key: value for key, value in plain(node).items() if key not in left_out}
+    keys.check_arguments(target, options, node._get_full_key(None))
     try:
-        target = hydra.utils.get_object(str(options.pop("_target_")))
-    except (ImportError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot import _target_={node.get('_target_')}: {error}") from error
-    try:
-        inspect.signature(target).bind(*args, **options)
+        inspect.signature(target).bind(*args, **options, **kwargs)
     except TypeError as error:
         raise UserError(f"{node._target_} {error}. Check the keys given to it.") from error
-    return target(*args, **options)
+    return target(*args, **options, **kwargs)
+
+
+def new_folder() -> Path:
+    """For a run or a sweep that names none."""
+    return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
 
 
 def loader_names() -> list[str]:
@@ -56,10 +71,23 @@ def loader_named(entry: Any, cfg: DictConfig, others: dict[str, Any] | None = No
         raise UserError(f"There is no loader named {name}. There are: {', '.join(names)}.")
     node = others.get(name) or OmegaConf.load(CONF / "loader" / f"{name}.yaml")
     inside = DictConfig(plain(cfg) | {"loader": node})  # it may refer to other keys
-    loader = DictConfig(plain(inside.loader) | changes)
-    schema.check_node(schema.Loader, plain(loader), "loader")
-    return loader
+    keys.check(schema.Loader, found := plain(inside.loader) | changes, "loader")
+    return DictConfig({"loader": found}).loader
 
 
 def has_cache(loader: DictConfig) -> bool:
     return "budget_gb" in loader
+
+
+def typed_keys(overrides: list[str]) -> list[str]:
+    return [override.partition("=")[0].lstrip("+") for override in overrides]
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):  # the group itself too, which may be null in the other run
+            flat |= {prefix + key: "set"} | flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = list(value) if isinstance(value, tuple) else value
+    return flat

@@ -10,9 +10,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from feedline import checkpoint, compat
-from feedline.config.nodes import CONF, plain, updated
+from feedline.checkpoint import Checkpoint
+from feedline.config.nodes import CONF, plain, typed_keys, updated
 from feedline.errors import UserError
+
+NEW_IN_RECIPES = "head_lr_scale", "layer_decay"  # a run that began without them stays without
 
 
 def trusted(
@@ -51,37 +53,22 @@ def leaves_in_conf(cfg: DictConfig) -> Iterator[tuple[str, str]]:
     for folder in map(Path, [CONF, *cfg.get("conf_dirs", [])]):
         for file in folder.rglob("*.yaml"):
             group = ".".join(file.parent.relative_to(folder).parts)
-            tree = compat.current_targets(OmegaConf.to_container(OmegaConf.load(file)))
+            tree = OmegaConf.to_container(OmegaConf.load(file))
             yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
 
 
-def typed_keys(overrides: list[str]) -> list[str]:
-    return [override.partition("=")[0].lstrip("+") for override in overrides]
+def continued(
+    cfg: DictConfig, saved: Checkpoint, overrides: list[str], groups: list[str]
+) -> DictConfig:
+    """The settings for continuing from `saved`, which is run_dir/last.pt.
 
-
-def with_own_recipe(cfg: DictConfig, overrides: list[str]) -> DictConfig:
-    """A run that began before its recipe set a key continues without it."""
-    last = Path(cfg.run_dir or "", "last.pt")
-    if cfg.mode != "train" or not cfg.run_dir or not last.is_file():
-        return cfg
-    begun, typed = checkpoint.describe(last)["config"], typed_keys(overrides)
-    for key, before in compat.NEW_IN_RECIPES.items():
-        if key not in typed and begun.get(key) == before != cfg[key]:
-            cfg = updated(cfg, {key: before})
-    return cfg
-
-
-def continued(cfg: DictConfig, overrides: list[str], groups: list[str]) -> DictConfig | None:
-    """For `train.py run_dir=RUN`: the settings of the run there, with the command's keys on top.
-
-    None if there is no such run, or if the command chooses a group and so describes a whole run.
+    A command that chooses a group describes a whole run, and so keeps its settings. Any other
+    takes the run's own, with its keys on top.
     """
-    keys = typed_keys(overrides)
-    whole = any(key[0] == "~" or (key in groups and key != "loader") for key in keys)
-    last = Path(cfg.run_dir or "", "last.pt")
-    if whole or cfg.mode != "train" or not cfg.run_dir or not last.is_file():
-        return None
-    saved = checkpoint.describe(last)
+    keys, last = typed_keys(overrides), Path(cfg.run_dir, "last.pt")
+    if any(key[0] == "~" or (key in groups and key != "loader") for key in keys):
+        kept = {key: saved["config"][key] for key in NEW_IN_RECIPES if key not in keys}
+        return updated(cfg, {key: value for key, value in kept.items() if value == 1})
     settings = {key: value for key, value in saved["config"].items() if key != "conf_dirs"}
     if settings.get("max_steps") == saved["step"]:  # that stop has been reached
         settings["max_steps"] = None

@@ -3,9 +3,7 @@
 import json
 import os
 import re
-import secrets
 import sys
-import time
 import zlib
 from contextlib import suppress
 from functools import cache
@@ -15,18 +13,16 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from feedline.config.nodes import new_folder
+
 LONGEST_NAME = 120
-
-
-def new_folder() -> Path:
-    """For a run or a sweep that names none."""
-    return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
 
 
 class Sweep:
     def __init__(self) -> None:
         self.default = new_folder()
         self.jobs: dict[str, Path] = {}  # their folders, by name
+        self.last_number: int | None = None
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:
         """For the next job. Its overrides that were not typed just so are those that vary."""
@@ -39,11 +35,14 @@ class Sweep:
             plain = f"{start}~{zlib.crc32(os.fsencode(name)):08x}"
         numbered = Path(run_dir or self.default, str(number)).absolute()
         begun = numbered.is_dir() and not numbered.is_symlink()  # by an earlier release
+        self.last_number = number
         self.jobs[name] = numbered if begun else numbered.with_name(plain)
         return self.jobs[name]
 
     def link(self, number: int) -> None:
         """The last job's folder can also be found by its number."""
+        if number != self.last_number:  # it failed before it had one
+            return
         *_, folder = self.jobs.values()
         with suppress(OSError):
             if (numbered := folder.with_name(str(number))).is_symlink():

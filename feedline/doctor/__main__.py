@@ -58,7 +58,7 @@ def main() -> None:
             shutil.rmtree(folder, ignore_errors=True)
     if fault := report.fault(ranks, status, options.timeout):
         sys.exit(f"Error: {fault}")
-    print(report.in_words(found := report.findings(ranks)))
+    print(report.format_findings(found := report.findings(ranks)))
     if options.json:
         options.json.write_text(json.dumps(found, indent=2))
 

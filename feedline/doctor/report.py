@@ -89,7 +89,7 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
     }
 
 
-def in_words(found: dict[str, Any]) -> str:
+def format_findings(found: dict[str, Any]) -> str:
     device = "GPU" if found["on_gpu"] else "CPU"
     lines = [
         f"\nYour loop runs at {found['of_ceiling']:.0%} of what the {device} could do.",

@@ -13,17 +13,7 @@ import psutil
 import torch.distributed as dist
 
 from feedline.errors import UserError
-
-SPECIAL_STEPS = 0xFFFF_FFF0  # SLURM gives these numbers to a batch script and to salloc's shell
-
-
-def under_srun() -> bool:
-    """Whether this process is one of several tasks that srun started."""
-    env = os.environ
-    step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
-    tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
-    ordinary = step.isdigit() and int(step) < SPECIAL_STEPS and "SLURM_PTY_PORT" not in env
-    return ordinary and tasks > 1 and not dist.is_torchelastic_launched()
+from feedline.launch.rank import under_srun
 
 
 @cache

@@ -17,7 +17,7 @@ from feedline.processes import leave
 
 
 @contextmanager
-def reporting_to(store: dist.Store, speak: bool) -> Iterator[None]:
+def reporting_to(store: dist.Store, print_report: bool) -> Iterator[None]:
     """Ends this rank if the block fails. Only the first rank to fail leaves a report."""
     try:
         yield
@@ -26,13 +26,13 @@ def reporting_to(store: dist.Store, speak: bool) -> Iterator[None]:
     except Diverged:
         raise  # the ranks have left their group in good order
     except Exception as error:
-        fail(store, describe(error, f"Rank {os.environ['RANK']} failed.\n"), speak)
+        fail(store, describe(error, f"Rank {os.environ['RANK']} failed.\n"), print_report)
 
 
-def fail(store: dist.Store, report: str, speak: bool) -> NoReturn:
+def fail(store: dist.Store, report: str, print_report: bool) -> NoReturn:
     try:
         if store.add("failures", 1) == 1:  # the others only saw that rank vanish
-            if speak:
+            if print_report:
                 print(report, file=sys.stderr)
             store.set("failure", report.encode(errors="backslashreplace"))  # type: ignore[arg-type]
         store.wait(["failure"])  # once we exit, the first rank may be killed in mid-report

@@ -5,6 +5,7 @@ import os
 from functools import cache
 
 import torch
+import torch.distributed as dist
 from omegaconf import DictConfig
 
 from feedline import machine, world
@@ -12,6 +13,17 @@ from feedline.data.workers import quiet_warnings
 from feedline.errors import UserError
 from feedline.logs import start_logging
 from feedline.processes import DEFAULT_START_METHOD, WORKERS
+
+SPECIAL_STEPS = 0xFFFF_FFF0  # SLURM gives these numbers to a batch script and to salloc's shell
+
+
+def under_srun() -> bool:
+    """Whether this process is one of several tasks that srun started."""
+    env = os.environ
+    step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
+    ordinary = step.isdigit() and int(step) < SPECIAL_STEPS and "SLURM_PTY_PORT" not in env
+    return ordinary and tasks > 1 and not dist.is_torchelastic_launched()
 
 
 def usable_gpus(cfg: DictConfig) -> int:

@@ -10,7 +10,7 @@ from feedline import world
 # SIGHUP means that the terminal has closed. Under nohup it stays ignored.
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
 STOP_SIGNALS += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-PATIENCE = 5  # seconds. One Ctrl-C can arrive twice: from the terminal, and through the launcher
+REPEAT_WINDOW = 5  # seconds. One Ctrl-C can come twice: from the terminal and the launcher
 
 received: dict[int, float] = {}  # the signals that came, and when
 
@@ -26,7 +26,7 @@ def deferred() -> Iterator[None]:
 
     def note(number: int, _frame: object) -> None:
         waited = time.monotonic() - received.setdefault(number, time.monotonic())
-        if number == signal.SIGINT and waited > PATIENCE:
+        if number == signal.SIGINT and waited > REPEAT_WINDOW:
             raise KeyboardInterrupt
 
     handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}

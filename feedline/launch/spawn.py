@@ -13,7 +13,7 @@ import torch.multiprocessing as mp
 
 from feedline.errors import Diverged, UserError
 from feedline.launch.failures import reporting_to
-from feedline.launch.signals import PATIENCE, STOP_SIGNALS, Stopped
+from feedline.launch.signals import REPEAT_WINDOW, STOP_SIGNALS, Stopped
 from feedline.processes import exit_with_parent
 
 GRACE = 15  # seconds for the other ranks to end, once one has
@@ -70,7 +70,7 @@ def supervise(ranks: list[Any], received: list[tuple[int, float]]) -> list[int |
             forwarded += 1
             for rank in filter(mp.Process.is_alive, ranks):
                 os.kill(rank.pid, number)
-            if number == signal.SIGINT and when > received[0][1] + PATIENCE:
+            if number == signal.SIGINT and when > received[0][1] + REPEAT_WINDOW:
                 deadline = when  # a rank that waits in a collective would not see it
         if set(statuses) != {None}:
             deadline = min(deadline, time.monotonic() + GRACE)
@@ -89,7 +89,7 @@ def spawned_rank(rank: int, function: Callable[[dist.Store], None], count: int, 
     os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(count)
     for library in ("GLOO", "NCCL") if sys.platform == "linux" else ():
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-    with reporting_to(store := dist.TCPStore("127.0.0.1", port), speak=False):
+    with reporting_to(store := dist.TCPStore("127.0.0.1", port), print_report=False):
         try:
             function(store)
         except Diverged as error:

@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import IO, NamedTuple
 
@@ -18,14 +18,17 @@ from omegaconf import DictConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from feedline import heartbeat, world
+from feedline import world
 from feedline.config.nodes import updated
+from feedline.config.origin import Origin
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
 from feedline.data.workers import job_options
-from feedline.errors import UserError
+from feedline.errors import MissingLibrary, UserError
 from feedline.logs import log
-from feedline.training.inputs import make_dataset, workers_of
+from feedline.stall import StallTimer
+from feedline.training.batches import workers_of
+from feedline.training.inputs import make_dataset
 
 NARROW = 32  # levels of 255, between an image's darkest and brightest pixels
 LISTED = 20  # examples of each warning
@@ -40,21 +43,21 @@ class Finding(NamedTuple):
     spread: float = np.inf  # between the darkest and the brightest of them
 
 
-def run(cfg: DictConfig, device: torch.device) -> None:
+def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     changes = {"data.index_dir": None} if "index_dir" in cfg.data else {}
     # Whole images, since the decoder that shrinks them does not report damage.
     whole = {"data.max_side": None} if cfg.image_size else {}
-    dataset = make_dataset(updated(cfg, changes | whole))
+    dataset = make_dataset(updated(cfg, changes | whole), origin)
     sizes = {split: len(source) for split, source in dataset.sources.items()}
     log.info(f"Reading all {sum(sizes.values()):,} samples.")
     shares = (Job(s, 0, np.arange(world.rank(), size, world.size())) for s, size in sizes.items())
     jobs = (part for share in shares for part in share.parts(32))
     options = job_options(partial(inspect_all, dataset), jobs, workers_of(cfg.loader), 0)
     mine = []
-    with heartbeat.expecting_beats():
+    with closing(StallTimer(cfg.stall_timeout)) as timer:
         for findings in DataLoader(**options, collate_fn=list):
             mine += findings
-            heartbeat.beat()
+            timer.reset()
     findings = sorted(finding for share in world.gather(mine) for finding in share)
 
     readable = [each for each in findings if not each.fault]
@@ -81,6 +84,8 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
     name, start = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
     try:
         image, target, _ = dataset.read(split, index)
+    except MissingLibrary:
+        raise
     except UserError as error:  # it names the file itself
         return Finding(split, index, str(error).splitlines()[0])
     except Exception as error:

@@ -6,7 +6,6 @@ Then only the files that its run held out are scored.
 
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,33 +13,38 @@ import torch
 from omegaconf import DictConfig
 
 from feedline.checkpoint import Checkpoint
-from feedline.config.pretrained import checkpoint_in_use
+from feedline.config.origin import Origin
 from feedline.data.fingerprint import relative_name
-from feedline.data.sources import folder
 from feedline.data.sources.index import Files
-from feedline.data.sources.spreadsheet import fold
 from feedline.data.survey import checksum
 from feedline.errors import UserError
-from feedline.logs import log, silenced
+from feedline.logs import log
 from feedline.modes import predict
 from feedline.training.inputs import make_sources
 
 
-def run(cfg: DictConfig, device: torch.device) -> None:
-    sources, saved = make_sources(cfg), checkpoint_in_use(cfg)
+def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+    sources, saved = make_sources(cfg, origin), origin.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
     files: Any = sources["val"]
     if saved and getattr(files, "folder", None) == cfg.data.root and hasattr(files, "subset"):
-        sources["val"] = unseen(files, saved) if saved["data"] else unseen_in_format_1(files, saved)
-    predict.run(cfg, device, sources)
+        if saved["data"]:
+            sources["val"] = unseen(files, saved)
+        else:
+            from feedline.migrations import held_out_in_format_1
+
+            sources["val"] = held_out_in_format_1(files, saved)
+    predict.run(cfg, origin, device, sources)
 
 
 def compare_columns(trained_on: Any, given: Any) -> None:
     """A regression's outputs have no names, so they meet the columns by their order alone."""
     if trained_on is None or given is None:
         return
-    then, now = ([fold(name) for name in np.ravel(each)] for each in (trained_on, given))
+    then, now = (
+        [str(name).strip().casefold() for name in np.ravel(each)] for each in (trained_on, given)
+    )
     both = f"model was trained on {trained_on}, and data.label_column is {given}"
     if any(name in then and name != old for old, name in zip(then, now)):
         raise UserError(f"The {both}. List the columns in the order that it was trained on.")
@@ -84,25 +88,5 @@ def unseen(files: Files, saved: Checkpoint) -> Files:
         log.info(
             f"Warning: the model was trained on files in this folder ({found} of {len(probes)} "
             "that were tried are here), so these scores flatter it."
-        )
-    return files
-
-
-def unseen_in_format_1(files: Files, saved: Checkpoint) -> Files:
-    """That format lists no files. But its holdout can be drawn again, and its size checked."""
-    keys, splits = saved["config"]["data"], {}
-    with silenced(), suppress(UserError):
-        splits = folder.splits(
-            Path(files.folder), files.classes, True, keys.get("holdout", 0.1), listing=1
-        )
-    if splits and len(splits["train"]) == saved["train_size"]:
-        log.info(
-            "This folder matches the run's own, so only the files that it held out are scored."
-        )
-        return splits["val"]
-    if keys["root"] == files.folder:
-        raise UserError(
-            f"The model was trained on {files.folder}, which has changed since, so the files that "
-            "its run held out cannot be told. Score it on a folder that it has not seen."
         )
     return files

@@ -3,41 +3,49 @@
 import json
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from omegaconf import DictConfig
+from pydantic import Field
 from torch import Tensor, nn
 
-from feedline import world
-from feedline.augment.frozen import Frozen
-from feedline.config.nodes import updated
+from feedline import keys, world
+from feedline.config.nodes import plain, updated
+from feedline.config.origin import Origin
 from feedline.config.schema import files_in
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
 from feedline.errors import UserError
 from feedline.exports import Export
 from feedline.files import write_atomically
 from feedline.logs import log
-from feedline.run import folder
-from feedline.training.inputs import make_dataset, make_plan
-from feedline.training.learner import Learner
-from feedline.training.setup import make_learner
-from feedline.training.tasks import Regression
+from feedline.run.results import claim_for_results
+from feedline.training import tasks
+from feedline.training.inputs import make_dataset
+from feedline.training.state import module_of
+from feedline.training.tasks import Task
+from feedline.training.trained import Trained, without_data
 
 TOLERANCE = 1e-4  # of the largest output
 
 
-def run(cfg: DictConfig, device: torch.device) -> None:
+class ExportKeys(keys.Keys):
+    formats: Annotated[list[keys.Text], Field(min_length=1)]
+
+
+def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     """In float32 and on the CPU, so that the file loads anywhere."""
+    keys.check(ExportKeys, plain(cfg)["export"], "export")
     if unknown := set(cfg.export.formats) - set(known := files_in("exports")):
         raise UserError(f"export.formats has {min(unknown)}. Choose from: {', '.join(known)}.")
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
-    dataset = make_dataset(cfg)
-    learner = make_learner(cfg, dataset, make_plan(cfg, dataset, 0, 1), torch.device("cpu"))
-    export = Export(cfg, whole_network(learner).eval(), dataset.shapes["val"], describe(dataset))
+    dataset = make_dataset(cfg, origin, without_data(origin))
+    trained = Trained(cfg, origin, dataset, torch.device("cpu"))
+    export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
     files = world.from_rank_zero(lambda: converted(export))
-    with folder.claim_for_results(cfg, *files) as run_dir:
+    with claim_for_results(cfg, *files) as run_dir:
         for name, content in files.items() if world.rank() == 0 else ():
             write_atomically(run_dir / name, content)
         log.info(f"Results are in {run_dir}")
@@ -52,18 +60,31 @@ def converted(export: Export) -> dict[str, bytes]:
     return files
 
 
-def whole_network(learner: Learner) -> nn.Module:
+class CalledByTask(nn.Module):
+    """The network, called as the task's `forward` calls it."""
+
+    def __init__(self, task: Task, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.task, self.parts_of_task = network, task, module_of(task)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return tasks.forward(self.task, self.network, Batch(images, images.new_zeros(0), {}))
+
+
+def whole_network(trained: Trained) -> nn.Module:
     """The model, with any frozen network before it, and a return to the targets' units after it."""
-    network, frozen = learner.scored, learner.augment.stages.get("model")
-    if isinstance(frozen, Frozen) and frozen.validate:
+    network, task, frozen = trained.network, trained.task, trained.augment.stages.get("model")
+    if tasks.has_forward(task):
+        network = CalledByTask(task, network)
+    if frozen and frozen.validate:
         if frozen.draws:
             raise UserError(
                 "Its preprocessing takes random draws, so the model cannot be exported."
             )
-        network = nn.Sequential(frozen.network, network)
-    if isinstance(task := learner.task, Regression) and task.scale is not None:
+        network = nn.Sequential(frozen.network, network)  # type: ignore[attr-defined]
+    if hasattr(task, "in_own_units") and (scale := vars(task)["scale"]) is not None:
         units = nn.Linear(task.outputs, task.outputs)
-        units.load_state_dict({"bias": task.scale[0], "weight": task.scale[1].diag()})
+        units.load_state_dict({"bias": scale[0], "weight": scale[1].diag()})
         network = nn.Sequential(network, units)
     return network
 

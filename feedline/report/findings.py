@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline.report import pictures
-from feedline.report.tables import write_csv
+from feedline.run.csv_files import write_csv
 from feedline.run.outcome import Outcome
-from feedline.training.metrics import average_precision, class_counts, label_counts
+from feedline.tasks.metrics import average_precision, class_counts, label_counts
 
 MATRIX_CLASSES, CSV_CLASSES, LISTED_CLASSES = 20, 2000, 2000  # at most
 PAIRS, MISTAKES = 20, 24

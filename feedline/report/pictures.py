@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from feedline.data.images.normalise import stretched
+from feedline.data.images.normalise import to_unit_range
 from feedline.data.images.resize import shrink
 
 SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
@@ -24,7 +24,7 @@ def thumbnail(image: Tensor) -> str:
     """From [C, H, W]. A float image is stretched to the whole range."""
     image = shrink(image[: 3 if len(image) == 3 else 1].contiguous(), SIDE)
     if image.is_floating_point():
-        image = (255 * stretched(image)).byte()
+        image = (255 * to_unit_range(image)).byte()
     pixels = image.expand(3, -1, -1).permute(1, 2, 0).numpy()
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=88)
     return as_url(file, "jpeg")
@@ -32,7 +32,7 @@ def thumbnail(image: Tensor) -> str:
 
 def of_batch(images: Tensor) -> list[str]:
     """All on one scale, so that a change of brightness shows."""
-    return list(map(thumbnail, (255 * stretched(images)).byte()))
+    return list(map(thumbnail, (255 * to_unit_range(images)).byte()))
 
 
 def chart(x_label: str, y_label: str) -> Any:

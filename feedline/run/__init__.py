@@ -1,1 +1,1 @@
-"""The run folder: resuming, metrics, progress and the summary."""
+"""The run folder: checkpoints, resuming, and all that a run logs."""

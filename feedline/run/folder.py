@@ -11,8 +11,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from feedline import checkpoint, world
 from feedline.config.command_line import COMMAND
-from feedline.config.nodes import plain, updated
-from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 from feedline.files import write_atomically, writing
 
@@ -41,14 +39,8 @@ def claim(cfg: DictConfig) -> Iterator[Path]:
         yield folder
 
 
-def as_used(cfg: DictConfig, dataset: Dataset, loader: DictConfig) -> DictConfig:
-    """For the record: `cfg`, with the statistics that suited the data, and the loader chosen."""
-    found = {"augment.mean": dataset.mean, "augment.std": dataset.std, "loader": plain(loader)}
-    return updated(cfg, found)
-
-
-def write_config(cfg: DictConfig, name: str = "config.yaml") -> None:
-    write_atomically(Path(cfg.run_dir, name), OmegaConf.to_yaml(cfg).encode())
+def write_config(folder: Path | str, cfg: Any, name: str = "config.yaml") -> None:
+    write_atomically(Path(folder, name), OmegaConf.to_yaml(cfg).encode())
 
 
 def write_command(folder: Path, keep: bool) -> None:
@@ -70,32 +62,22 @@ def job_in(file: Path) -> tuple[Any, ...]:
     return (None,)
 
 
+def check_unchanged(folder: Path, saved: checkpoint.Checkpoint | None) -> None:
+    """`saved` is its last.pt, if it had one, as that was read before the folder was locked."""
+    if checkpoint.stamp_of(folder / "last.pt") != (saved and saved["stamp"]):
+        raise UserError(f"Another run is using {folder}. Stop it, or choose another run_dir.")
+    if not saved:
+        check_unused(folder)
+
+
 def check_unused(folder: Path) -> None:
     """Before a fresh start. A run that failed before its first checkpoint may start again."""
     if (folder / "best.pt").exists():
-        raise UserError(f"{folder} has best.pt, but no last.pt. {checkpoint.way_on(folder)}")
+        raise UserError(
+            f"{folder} has best.pt, but no last.pt. {checkpoint.recovery_advice(folder)}"
+        )
     config, metrics = folder / "config.yaml", folder / "metrics.jsonl"
     ours = job_in(config)[0] == "train" or not (config.exists() or metrics.exists())
     scored = metrics.exists() and b'"val/' in metrics.read_bytes()
     if not ours or scored or (folder / "summary.json").exists():
         raise UserError(f"{folder} holds other results, and no last.pt. Choose another run_dir.")
-
-
-@contextmanager
-def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
-    """`claim`, for a job that trains nothing, and will write the files with these names."""
-
-    def begin() -> None:
-        first, job = job_in(folder / "config.yaml"), job_of(plain(cfg))
-        if first[0] == "train" or any((folder / n).exists() for n in ("last.pt", "best.pt")):
-            raise UserError(f"{folder} holds a training run. Choose another run_dir, or none.")
-        shared = first != job and (folder / "config.yaml").exists()
-        own = f"config.{job[0]}.yaml" if shared else "config.yaml"
-        taken = [name for name in (*names, own) if (folder / name).exists()]
-        if taken and job_in(folder / own) != job:
-            raise UserError(f"{folder} holds another job's {taken[0]}. Choose another run_dir.")
-        write_config(cfg, own)
-
-    with claim(cfg) as folder:
-        world.from_rank_zero(begin)
-        yield folder

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from feedline.config.nodes import plain
-from feedline.data.images.normalise import stretched
+from feedline.config.nodes import flatten, plain
+from feedline.data.images.normalise import to_unit_range
 from feedline.files import write_atomically, writing
 from feedline.logs import log
-from feedline.run.resume import flatten
 
 
 class MetricsWriter:
@@ -44,7 +43,7 @@ class MetricsWriter:
         """A grid of samples as the model sees them. It takes too long to draw inside the loop."""
         images = images[:, : 3 if images.shape[1] == 3 else 1]
         self.grid = self.painter.submit(
-            lambda: self.board.add_images("train/samples", stretched(images), step)
+            lambda: self.board.add_images("train/samples", to_unit_range(images), step)
         )
 
     def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:

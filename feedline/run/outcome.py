@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 
 import numpy as np
 from omegaconf import DictConfig
@@ -25,7 +26,8 @@ class Outcome:
 
 
 def write_report(outcome: Outcome) -> None:
-    if outcome.cfg.report and world.rank() == 0:
+    """A fork may have deleted feedline/report/."""
+    if outcome.cfg.report and world.rank() == 0 and find_spec("feedline.report"):
         try:
             log.info(f"Open {import_module('feedline.report.page').write(outcome)} in a browser.")
         except Exception as error:

@@ -1,40 +1,50 @@
-"""Decides whether a command may continue the run that a folder holds."""
+"""Decides whether a command may continue the run that a folder holds, and puts its state back."""
 
+from collections.abc import Callable
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
+from torch import Tensor
+from torch.optim import Optimizer
 
-from feedline import checkpoint
-from feedline.config.nodes import plain
+from feedline.checkpoint import Checkpoint
+from feedline.config.nodes import flatten, plain
 from feedline.data.dataset import Dataset
 from feedline.data.sources.layout import few
 from feedline.errors import UserError
 from feedline.logs import log
-from feedline.run.folder import check_unused
+from feedline.run.folder import write_config
+from feedline.training.optimizer import Settings, weights_of
+from feedline.training.state import SHARED, put_back, saved_entry
 
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
     *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
     *("augment", "data.max_side", "data.background", "data.max_value", "balance", "monitor"),
-    *("optim._target_", "decay_norms_and_biases"),
+    *("optim._target_", "scheduler", "decay_norms_and_biases"),
     *("freeze_backbone", "head_lr_scale", "layer_decay"),
 )
-# These may change, but the result is no longer that of an unbroken run.
-NOTED = (
-    *("epochs", "optim", "schedule", "label_smoothing", "clip_grad", "accumulate", "precision"),
-    *("ema_decay", "sync_batchnorm"),
+# Any other change is noted, but for these, which leave the training as it is.
+HARMLESS = (
+    *("run_dir", "max_steps", "loader", "nproc", "data.root", "model.static", "conf_dirs"),
+    *("log_every", "checkpoint_every", "report", "profile", "stall_timeout", "start_method"),
 )
 
 
-def find(cfg: DictConfig, dataset: Dataset, data: dict[str, Any]) -> checkpoint.Checkpoint | None:
-    """The checkpoint to continue from, if there is one. `data` is from `describe_data`."""
-    if not ((folder := Path(cfg.run_dir)) / "last.pt").exists():
-        check_unused(folder)
-        return None
-    saved = checkpoint.load(folder / "last.pt")
+def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkpoint) -> None:
+    """`data` is from `describe_data`."""
+    folder = Path(cfg.run_dir)
     before, now = flatten(saved["config"]), flatten(plain(cfg))
-    conflicts = changes(before, now, FIXED)
+    fixed: tuple[str, ...] = FIXED
+    if cfg.scheduler:  # its saved state has the first rate and, for OneCycleLR, the run's length
+        fixed += ("optim.lr", *["epochs"] * cfg.scheduler._target_.endswith("OneCycleLR"))
+    changed = changes(before, now)
+    # A key that only one side has is no conflict, since a later release may have added it.
+    both = before.keys() & now.keys()
+    conflicts = [note for key, note in changed.items() if key in both and is_under(key, fixed)]
     if saved["classes"] != dataset.classes:
         odd = sorted(set(saved["classes"]) ^ set(dataset.classes))
         conflicts.append(f"the classes differ: {few(odd) or 'they are in another order'}")
@@ -54,9 +64,10 @@ def find(cfg: DictConfig, dataset: Dataset, data: dict[str, Any]) -> checkpoint.
             "Repeat its settings (see its config.yaml) and its data, or choose another run_dir.\n"
             f"To start a new run from its weights, add weights={folder / 'last.pt'}"
         )
-    for change in changes(before, now, NOTED):
-        log.info(f"Note: {change}.")
-    return saved
+    for note in changed.values():
+        log.info(f"Note: {note}.")
+    if changed:  # config.yaml is about to be replaced
+        write_config(cfg.run_dir, saved["config"], f"config.until_step_{saved['step']}.yaml")
 
 
 def data_changes(
@@ -76,20 +87,45 @@ def data_changes(
     return []
 
 
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):  # the group itself too, which may be null in the other run
-            flat |= {prefix + key: "set"} | flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
+def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A sentence for each key that differs."""
+    return {
+        key: f"{key} was {before.get(key, 'not set')}, and is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not is_under(key, HARMLESS)
+    }
 
 
-def changes(before: dict[str, Any], now: dict[str, Any], under: tuple[str, ...]) -> list[str]:
-    """Keys that only one side has are left out: a later release may have added them."""
-    return [
-        f"{key} was {before[key]}, and is now {now[key]}"
-        for key in before
-        if key in now and before[key] != now[key] and (key in under or key.split(".")[0] in under)
-    ]
+def is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return key in sections or key.split(".")[0] in sections
+
+
+def restore(state: dict[str, Any], entry_of: Callable[[str], Any], saved: Checkpoint) -> None:
+    """The large parts are taken out of `saved`, which frees their memory."""
+    state["model"].load_state_dict(saved.pop("model"))
+    put_back(state.get("ema"), saved.pop("ema"))
+    restore_optimizer(state["optimizer"], saved.pop("optimizer"), saved["param_groups"])
+    device = next(state["model"].parameters()).device
+    for name in [name for name in state if name not in SHARED]:
+        entry = entry_of(name)
+        if name not in saved:
+            log.info(f'Note: the checkpoint has no state["{name}"], so that starts afresh.')
+        elif (found := put_back(entry, saved_entry(saved, name, device))) is not entry:
+            state[name] = found
+
+
+def restore_optimizer(optimizer: Optimizer, state: dict[int, Any], changed: Settings) -> None:
+    """The other settings stay as they are configured now."""
+    present, weights = optimizer.state_dict(), weights_of(optimizer)
+    if max(state, default=0) >= len(weights) or len(changed) > len(optimizer.param_groups):
+        raise UserError("The checkpoint's optimiser had other weights. Choose another run_dir.")
+    for number, values in state.items():
+        for name, value in values.items():  # a fused kernel needs them laid out as the weight is
+            if (
+                isinstance(value, Tensor)
+                and value.ndim > 1
+                and value.shape == weights[number].shape
+            ):
+                values[name] = torch.empty_like(weights[number], device="cpu").copy_(value)
+    groups = [now | old for now, old in zip(present["param_groups"], chain(changed, repeat({})))]
+    optimizer.load_state_dict({"state": present["state"] | state, "param_groups": groups})

@@ -1,1 +1,1 @@
-"""How fast a run is, where its time goes, and which loader is fastest."""
+"""How fast a run is, and where its time goes."""

@@ -31,10 +31,9 @@ class Times(NamedTuple):
 
 
 class Clock:
-    def __init__(self, device: torch.device, started: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
         self.waits: list[tuple[Any, Any]] = []
-        self.started = started  # until it is, a wait counts as start-up
 
     def now(self) -> Any:
         if not self.on_gpu:
@@ -50,9 +49,7 @@ class Clock:
         before = self.now()
         with record_function("next batch"):
             yield
-        after = self.now()
-        self.waits.append((before if self.started else after, after))
-        self.started = True
+        self.waits.append((before, self.now()))
 
     def read(self) -> Times:
         """The steps since the last reading. The host waits here for the GPU to catch up."""

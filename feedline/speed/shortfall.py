@@ -41,11 +41,11 @@ def shares(seconds: Mapping[str, float]) -> dict[str, float]:
     return {"of_ceiling": seconds["ceiling"] / whole} | lost
 
 
-def total(stretches: list[dict[str, float]]) -> dict[str, float]:
-    return {cause: sum(each.get(cause, 0) for each in stretches) for cause in ("ceiling", *CAUSES)}
+def total(parts: list[dict[str, float]]) -> dict[str, float]:
+    return {cause: sum(each.get(cause, 0) for each in parts) for cause in ("ceiling", *CAUSES)}
 
 
-def in_words(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
+def describe(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
     parts = shares(later)
     lost = [f"{parts[f'lost_to_{cause}']:.0%} to {words}" for cause, words in CAUSES.items()]
     return (
@@ -71,7 +71,7 @@ def advice(
     elif graphed:
         host = f"The loader, or another program, takes a share of the GPU itself. Try {lighter}."
     else:
-        host = f"The host cannot queue the step's kernels in time. Try cuda_graph=true, {lighter}."
+        host = f"The host cannot queue the step's kernels in time. Try a CUDA graph, {lighter}."
     if not on_gpu and min(seconds["data"], seconds["host"]) >= lost / 3:  # workers cure only one
         return ["The model and the loader compete for too few cores. Try a smaller image_size."]
     lines = {

@@ -1,36 +1,33 @@
-"""From the configuration to the data set, the plan and a running loader."""
+"""From the configuration to the data set, its augmentation and the plan."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from feedline import heartbeat, machine
-from feedline.config.nodes import instantiate, plain
-from feedline.config.pretrained import INFERENCE, checkpoint_in_use, pretrained_cfg, run_in_progress
-from feedline.data.balance import BalancedPlan, labels_of
-from feedline.data.batch import Batch
+from feedline import world
+from feedline.config.nodes import instantiate, loader_named, plain, updated
+from feedline.config.origin import INFERENCE, Origin
+from feedline.data.augment.options import AugmentOptions
+from feedline.data.augment.stages import Augment
 from feedline.data.dataset import Dataset
-from feedline.data.feed import feed
-from feedline.data.images.normalise import check_scale
-from feedline.data.plan import Job, Plan
-from feedline.data.sources import Source, unlabelled
-from feedline.data.sources.layout import few, read_classes
-from feedline.data.workers import MOST_WORKERS
+from feedline.data.plan import Plan
+from feedline.data.sources import Source
+from feedline.data.sources.layout import few
 from feedline.errors import UserError
+from feedline.logs import log
 from feedline.training import inventory
-from feedline.training.learner import Learner
+from feedline.training.precision import MixedPrecision
 
 NOT_FOR_THE_SOURCE = "on_error", "image_size", "max_side", "background", "max_value", "max_skipped"
 
 
-def make_dataset(cfg: DictConfig, sources: dict[str, Source] | None = None) -> Dataset:
-    keys, sources, expected = cfg.augment, sources or make_sources(cfg), pretrained_cfg(cfg)
+def make_dataset(
+    cfg: DictConfig, origin: Origin, sources: dict[str, Source] | None = None
+) -> Dataset:
+    keys, sources = cfg.augment, sources or make_sources(cfg, origin)
     dataset = Dataset(
         sources,
         crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
@@ -38,22 +35,54 @@ def make_dataset(cfg: DictConfig, sources: dict[str, Source] | None = None) -> D
         val_image_size=cfg.val_image_size,
         interpolation=keys.interpolation,
         seed=cfg.seed,
-        skip_bad=cfg.data.on_error == "skip",
+        on_error=cfg.data.on_error,
         mean=plain(keys)["mean"],
         std=plain(keys)["std"],
-        rgb_statistics=expected.statistics,
+        rgb_statistics=origin.statistics,
         max_side=cfg.data.max_side,
         background=plain(cfg.data)["background"],
         max_value=cfg.data.max_value,
         transform=instantiate(keys.transform) if keys.transform and cfg.mode == "train" else None,
-        target_scale=expected.target_scale or target_scale(sources.get("train")),
+        target_scale=origin.target_scale or target_scale(sources.get("train")),
+        strict_scale=not (origin.trained or origin.resumed),  # those keep what they had
     )
-    if not checkpoint_in_use(cfg) and not run_in_progress(cfg):  # those keep what they had
-        check_scale(dataset.dtype, dataset.mean, dataset.std)
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
         inventory.announce(dataset, cfg.balance)
     return dataset
+
+
+def with_data_defaults(cfg: DictConfig, dataset: Dataset, device: torch.device) -> DictConfig:
+    """The keys that only the data can settle: its normalisation, and loader=auto."""
+    changes = {"augment.mean": dataset.mean, "augment.std": dataset.std}
+    return updated(
+        cfg, changes | {"loader": plain(chosen_loader(cfg, cfg.loader, dataset, device))}
+    )
+
+
+def chosen_loader(
+    cfg: DictConfig, loader: DictConfig, dataset: Dataset, device: torch.device
+) -> DictConfig:
+    if "_target_" in loader:
+        return loader
+    from feedline.data import strategy
+
+    room = strategy.cache_room(world.local_size()) if cfg.mode == "train" else 0  # a single pass
+    name = world.from_rank_zero(lambda: strategy.suited(dataset, device, room))
+    log.info(f"Chose loader={name}.")
+    return loader_named(DictConfig(plain(loader) | {"name": name}), cfg)
+
+
+def make_augment(cfg: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Augment:
+    keys = plain(cfg.augment)
+    options = AugmentOptions(**{name: keys[name] for name in AugmentOptions.model_fields})
+    augment = options.assemble(dataset, amp.device)
+    augment.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
+    if cfg.augment.model:
+        from feedline.training.frozen_network import make_frozen
+
+        augment.stages["model"] = make_frozen(cfg.augment.model, dataset.shape, amp)
+    return augment
 
 
 def target_scale(source: Source | None) -> tuple[list[float], list[float]] | None:
@@ -65,27 +94,13 @@ def target_scale(source: Source | None) -> tuple[list[float], list[float]] | Non
     return values.mean(axis=0, dtype=float).tolist(), np.where(deviations, deviations, 1).tolist()
 
 
-def make_sources(cfg: DictConfig) -> dict[str, Source]:
-    expected = pretrained_cfg(cfg)
-    root, classes = Path(cfg.data.root), expected.classes
-    if classes is None and cfg.data.classes:
-        classes = read_classes(Path(cfg.data.classes))
-    is_url = "://" in cfg.data.root and cfg.mode != "export"
-    if is_url and ("cache_dir" not in cfg.data or cfg.mode == "predict"):
+def make_sources(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
+    classes = classes_of(cfg, origin)
+    if (is_url := "://" in cfg.data.root) and "cache_dir" not in cfg.data:
         raise UserError("data.root may be a URL only for data=shards and data=parquet.")
-    no_target = torch.zeros(expected.float_targets) if expected.float_targets else 0
+    root = cfg.data.root if is_url else Path(cfg.data.root)
+    options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
     try:
-        if cfg.mode == "export":
-            image = torch.zeros(expected.shape or (3, 1, 1), dtype=getattr(torch, expected.dtype))
-            return {"val": unlabelled.Blank(image, no_target, classes or [])}
-        if cfg.mode == "predict":
-            tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
-            return {"val": unlabelled.in_folder(root, no_target, classes or [], tensors, key)}
-        options = {
-            "root": cfg.data.root if is_url else root,
-            "classes": classes,
-            "training": cfg.mode not in INFERENCE,
-        }
         sources = instantiate(cfg.data, without=NOT_FOR_THE_SOURCE, **options)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
@@ -101,7 +116,17 @@ def make_sources(cfg: DictConfig) -> dict[str, Source]:
     return sources
 
 
-def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> Plan:
+def classes_of(cfg: DictConfig, origin: Origin) -> list[str] | None:
+    """Those that the data must follow, if any."""
+    if origin.classes is not None or not cfg.data.classes:
+        return origin.classes
+    from feedline.data.sources.classes import read_classes
+
+    return read_classes(Path(cfg.data.classes))
+
+
+def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
+    world_size = world.size()
     sizes = {split: len(source) for split, source in dataset.sources.items()}
     if cfg.batch_size % (parts := world_size * cfg.accumulate):
         raise UserError(
@@ -113,31 +138,12 @@ def make_plan(cfg: DictConfig, dataset: Dataset, rank: int, world_size: int) -> 
             f"There are {sizes['train']} training samples, fewer than one batch of "
             f"{cfg.batch_size}. Lower batch_size."
         )
-    fields = sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, rank, world_size
+    fields = sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, world.rank(), world_size
+    plan = Plan(*fields)
     if cfg.balance == "sampling" and "train" in sizes:
-        return BalancedPlan(*fields, labels_of(dataset))
-    return Plan(*fields)
+        from feedline.data.balance import BalancedPlan, labels_of
 
-
-def last_step(cfg: DictConfig, plan: Plan) -> int:
+        plan = BalancedPlan(*fields, labels=labels_of(dataset))
     steps = cfg.epochs * plan.steps_per_epoch
-    return min(steps, cfg.max_steps or steps)
-
-
-def workers_of(loader: DictConfig) -> int:
-    return min(machine.cores_per_rank(), MOST_WORKERS) if loader.workers is None else loader.workers
-
-
-@contextmanager
-def start_loader(
-    loader: DictConfig, dataset: Dataset, jobs: Iterator[Job], learner: Learner
-) -> Iterator[Iterator[Batch]]:
-    """The loader's batches, augmented. The end of the block stops its threads and workers."""
-    load = partial(instantiate, loader, workers=workers_of(loader), without=("name",))
-    gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
-    try:
-        batches = feed(load, dataset, jobs, learner.device, learner.augment)
-        with closing(batches), heartbeat.expecting_beats():
-            yield batches
-    finally:
-        gc.unfreeze()
+    every = cfg.validate_every or max(plan.steps_per_epoch, 1)
+    return replace(plan, last_step=min(steps, cfg.max_steps or steps), validate_every=every)

@@ -12,21 +12,27 @@ from feedline import world
 from feedline.data.batch import Batch
 from feedline.errors import UserError
 from feedline.training.inventory import check_skipped
-from feedline.training.tasks import Task
+from feedline.training.tasks import check_monitor
 
 LOWER_IS_BETTER = "loss", "mae", "mse"
 
 
 @dataclass
 class Scores:
+    task: Any
+    monitor: str | None = None
+    max_skipped: float = 1.0
     sums: dict[str, Tensor] = field(default_factory=dict)
     count: int = 0
     skipped: set[str] = field(default_factory=set)
     kept: dict[str, list[Tensor]] = field(default_factory=dict)  # for `totals`, and the report
     counted: list[bool] = field(default_factory=list)  # for each row of those
-    rows: dict[str, np.ndarray] = field(default_factory=dict)  # all ranks' `kept`, after `means`
+    means: dict[str, float] = field(default_factory=dict)  # these two are set by `join_ranks`
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # all ranks' `kept`
 
     def add(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
+        if per_sample and "loss" not in per_sample:
+            raise UserError(f'The scores of {type(self.task).__name__} must include "loss".')
         for name, values in per_sample.items():
             if name.startswith("_"):
                 self.kept.setdefault(name, []).append(values)
@@ -40,21 +46,21 @@ class Scores:
         self.count += len(batch.targets) - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
-    def means(self, max_skipped: float = 1.0, task: Any = None) -> dict[str, float]:
-        """Over all ranks, with "count". Every rank must call it, even one that had no samples."""
+    def join_ranks(self) -> None:
+        """Every rank must call it, even one that had no samples."""
         mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
-        skipped = sum(world.gather(len(self.skipped)))
+        self.skipped = set().union(*world.gather(self.skipped))
         totals: Counter[str] = Counter()
         for sums in world.gather(mine):
             totals.update(sums)
         if not (count := totals.pop("count")):
             raise UserError("No file could be read. Try data.on_error=raise to see why.")
-        check_skipped(skipped, count + skipped, "val", max_skipped)
-        means = {name: total / count for name, total in totals.items()}
+        check_skipped(len(self.skipped), count + len(self.skipped), "val", self.max_skipped)
+        self.means = {name: total / count for name, total in totals.items()}
         self.rows = self.joined()
-        if self.rows and hasattr(task, "totals"):
-            means |= task.totals(self.rows)
-        return means | {"count": count}
+        if self.rows and hasattr(self.task, "totals"):
+            self.means |= self.task.totals(self.rows)
+        self.means["count"] = count
 
     def joined(self) -> dict[str, np.ndarray]:
         """What all ranks have kept, with each row's "_index" in the validation set."""
@@ -65,18 +71,14 @@ class Scores:
         shares = [share for share in shares if share] or [{}]  # a rank may have had no samples
         return {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
 
+    @property
+    def merit(self) -> float:
+        """best.pt is the checkpoint for which this is highest."""
+        if self.monitor is None:
+            return self.task.merit(self.means)
+        check_monitor(self.monitor, [name for name in self.means if name != "count"])
+        return self.means[self.monitor] * (-1 if self.monitor in LOWER_IS_BETTER else 1)
 
-def merit_of(scores: dict[str, float], monitor: str | None, task: Task) -> float:
-    """best.pt is the checkpoint for which this is highest."""
-    if monitor is None:
-        return task.merit(scores)
-    if monitor not in scores or monitor == "count":
-        names = ", ".join(name for name in scores if name != "count")
-        why = " It needs two classes, and samples of both in validation." * (monitor == "auroc")
-        raise UserError(f"monitor={monitor} is not one of this run's scores: {names}.{why}")
-    return -scores[monitor] if monitor in LOWER_IS_BETTER else scores[monitor]
-
-
-def in_words(means: dict[str, float]) -> str:
-    figures = ", ".join(f"{name} {value:.4g}" for name, value in means.items() if name != "count")
-    return f"{figures}, on {means['count']:,} samples"
+    def __str__(self) -> str:
+        figures = (f"{name} {value:.4g}" for name, value in self.means.items() if name != "count")
+        return f"{', '.join(figures)}, on {self.means['count']:,} samples"

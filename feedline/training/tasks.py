@@ -1,19 +1,37 @@
-"""What the model is asked to do: its outputs, its loss and how it is scored."""
+"""What a task is, and how the loop calls one. The tasks themselves are in feedline/tasks/."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from omegaconf import DictConfig
+from torch import Tensor, nn
 
+from feedline import keys
+from feedline.config.nodes import instantiate
+from feedline.config.origin import Origin
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
-from feedline.training import metrics
+from feedline.keys import Share
+from feedline.training.inventory import not_validated
+from feedline.training.state import Attributes, module_of, saved_entry
+
+Scalars = dict[str, Tensor]
 
 
 class Task(Protocol):
+    """A method of learning. Any class with these members is one, and these two are optional:
+
+    forward(model, batch)  How the model is called, in training, validation and scoring alike.
+                           Without it, the model gets batch.images.
+    step(model, batch)     Returns scalar tensors: "loss", and any others, to log as train/NAME.
+                           Without it, `loss` gets the outputs of `forward`.
+
+    Parameters of its own that need gradients are trained, and its state is saved.
+    """
+
     outputs: int  # the size of the model's head
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -32,147 +50,75 @@ class Task(Protocol):
     def merit(self, scores: dict[str, float]) -> float:
         """best.pt is the checkpoint for which this is highest."""
 
-    def random_targets(self, count: int) -> Tensor:
-        """For steps that are only timed, or only warm things up."""
+
+def has_forward(task: Task) -> bool:
+    return getattr(type(task), "forward", nn.Module.forward) is not nn.Module.forward
 
 
-@dataclass
-class Classification:
-    outputs: int
-    label_smoothing: float = 0.0
-    weights: Tensor | None = None  # by class
+def forward(task: Any, model: nn.Module, batch: Batch) -> Tensor:
+    return task.forward(model, batch) if has_forward(task) else model(batch.images)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self.weights is None:
-            return F.cross_entropy(outputs, targets, label_smoothing=self.label_smoothing)
-        # Not divided by the batch's own weights, which would differ from rank to rank.
-        each = F.cross_entropy(
-            outputs, targets, reduction="none", label_smoothing=self.label_smoothing
+
+def step(task: Any, model: nn.Module, batch: Batch) -> Scalars:
+    if not callable(getattr(task, "step", None)):
+        return {"loss": task.loss(forward(task, model, batch), batch.targets)}
+    scalars = task.step(model, batch)
+    if not isinstance(scalars, dict) or "loss" not in scalars:
+        raise UserError(f'{type(task).__name__}.step must return a dict that has "loss".')
+    return scalars
+
+
+def predict(task: Task, network: nn.Module, batch: Batch, passes: int = 1) -> Tensor:
+    """float32 outputs for a batch, made in `passes` parts."""
+    return torch.cat([forward(task, network, part) for part in batch.chunks(passes)]).float()
+
+
+def averaged(passes: list[Scalars]) -> Scalars:
+    """Each scalar's mean over a step's passes, as a new tensor that holds no autograd graph."""
+    values: dict[str, list[Tensor]] = {}
+    for scalars in passes:
+        for name, value in scalars.items():
+            values.setdefault(name, []).append(torch.as_tensor(value).detach())
+    return {name: torch.stack(each).float().mean() for name, each in values.items()}
+
+
+def make_task(cfg: DictConfig, origin: Origin, dataset: Dataset, device: torch.device) -> Task:
+    torch.default_generator.manual_seed(cfg.seed ^ 1)  # any weights are the same on every rank
+    task = instantiate(cfg.task, dataset)
+    module_of(task).to(device)
+    if hasattr(task, "to"):
+        task.to(device)
+    if origin.trained:
+        Attributes(task).load_state_dict(saved_entry(origin.trained, "task", device))
+    if cfg.mode != "train":
+        return task
+
+    if cfg.monitor == "auroc" and (absent := not_validated(dataset)):
+        raise UserError(f"monitor=auroc needs both classes, and validation has no {absent[0]}.")
+    if hasattr(task, "score_names"):  # or a mistake would show only at the first validation
+        check_monitor(cfg.monitor, task.score_names)
+    if cfg.balance == "loss":
+        from feedline.data.balance import labels_of
+
+        if not hasattr(task, "balance"):
+            raise UserError(f"balance=loss does not apply to the task {type(task).__name__}.")
+        task.balance(labels_of(dataset), device)
+    return task
+
+
+def check_monitor(monitor: str | None, names: Sequence[str]) -> None:
+    if monitor and monitor not in names:
+        why = " It needs two classes, and samples of both in validation." * (monitor == "auroc")
+        raise UserError(
+            f"monitor={monitor} is not one of this run's scores: {', '.join(names)}.{why}"
         )
-        if targets.ndim == 2:  # mixed
-            return ((targets * self.weights).sum(dim=1) * each).mean()
-        return (self.weights[targets] * each).mean()
-
-    def balance(self, labels: np.ndarray, device: torch.device) -> None:
-        """balance=loss: every class gets the same total weight."""
-        counts = np.bincount(labels[labels >= 0], minlength=self.outputs)
-        weights = counts.sum() / np.count_nonzero(counts) / counts.clip(1)
-        self.weights = torch.tensor(weights, dtype=torch.float32, device=device)
-
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        likeliest = outputs.topk(min(5, self.outputs)).indices
-        hits = likeliest == targets[:, None]
-        return {
-            "top1": 100.0 * hits[:, 0],
-            "top5": 100.0 * hits.any(dim=1),
-            "loss": F.cross_entropy(outputs, targets, reduction="none"),
-            "_predicted": likeliest[:, 0],
-            "_target": targets,
-            "_confidence": outputs.softmax(dim=1).amax(dim=1),
-            "_margin": outputs[:, -1] - outputs[:, 0],
-        }
-
-    def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
-        target, predicted = kept["_target"], kept["_predicted"]
-        hits, actual, said = metrics.class_counts(target, predicted, self.outputs)
-        found = {
-            "f1": metrics.macro_f1(hits, actual, said),
-            "balanced_accuracy": metrics.balanced_accuracy(hits, actual),
-        }
-        if self.outputs == 2 and actual.all():
-            found["auroc"] = metrics.auroc(kept["_margin"], target == 1)
-        return found
-
-    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        confidence, predicted = outputs.softmax(dim=1).max(dim=1)
-        return {"predicted": predicted, "confidence": confidence}
-
-    def merit(self, scores: dict[str, float]) -> float:
-        return scores["top1"]
-
-    def random_targets(self, count: int) -> Tensor:
-        return torch.randint(self.outputs, (count,))
 
 
-@dataclass
-class MultiLabel:
-    """Each label is present or not, whatever the others are."""
-
-    outputs: int
-    label_smoothing: float = 0.0
-    weights: Tensor | None = None  # of each label's positives
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        targets = targets + self.label_smoothing * (0.5 - targets)
-        return F.binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=self.weights)
-
-    def balance(self, labels: np.ndarray, device: torch.device) -> None:
-        """balance=loss: a label's positives together weigh as much as its negatives."""
-        positives = labels.sum(axis=0, dtype=float)
-        weights = (len(labels) - positives).clip(1) / positives.clip(1)
-        self.weights = torch.tensor(weights, dtype=torch.float32, device=device)
-
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        losses = F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
-        return {"loss": losses.mean(dim=1), "_outputs": outputs, "_present": targets > 0.5}
-
-    def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
-        outputs, present = kept["_outputs"], kept["_present"]
-        counts = metrics.label_counts(present, outputs)
-        each = [
-            metrics.average_precision(*pair) for pair in zip(outputs.T, present.T) if pair[1].any()
-        ]
-        return {"map": float(np.mean(each or [0])), "f1": metrics.macro_f1(*counts)}
-
-    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        return {"predicted": outputs.sigmoid()}
-
-    def merit(self, scores: dict[str, float]) -> float:
-        return scores["map"]
-
-    def random_targets(self, count: int) -> Tensor:
-        return torch.randint(2, (count, self.outputs)).float()
+# The `_target_`s of conf/task/. Each checks that the targets suit its task, and imports only that.
 
 
-@dataclass
-class Regression:
-    outputs: int
-    scale: Tensor | None = None  # [2, K]: the targets' means and deviations, which the loss removes
-
-    def to(self, device: torch.device) -> None:
-        self.scale = None if self.scale is None else self.scale.to(device)
-
-    def in_own_units(self, outputs: Tensor) -> Tensor:
-        return outputs if self.scale is None else self.scale[0] + self.scale[1] * outputs
-
-    def standardised(self, targets: Tensor) -> Tensor:
-        return targets if self.scale is None else (targets - self.scale[0]) / self.scale[1]
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.mse_loss(outputs.float(), self.standardised(targets))
-
-    def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        errors = self.in_own_units(outputs) - targets
-        loss = (outputs - self.standardised(targets)).square().mean(dim=1)
-        own = {} if self.scale is None else {"mse": errors.square().mean(dim=1)}
-        kept = {"_estimate": self.in_own_units(outputs), "_amount": targets}
-        return {"mae": errors.abs().mean(dim=1), "loss": loss} | own | kept
-
-    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        return {"predicted": self.in_own_units(outputs)}
-
-    def merit(self, scores: dict[str, float]) -> float:
-        return -scores["loss"]
-
-    def random_targets(self, count: int) -> Tensor:
-        noise = torch.randn(count, self.outputs)
-        return noise if self.scale is None else self.in_own_units(noise.to(self.scale.device))
-
-
-BUILT_IN = Classification, MultiLabel, Regression
-
-
-def from_targets(dataset: Dataset, label_smoothing: float) -> Task:
+@keys.checked
+def from_targets(dataset: Dataset, label_smoothing: Share) -> Task:
     """task=auto."""
     if not isinstance(dataset.example_target, Tensor):
         return classification(dataset, label_smoothing)
@@ -182,7 +128,10 @@ def from_targets(dataset: Dataset, label_smoothing: float) -> Task:
     return regression(dataset)
 
 
-def classification(dataset: Dataset, label_smoothing: float) -> Task:
+@keys.checked
+def classification(dataset: Dataset, label_smoothing: Share) -> Task:
+    from feedline.tasks.classification import Classification
+
     if isinstance(dataset.example_target, Tensor):
         raise UserError("task=classification needs class numbers, and these targets are floats.")
     if not dataset.classes:
@@ -190,7 +139,10 @@ def classification(dataset: Dataset, label_smoothing: float) -> Task:
     return Classification(len(dataset.classes), label_smoothing)
 
 
-def multilabel(dataset: Dataset, label_smoothing: float) -> Task:
+@keys.checked
+def multilabel(dataset: Dataset, label_smoothing: Share) -> Task:
+    from feedline.tasks.multilabel import MultiLabel
+
     target = dataset.example_target
     if not isinstance(target, Tensor) or not ((target >= 0) & (target <= 1)).all():
         raise UserError("task=multilabel needs a row of 0s and 1s for each image: see data=table.")
@@ -198,6 +150,8 @@ def multilabel(dataset: Dataset, label_smoothing: float) -> Task:
 
 
 def regression(dataset: Dataset) -> Task:
+    from feedline.tasks.regression import Regression
+
     if not isinstance(dataset.example_target, Tensor):
         raise UserError("task=regression needs float targets, and these are classes.")
     scale = torch.tensor(dataset.target_scale) if dataset.target_scale else None

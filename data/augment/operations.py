@@ -1,0 +1,48 @@
+"""What several stages need. Images are [N, C, H, W]."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feedline.data.transfer import to_device
+
+
+def inside(boxes: np.ndarray, images: Tensor) -> Tensor:
+    """bool [N, 1, H, W], from [4, N]: each box's left, top, right and bottom."""
+    edges = to_device(torch.from_numpy(boxes.astype(np.int64)), images.device)
+    left, top, right, bottom = edges[:, :, None, None, None]
+    y = torch.arange(images.shape[2], device=images.device)[:, None]
+    x = torch.arange(images.shape[3], device=images.device)
+    return ((left <= x) & (x < right)) & ((top <= y) & (y < bottom))
+
+
+def per_sample(values: np.ndarray, images: Tensor) -> Tensor:
+    """[N] on the host to [N, 1, 1, 1] beside the images."""
+    values = values.astype(np.float32) if values.dtype.kind == "f" else values
+    return to_device(torch.from_numpy(values), images.device).view(-1, 1, 1, 1)
+
+
+def warp(images: Tensor, source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """Pixel (x, y), counted from the centre, comes from `source(x, y)`. The outside is black."""
+    height, width = images.shape[2:]
+    y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
+    x = torch.arange(width, device=images.device) - (width - 1) / 2
+    x, y = source(x, y)
+    grid = torch.stack(torch.broadcast_tensors(x * (2 / width), y * (2 / height)), dim=-1)
+    return F.grid_sample(images, grid[:, 0], align_corners=False)
+
+
+def gray(images: Tensor) -> Tensor:
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
+def turned(images: Tensor, degrees: Tensor) -> Tensor:
+    angle = degrees.deg2rad()
+    cos, sin = angle.cos(), angle.sin()
+    return warp(images, lambda x, y: (cos * x - sin * y, sin * x + cos * y))

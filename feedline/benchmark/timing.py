@@ -1,0 +1,128 @@
+"""Times a supply of batches under the training step of train.py."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import repeat, tee
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from feedline import world
+from feedline.config.origin import Origin
+from feedline.data.batch import Batch
+from feedline.data.plan import Job
+from feedline.data.stream import Stream
+from feedline.errors import UserError, message_of
+from feedline.speed.clock import Clock
+from feedline.stall import StallTimer
+from feedline.training import acceleration, inputs
+from feedline.training.batches import make_loader
+from feedline.training.ema import ModelEma
+from feedline.training.network import make_network
+from feedline.training.optimizer import make_optimizer
+from feedline.training.precision import MixedPrecision
+from feedline.training.schedule import make_scheduler
+from feedline.training.tasks import make_task
+
+
+class Workload:
+    """The parts of train.py, put together to be timed. It trains, at the first step's rate."""
+
+    def __init__(
+        self,
+        cfg: DictConfig,
+        origin: Origin,
+        device: torch.device,
+        wrap: Callable[..., Any],
+        train_step: Callable[..., Any],
+    ) -> None:
+        self.dataset, self.device = inputs.make_dataset(cfg, origin), device
+        self.cfg = cfg = inputs.with_data_defaults(cfg, self.dataset, device)
+        self.plan = inputs.make_plan(cfg, self.dataset)
+        self.amp = MixedPrecision(cfg.precision, device)
+        self.augment = inputs.make_augment(cfg, self.dataset, self.amp)
+        self.task = make_task(cfg, origin, self.dataset, device)
+        self.network = make_network(cfg, origin, self.task, self.augment, self.amp)
+        self.ema = ModelEma(self.network, cfg.ema_decay) if cfg.ema_decay else None
+        self.model = wrap(self.network, cfg)
+        self.optimizer = make_optimizer(cfg, self.network, self.task)
+        self.scheduler = make_scheduler(cfg, self.optimizer, self.plan.steps_per_epoch)
+        self.train_step = acceleration.accelerate_step(train_step, cfg)
+        self.spare: Batch | None = None
+
+    def step(self, batch: Batch, number: int = 1) -> None:
+        self.train_step(self.model, self.task, self.optimizer, self.amp, batch, number, self.cfg)
+        if self.ema:
+            self.ema.update(number)
+
+    def warm_up(self) -> Batch:
+        """Compile, record any graph, and take the model's memory. Returns the first batch."""
+        if self.spare is None:
+            job = next(self.plan.train_jobs(0, 1))
+            images, targets, _ = self.dataset.make_on_cpu(job)
+            self.spare = self.augment(
+                Batch(images.to(self.device), targets.to(self.device), {}), job
+            )
+        for _ in range(acceleration.warm_up_steps(self.cfg, self.device)):
+            self.step(self.spare)
+        return self.spare
+
+    @contextmanager
+    def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
+        """A batch for each job. The end of the block stops the loader."""
+        jobs, ahead = tee(jobs)
+        stream = Stream(make_loader(loader), self.augment, lambda _: enumerate(ahead))
+        gc.freeze()  # as in training
+        try:
+            with closing(stream):
+                yield (stream.get(number) for number, _ in enumerate(jobs))
+        finally:
+            gc.unfreeze()
+
+    @contextmanager
+    def stopwatch(self, batches: Iterator[Batch] | None = None) -> Iterator["Stopwatch"]:
+        """Without `batches` it times the ceiling, on one batch that is already on the device."""
+        spare = self.spare or self.warm_up()
+        with closing(StallTimer(self.cfg.stall_timeout)) as timer:
+            yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer)
+
+
+@dataclass
+class Stopwatch:
+    """Feeds `step` from `batches`. Every rank must make the same calls, and gets one result.
+
+    If the loader fails on one rank, that rank finishes its steps on the `spare` batch, so that the
+    others are not left waiting for its gradients. Then all raise the same UserError.
+    """
+
+    workload: Workload
+    step: Callable[[Batch], Any]
+    spare: Batch
+    batches: Iterator[Batch]
+    timer: StallTimer
+    failure: str | None = None
+
+    def next_batch(self) -> Batch:
+        try:
+            return self.spare if self.failure else next(self.batches)
+        except Exception as error:
+            self.failure = message_of(error)
+            return self.spare
+
+    def run(self, steps: int, train: bool = True) -> tuple[float, float]:
+        """Images a second over all ranks, and the worst rank's share of time spent waiting."""
+        clock = Clock(self.workload.device)
+        for _ in range(steps):
+            with clock.waiting():
+                batch = self.next_batch()
+            self.timer.reset()
+            if train:
+                self.step(batch)
+        ranks, failures = zip(*world.gather((clock.read(), self.failure)))
+        if any(failures):
+            raise UserError(next(filter(None, failures)))
+        seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
+        return steps * self.workload.plan.batch_size / seconds, wait

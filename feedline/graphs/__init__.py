@@ -1,0 +1,1 @@
+"""CUDA graphs: of the model's two passes by default, and of the whole step on request."""

@@ -1,0 +1,181 @@
+"""cuda_graph=auto: replays the model's forward and backward passes, and nothing else.
+
+The step, the task, the optimiser and DDP stay plain Python. The model's own Python does not run in
+a replay, so only models that are made wholly of libraries' code are recorded, unless their YAML
+file says `static: true`. Whenever a call differs from the recorded one, the model runs eagerly.
+"""
+
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from feedline.errors import UserError
+from feedline.graphs.recording import Pace, host_effects, recording
+from feedline.logs import log
+from feedline.training.acceleration import EAGER_RUNS
+from feedline.training.network import own_code_in
+
+HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+class ReplayedPasses:
+    """Takes the place of `network.forward`."""
+
+    def __init__(self, network: nn.Module, compiled: bool, static: bool) -> None:
+        self.network, self.static, self.uncompiled = network, static, network.forward
+        self.eager: Callable[..., Any] = (
+            torch.compile(network.forward) if compiled else network.forward
+        )
+        self.conditions: tuple[list[Any], list[Any]] = [], []
+        self.runs, self.runs_needed = 0, EAGER_RUNS  # under those conditions
+        self.obstacle: str | None = None
+        self.passes: Passes | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():  # as in validation
+            return self.uncompiled(*args, **kwargs)
+        images = args[0] if len(args) == 1 and not kwargs else None
+        is_simple = isinstance(images, Tensor) and images.is_cuda and not images.requires_grad
+        busy = torch.cuda.is_current_stream_capturing() or (self.passes and self.passes.in_use())
+        if images is None or not is_simple or busy or self.obstacle:
+            return self.eager(*args, **kwargs)
+
+        if not self.same_conditions(images):
+            self.runs, self.passes = 0, None
+        self.runs += 1
+        if not self.passes and self.runs <= self.runs_needed:
+            return self.inspected(images) if self.runs == self.runs_needed else self.eager(images)
+        if not self.passes:
+            if self.runs_needed == EAGER_RUNS:
+                log.info("The model's forward and backward passes are replayed as CUDA graphs.")
+            self.passes = Passes(self.network, images)
+            self.runs_needed *= 2  # a model that keeps changing is recorded ever more rarely
+        return Replay.apply(self.passes, images, *self.passes.weights)
+
+    def same_conditions(self, images: Tensor) -> bool:
+        """As at the last call: the input, the precision, and all that the modules hold."""
+        held: list[Any] = []
+        values: list[Any] = [images.shape, images.stride(), images.dtype]
+        values += torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        values += [len(getattr(nn.modules.module, f"_global{hooks}")) for hooks in HOOKS]
+        for module in self.network.modules():
+            own = vars(module)
+            held += own.values()
+            values += [len(own[hooks]) for hooks in HOOKS]
+            for tensor in *own["_parameters"].values(), *own["_buffers"].values():
+                if tensor is not None:
+                    held.append(tensor)
+                    values += tensor.data_ptr(), tensor.requires_grad
+        (held_before, values_before), self.conditions = self.conditions, (held, values)
+        same_objects = len(held) == len(held_before) and all(map(operator.is_, held, held_before))
+        return same_objects and values == values_before
+
+    def inspected(self, images: Tensor) -> Any:
+        """An eager pass, which shows whether the next can be recorded."""
+        with host_effects() as effects:
+            outputs = self.eager(images)
+        if hooked(self.network):
+            effects.append("it has hooks")
+        if not self.static and (name := own_code_in(self.network, besides=self)):
+            effects.append(
+                f"a replay would skip the Python in {name}. If that runs the same kernels at every "
+                "step and does nothing else, add ++model.static=true"
+            )
+        if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
+            effects.append("autocast's cache is on")
+        if not isinstance(outputs, Tensor) or not outputs.requires_grad:
+            effects.append("its output is not one tensor with a gradient")
+        else:
+            outputs.register_hook(self.backward_watcher())
+        if effects:
+            self.give_up(effects[0])
+        return outputs
+
+    def backward_watcher(self) -> Callable[[Tensor], None]:
+        calls = []
+
+        def watch(_gradient: Tensor) -> None:
+            calls.append(True)
+            if len(calls) > 1 or torch.is_grad_enabled():
+                self.give_up("the step goes backward through it twice")
+
+        return watch
+
+    def give_up(self, obstacle: str) -> None:
+        if not self.obstacle:
+            log.info(f"The model is not replayed as a CUDA graph: {obstacle}.")
+        self.obstacle = obstacle
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the network, such as a moving average, gets its ordinary `forward`."""
+        return types.MethodType(type(self.network).forward, memo[id(self.network)])
+
+
+def hooked(network: nn.Module) -> bool:
+    everywhere = (getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
+    return any(everywhere) or any(vars(m)[hooks] for m in network.modules() for hooks in HOOKS)
+
+
+class Turn:
+    """Lives from a forward replay until its backward pass has run, or can no longer run."""
+
+
+class Passes:
+    """The two graphs. A graph always reads and writes the same addresses, which these hold."""
+
+    def __init__(self, network: nn.Module, images: Tensor) -> None:
+        trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        # The same memory under new names, so that DDP's hooks and the user's are not recorded.
+        aliases: dict[str, Tensor] = {
+            name: nn.Parameter(each.detach()) for name, each in trained.items()
+        }
+        self.images, stream = images.clone(), recording_stream(images.device)
+        with recording(stream) as self.forward:
+            outputs = functional_call(network, aliases, self.images)
+        self.outputs, self.gradient = outputs.detach(), torch.empty_like(outputs)
+        pool = self.forward.pool()
+        with torch.autocast("cuda", enabled=False), recording(stream, pool) as self.backward:
+            found = torch.autograd.grad(
+                outputs, [*aliases.values()], self.gradient, allow_unused=True
+            )
+        self.weights = [weight for weight, each in zip(trained.values(), found) if each is not None]
+        self.gradients = [each for each in found if each is not None]
+        self.in_use: Callable[[], Turn | None] = lambda: None
+        self.pace = Pace()
+
+
+@cache
+def recording_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Replay(torch.autograd.Function):
+    """To autograd, the whole model is this one operation. It hands out only copies."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, images: Tensor, *_weights: Tensor) -> Tensor:
+        ctx.passes, ctx.turn = passes, Turn()
+        passes.in_use = weakref.ref(ctx.turn)
+        passes.pace.wait()
+        passes.images.copy_(images)
+        passes.forward.replay()
+        return passes.outputs.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        if ctx.turn is None or torch.is_grad_enabled():
+            raise UserError(
+                "The step now goes backward through the model twice, which a CUDA graph cannot do. "
+                "Continue the run with cuda_graph=false."
+            )
+        ctx.turn, passes = None, ctx.passes
+        passes.gradient.copy_(gradient)
+        passes.backward.replay()
+        return None, None, *torch._foreach_mul(passes.gradients, 1)  # copies all in one kernel

@@ -1,0 +1,76 @@
+"""How checkpoints of earlier formats are read. Only a run that opens one imports this file."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from feedline.data.sources import folder
+from feedline.data.sources.index import Files
+from feedline.errors import UserError
+from feedline.logs import log, silenced
+
+Checkpoint = dict[str, Any]
+MOVED_AFTER_FORMAT_1 = {
+    "feedline.data.crops.": "feedline.data.images.crops.",
+    "feedline.runtime.task.": "feedline.training.tasks.",
+}
+
+
+def upgrade(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint as this release would have written it. Its `format` stays as it was."""
+    if checkpoint["format"] == 1:
+        checkpoint = from_format_1(checkpoint)
+    return from_format_2(checkpoint)
+
+
+def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
+    """These settings give the files and the pixels that its run had."""
+    config = with_moved_targets(checkpoint["config"])
+    old = {"max_side": None, "background": None, "max_value": None, "max_skipped": 1.0}
+    config["data"] = old | config["data"]
+    if config["data"]["_target_"] == "feedline.data.sources.folder.splits":
+        config["data"]["listing"] = 1
+    config |= {"balance": None, "monitor": None, "head_lr_scale": 1.0, "layer_decay": 1.0}
+    off = {"jitter": 0.0, "gray": 0.0, "rotate": 0.0, "vflip": 0.0, "blur": 0.0}
+    config["augment"] |= off | {"quarter_turns": False, "transform": None}
+    config["augment"]["min_area"] = config["augment"]["train"].get("scale", [0.08])[0]
+    return checkpoint | {"config": config, "data": None, "param_groups": []}
+
+
+def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
+    """It had only the built-in schedule, and no task had any state."""
+    config = checkpoint["config"] | {"scheduler": None, "validate_every": None}
+    if config["loader"].pop("max_side", None):
+        log.info("This run had loader.max_side, which is gone. data.max_side serves every loader.")
+    state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
+    return checkpoint | state | {"config": config}
+
+
+def with_moved_targets(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    tree = {key: with_moved_targets(value) for key, value in tree.items()}
+    for old, new in MOVED_AFTER_FORMAT_1.items():
+        if "_target_" in tree:
+            tree["_target_"] = tree["_target_"].replace(old, new)
+    return tree
+
+
+def held_out_in_format_1(files: Files, saved: Checkpoint) -> Files:
+    """That format lists no files. But its holdout can be drawn again, and its size checked."""
+    keys, splits = saved["config"]["data"], {}
+    with silenced(), suppress(UserError):
+        splits = folder.splits(
+            Path(files.folder), files.classes, True, keys.get("holdout", 0.1), listing=1
+        )
+    if splits and len(splits["train"]) == saved["train_size"]:
+        log.info(
+            "This folder matches the run's own, so only the files that it held out are scored."
+        )
+        return splits["val"]
+    if keys["root"] == files.folder:
+        raise UserError(
+            f"The model was trained on {files.folder}, which has changed since, so the files that "
+            "its run held out cannot be told. Score it on a folder that it has not seen."
+        )
+    return files

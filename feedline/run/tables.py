@@ -1,0 +1,84 @@
+"""predictions.csv and embeddings.npy, which are written as the rows come."""
+
+import io
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from feedline.data.dataset import Dataset
+from feedline.files import atomic, writing
+from feedline.run.csv_files import write_csv, write_rows
+
+Columns = dict[str, np.ndarray]  # [N] or [N, K] each
+
+
+class Tables(ExitStack):
+    """The files appear when the `with` block ends well."""
+
+    def __init__(self, folder: Path, dataset: Dataset, root: str) -> None:
+        super().__init__()
+        self.folder, self.dataset, self.rows = folder, dataset, 0
+        self.root = str(Path(root).parent) if Path(root).is_file() else root
+        self.files: dict[str, IO[Any]] = {}
+        self.counts = np.zeros((2, len(dataset.classes)), int)  # by class: samples, and hits
+        self.push(self.finish)
+
+    def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
+        if name not in self.files:
+            partial = self.enter_context(atomic(self.folder / name))
+            self.files[name] = self.enter_context(open(partial, mode, **options))  # noqa: SIM115
+        return self.files[name]
+
+    def add(self, columns: Columns) -> None:
+        table, first = self.spelt_out(columns), not self.files
+        with writing(self.folder):
+            text = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+            file = self.file("predictions.csv", "w", **text)
+            write_rows(file, [table] * first + list(zip(*table.values())))
+            file.flush()
+            self.rows += len(columns["index"])
+            if "embedding" in columns:
+                append_to_npy(self.file("embeddings.npy", "wb"), columns["embedding"], self.rows)
+        targets, predicted = columns.get("target", np.zeros(0)), columns["predicted"]
+        if targets.dtype.kind == "i" and predicted.ndim == 1:
+            np.add.at(self.counts[0], targets, 1)
+            np.add.at(self.counts[1], targets, targets == predicted)
+
+    def spelt_out(self, columns: Columns) -> dict[str, Any]:
+        """With names in place of numbers, and a column for each number of a row."""
+        source, classes, table = self.dataset.sources["val"], self.dataset.classes, dict[str, Any]()
+        for name, values in columns.items():
+            if name == "index":
+                paths = map(source.name, values.tolist())
+                table["file"] = [path.removeprefix(f"{self.root}/") for path in paths]
+            elif values.ndim == 2 and name != "embedding":
+                parts = classes if len(set(classes)) == values.shape[1] else count()
+                table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}
+            elif classes and name.startswith(("predicted", "target")) and values.dtype.kind == "i":
+                table[name] = [classes[number] for number in values]
+            elif name != "embedding":
+                table[name] = values
+        return table
+
+    def finish(self, failure: object, *_: object) -> None:
+        if failure:
+            return
+        if "embeddings.npy" not in self.files:  # an earlier one would not match these rows
+            (self.folder / "embeddings.npy").unlink(missing_ok=True)
+        named = zip(self.dataset.classes, *self.counts.tolist())
+        rows = [(name, seen, round(100 * hits / seen, 2)) for name, seen, hits in named if seen]
+        if rows:
+            write_csv(self.folder / "per_class.csv", [("class", "count", "top1"), *rows])
+
+
+def append_to_npy(file: IO[bytes], rows: np.ndarray, total: int) -> None:
+    """NumPy pads its header, so that the number of rows can grow in place."""
+    header: Any = {"descr": "<f4", "fortran_order": False, "shape": (total, rows.shape[1])}
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, header)
+    file.seek(0, io.SEEK_END)
+    file.write(rows.tobytes())
+    file.flush()

@@ -1,0 +1,80 @@
+"""What keeps the ranks equal, and a resumed run equal to an unbroken one, beside DDP."""
+
+import random
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from feedline import world
+from feedline.data.plan import random_bits
+from feedline.training.state import module_of
+from feedline.training.tasks import Task
+
+
+def seed_step(seed: int, step: int, device: torch.device) -> None:
+    """Every global generator follows from the step and the rank, so none needs saving."""
+    number = random_bits(np.array([step]), "model", seed, world.rank()).item()
+    random.seed(number)
+    np.random.seed(number % 2**32)
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)
+
+
+def synchronise(model: nn.Module, task: Task) -> None:
+    """After the backward pass. All ranks must call it."""
+    if world.size() > 1:
+        average_gradients([each for each in module_of(task).parameters() if each.requires_grad])
+        share_buffers(model)
+
+
+def average_gradients(weights: list[nn.Parameter]) -> None:
+    """As DDP does for the model's. A weight may take no part in a step, on some ranks or on all."""
+    if not weights:
+        return
+    users = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32)
+    dist.all_reduce(users)  # on the host, so the GPU does not wait
+    for weight, count in zip(weights, users.tolist()):
+        if count:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad.div_(world.size()))
+
+
+@torch.no_grad()
+def share_buffers(model: nn.Module) -> None:
+    """Every rank takes rank 0's, which are those saved.
+
+    DDP would do this before each forward pass, and so break a step that makes two of them.
+    """
+    by_type = sorted(model.buffers(), key=lambda buffer: str(buffer.dtype))
+    for _, alike in groupby(by_type, lambda buffer: buffer.dtype):
+        buffers = list(alike)
+        flat = torch.cat([buffer.flatten() for buffer in buffers])
+        dist.broadcast(flat, src=0)
+        pieces = flat.split([buffer.numel() for buffer in buffers])
+        torch._foreach_copy_(buffers, [piece.view_as(b) for piece, b in zip(pieces, buffers)])
+
+
+class SumOfWeights(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.weights = [each for each in network.parameters() if each.requires_grad]
+
+    def forward(self) -> Tensor:
+        return torch.stack([weight.sum().float() for weight in self.weights]).sum()
+
+
+def settle_buckets(model: DistributedDataParallel) -> None:
+    """DDP regroups its gradients after its first backward pass, so give it one that runs no model.
+
+    A resumed run would otherwise add up its first gradients in another order than an unbroken one.
+    """
+    network = model.module
+    model.module = SumOfWeights(network)
+    model().backward()
+    model.module = network
+    model.zero_grad()

@@ -1,0 +1,44 @@
+"""A trained model with its task and its preprocessing, for the modes and for feedline.load."""
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from feedline.config.origin import Origin
+from feedline.data.batch import Batch, Target
+from feedline.data.dataset import Dataset
+from feedline.data.sources import Source
+from feedline.data.sources.unlabelled import Blank
+from feedline.training import tasks
+from feedline.training.inputs import make_augment
+from feedline.training.network import make_network
+from feedline.training.precision import MixedPrecision
+from feedline.training.state import module_of
+
+
+class Trained:
+    def __init__(
+        self, cfg: DictConfig, origin: Origin, dataset: Dataset, device: torch.device
+    ) -> None:
+        self.amp, self.passes = MixedPrecision(cfg.precision, device), cfg.accumulate
+        self.augment = make_augment(cfg, dataset, self.amp)
+        self.task = tasks.make_task(cfg, origin, dataset, device)
+        self.network = make_network(cfg, origin, self.task, self.augment, self.amp).eval()
+        module_of(self.task).eval()
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Tensor:
+        """float32 outputs."""
+        with self.amp.autocast():
+            return tasks.predict(self.task, self.network, batch, self.passes)
+
+
+def placeholder(origin: Origin) -> Target:
+    """Stands in for a target where there is none."""
+    return torch.zeros(origin.float_targets) if origin.float_targets else 0
+
+
+def without_data(origin: Origin) -> dict[str, Source]:
+    """One blank sample, of the kind that the model takes."""
+    image = torch.zeros(origin.shape or (3, 1, 1), dtype=getattr(torch, origin.dtype))
+    return {"val": Blank(image, placeholder(origin), origin.classes or [])}
