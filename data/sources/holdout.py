@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.data import plan
 from feedline.data.sources.index import Files, composed
+from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -44,3 +45,18 @@ def divide(source: Any, held: np.ndarray, drawn: bool = True) -> dict[str, Any]:
             f"({held.sum():,} of {len(source):,} samples)."
         )
     return {"train": source.subset(~held), "val": source.subset(held)}
+
+
+def fill(splits: Splits, source: Any, is_val: np.ndarray, draw: Callable[[], np.ndarray]) -> Splits:
+    """Put the samples of `source`, which needs `subset`, in their splits.
+
+    `is_val` marks those that the data has for validation. If it has none, `draw` gives the mask of
+    a holdout, by calling `choose`.
+    """
+    if not splits.training:
+        splits["val"] = source
+    elif "val" in splits.parts:
+        splits.update(train=source.subset(~is_val), val=source.subset(is_val))
+    else:
+        splits.update(divide(source, draw()))
+    return splits

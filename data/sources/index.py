@@ -9,7 +9,7 @@ import stat
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
@@ -121,6 +121,11 @@ def subfolders(folder: Path) -> list[str]:
 def composed(name: str) -> str:
     """macOS stores an accented letter as two characters, and other systems as one."""
     return name if name.isascii() else normalize("NFC", name)
+
+
+def few(names: Sequence[str], most: int = 5) -> str:
+    """The start of a list that may be long, for a message."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 @dataclass

@@ -1,10 +1,9 @@
 """What every layout has in common: a folder for each split."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-from feedline.data.sources.index import subfolders
+from feedline.data.sources.index import few, subfolders
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -60,8 +59,3 @@ def find_splits(root: Path, training: bool, optional: bool = False) -> dict[str,
                 hint += f"\nOr pass data.root={folders['train']} to hold a share out."
             raise UserError(f"{root} has no {split}/ folder. {hint}")
     return {split: folders[split] for split in wanted}
-
-
-def few(names: Sequence[str]) -> str:
-    """The start of a list that may be long, for a message."""
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
