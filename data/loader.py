@@ -1,9 +1,10 @@
 """feedline.Loader: Feedline's data path, for a training loop of your own. See docs/api.md.
 
 It is built from the parts that train.py uses, and gives the same batches. As a guest in another
-program, it changes nothing global, and never talks to the other ranks.
+program, it changes nothing global, and never waits for the other ranks.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from itertools import cycle, islice
+from multiprocessing.util import Finalize
 from pathlib import Path
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
@@ -22,8 +24,8 @@ import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch import Tensor
 
-from feedline import machine, world
-from feedline.data import loaders
+from feedline import world
+from feedline.data import frameworks, loaders, neighbours
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
@@ -41,6 +43,8 @@ from feedline.logs import log
 
 NAMES = "auto", "resident", *(module.name for module in iter_modules(loaders.__path__))
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+OMP_PAUSE_SOFT = 1  # from <omp.h>
+STARTED: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
 class Loader:
@@ -50,7 +54,7 @@ class Loader:
     needed, so it may be created before the process group is.
     """
 
-    batch_sampler = None  # Lightning expects one beside `sampler`
+    prefetch_factor = None  # Accelerate reads it, with `batch_sampler` and `collate_fn`
 
     @validate_call(config=ConfigDict(arbitrary_types_allowed=True))
     def __init__(
@@ -120,6 +124,8 @@ class Loader:
         self._augmentation = AugmentOptions(**augmentation)
         self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
         self._stream: Stream | None = None
+        self._may_size_a_schedule: bool | None = None  # unknown until a rank reads the length
+        neighbours.announce()
 
     @property
     def classes(self) -> list[str]:
@@ -131,6 +137,11 @@ class Loader:
         return self
 
     @property
+    def batch_sampler(self) -> frameworks.BatchSampler:
+        """Always a whole epoch, so that batches are not skipped both here and by a loaded state."""
+        return frameworks.BatchSampler(self, lambda: self._advance(self._next_pass[0], 0))
+
+    @property
     def plan(self) -> Plan:
         rank, ranks = self._ranks or (world.rank(), world.size())
         size = len(self.dataset)
@@ -140,39 +151,47 @@ class Loader:
     def device(self) -> torch.device:
         """By default the GPU that the program has selected, or else the one for this rank."""
         device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if device.type != "cuda" or device.index is not None:
+        if device.type != "cuda":
             return device
-        selected = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        local_rank = int(os.environ.get("LOCAL_RANK", self.plan.rank))
-        return torch.device("cuda", selected or local_rank % torch.cuda.device_count())
+        if (device.index or 0) >= (gpus := torch.cuda.device_count()):
+            raise UserError(
+                f'device="{device}", but PyTorch sees {gpus} GPU(s). Check nvidia-smi, or leave '
+                "`device` out."
+            )
+        if device.index is None:
+            return torch.device("cuda", neighbours.own_gpu(self.plan.rank, self._world_size))
+        return device
 
     def __len__(self) -> int:
         """This rank's batches in an epoch."""
-        plan = self.plan
-        if self.split == "val":
-            return math.ceil(
-                len(range(plan.rank, plan.val_size, plan.world_size)) / self.batch_size
-            )
-        if not plan.steps_per_epoch:
-            raise UserError(
-                f"There are {plan.train_size} samples, fewer than a batch of {self.batch_size} for "
-                f"each of {plan.world_size} rank(s). Lower batch_size."
-            )
-        return plan.steps_per_epoch
+        if self._may_size_a_schedule is None and world.size() > 1:
+            self._may_size_a_schedule = not frameworks.accelerate_multiplies_steps()
+            neighbours.announce()  # Lightning's ranks all come here before any takes a batch
+        return self._length()
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        (epoch, first), length = self._next_pass, len(self)
-        self._next_pass = epoch + 1, 0
-        for number in range(first, length):
-            images, targets, skipped = self._batch(epoch * length + number)
-            self._position = epoch, number + 1
-            self.skipped.update(skipped.values())
-            if skipped and self.split == "val":  # a stand-in would be scored twice
-                kept = [row for row in range(len(images)) if row not in skipped]
-                images, targets = images[kept], targets[kept]
+        if self.split == "val":
+            frameworks.keep_lightning_means_exact()
+        elif (state := frameworks.state_left_in_lightning(self)) and (
+            state["epoch"] == self._next_pass[0]
+        ):
+            self.load_state_dict(state)
+        for _ in self._advance(*self._next_pass):
+            images, targets = self.collate_fn()
             if len(images):
                 yield images, targets
-        self._position = self._next_pass
+
+    def collate_fn(self, _samples: object = None) -> tuple[Tensor, Tensor]:
+        """The batch that the current pass has reached."""
+        epoch, taken = self._position
+        self._position = epoch, taken - 1  # a state that is saved after an error must not skip it
+        images, targets, skipped = self._batch(epoch * self._length() + taken - 1)
+        self._position = epoch, taken
+        self.skipped.update(skipped.values())
+        if skipped and self.split == "val":  # a stand-in would be scored twice
+            kept = [row for row in range(len(images)) if row not in skipped]
+            return images[kept], targets[kept]
+        return images, targets
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If it is the one just loaded, it still continues that."""
@@ -210,6 +229,30 @@ class Loader:
         """A copy that is sent to a spawned rank starts its own workers."""
         return vars(self) | {"_stream": None}
 
+    @property
+    def _world_size(self) -> int:
+        """The program's ranks, which may be more than those that share this data."""
+        return max(self.plan.world_size, world.size())
+
+    def _length(self) -> int:
+        plan = self.plan
+        if self.split == "val":
+            return val_batches(plan)
+        if not plan.steps_per_epoch:
+            raise UserError(
+                f"There are {plan.train_size} samples, fewer than a batch of {self.batch_size} for "
+                f"each of {plan.world_size} rank(s). Lower batch_size."
+            )
+        return plan.steps_per_epoch
+
+    def _advance(self, epoch: int, first: int) -> Iterator[None]:
+        """Move the position through an epoch, a batch at a time, and load nothing."""
+        length, self._next_pass = self._length(), (epoch + 1, 0)
+        for taken in range(first + 1, length + 1):
+            self._position = epoch, taken
+            yield
+        self._position = self._next_pass
+
     def _order(self) -> dict[str, int]:
         """What decides which samples a batch has."""
         plan = self.plan
@@ -219,32 +262,38 @@ class Loader:
         plan, device = self.plan, self.device
         if self._stream and self._started_for != (plan, device):
             self.close()
+        stream = self._stream or self._start(plan, device)
         with world.alone(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             try:
-                self._stream = self._stream or self._start(plan, device)
-                return self._stream.get(step)
+                return stream.get(step)
             except BaseException:  # Ctrl-C in a notebook too: the next pass starts afresh
                 self.close()
                 raise
 
     def _start(self, plan: Plan, device: torch.device) -> Stream:
-        augment = self._augmentation.assemble(self._dataset, device)
-        stream = Stream(self._load(plan, device), augment, partial(endless, plan, self.split))
+        if self._may_size_a_schedule and self.split == "train" and plan.world_size > 1:
+            frameworks.check_accelerate_schedule(world.size())
+        load = self._load(device)
+        with world.alone():
+            augment = self._augmentation.assemble(self._dataset, device)
+        self._stream = Stream(load, augment, partial(endless, plan, self.split))
         self._started_for = plan, device
-        weakref.finalize(self, stream.close)
-        return stream
+        STARTED.add(self)
+        # Unlike atexit, this also runs as a rank from mp.spawn ends, and never in a forked copy.
+        # Its priority puts it before the closing of a DataLoader's queues, which have 10.
+        Finalize(self, self._stream.close, exitpriority=20)
+        return self._stream
 
-    def _load(self, plan: Plan, device: torch.device) -> Load:
+    def _load(self, device: torch.device) -> Load:
         """The strategy's `load`, with this rank's share of the machine."""
-        gpus = torch.cuda.device_count() if device.type == "cuda" else plan.world_size
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", min(plan.world_size, gpus)))
+        ranks_here = neighbours.count(self._world_size, device)
         workers, budget_gb, name = self.workers, self.budget_gb, self.strategy
         if workers is None:
-            workers = min(max(1, machine.cores() // neighbours), MOST_WORKERS)
+            workers = min(neighbours.cores(self._world_size, ranks_here), MOST_WORKERS)
         if callable(name):
             return partial(name, workers=workers)
         if budget_gb is None and name != "resident":
-            budget_gb = cache_room(neighbours) / 1e9
+            budget_gb = cache_room(ranks_here) / 1e9
         if name in (None, "auto"):
             name = suited(self._dataset, device, 1e9 * (budget_gb or 0))
         nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
@@ -252,7 +301,7 @@ class Loader:
             warnings.warn(
                 f"Start this program with {QUEUES}=32 in its environment. CUDA reads it once, as "
                 "it starts. Without it, JPEG decoding waits behind your training step.",
-                stacklevel=5,
+                stacklevel=6,
             )
         if name in ("cached", "resident"):
             load = import_module(f"{loaders.__name__}.cached").load
@@ -260,11 +309,38 @@ class Loader:
         return partial(import_module(f"{loaders.__name__}.{name}").load, workers=workers)
 
 
+def forget_streams() -> None:
+    """A forked child has none of its parent's threads, so its loaders start afresh."""
+    for loader in STARTED:
+        # It must never be freed here, even at exit, since that would end the parent's workers.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(loader._stream))
+        loader._stream = None
+
+
+def pause_openmp() -> None:
+    """Augmenting on the CPU starts OpenMP's threads, for which a forked child would wait for ever.
+
+    This ends them. Each process starts its own again when it next needs them.
+    """
+    if STARTED and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=pause_openmp, after_in_child=forget_streams)
+
+
+def val_batches(plan: Plan) -> int:
+    """As many as rank 0 has, if the samples suffice, since a step may hold a collective."""
+    share = len(range(plan.rank, plan.val_size, plan.world_size))
+    return min(share, math.ceil(plan.val_size / plan.batch_size))
+
+
 def endless(plan: Plan, split: str, step: int) -> Iterator[tuple[int, Job]]:
     """One split's jobs, epoch after epoch, numbered from `step`."""
     if split == "train":
         return enumerate(plan.train_jobs(step, sys.maxsize), step)
-    jobs = plan.val_jobs()
+    if len(jobs := plan.val_jobs()) < val_batches(plan):  # it has a sample less than rank 0
+        jobs[-1:] = jobs[-1].parts(math.ceil(len(jobs[-1].indices) / 2))
     return enumerate(islice(cycle(jobs), step % len(jobs), None), step)
 
 

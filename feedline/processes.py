@@ -1,8 +1,6 @@
 """Child processes, ranks and workers alike, that never outlive the program that started them."""
 
-import atexit
 import multiprocessing
-import multiprocessing.util  # registers its own exit hook now, so that ours runs before it
 import os
 import signal
 import sys
@@ -10,6 +8,7 @@ import threading
 from contextlib import suppress
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 # Under any other method, each worker would take seconds to import PyTorch again.
@@ -21,6 +20,7 @@ class Worker(multiprocessing.Process):
 
     @staticmethod
     def _Popen(process: BaseProcess) -> Any:
+        Finalize(None, end_workers, exitpriority=0)  # a rank would not run an atexit hook in time
         method: Any = multiprocessing.get_context(WORKERS.start_method)
         return method.Process._Popen(process)
 
@@ -41,7 +41,6 @@ class WorkerContext(BaseContext):
 WORKERS = WorkerContext()
 
 
-@atexit.register
 def end_workers() -> None:
     """multiprocessing is about to send them SIGTERM, and would then wait for ever."""
     for child in multiprocessing.active_children():

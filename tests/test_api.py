@@ -6,8 +6,10 @@ import logging
 import multiprocessing
 import pickle
 import random
+import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -36,7 +38,11 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
 import feedline
+from feedline import machine, world
+from feedline.data import neighbours
+from feedline.data.images import decode
 from feedline.errors import UserError
+from feedline.logs import log
 
 pytestmark = pytest.mark.filterwarnings("ignore:Start this program with")
 Loader = partial(feedline.Loader, batch_size=12, image_size=16, workers=1, device="cpu")
@@ -230,4 +236,159 @@ def test_two_ranks_of_another_loop_train_the_weights_of_one(name, photos):
     if name == "lightning":
         seen = list(map(json.loads, Path("seen-1.jsonl").read_text().splitlines()))
         assert [epoch for epoch, _ in seen[:12]] == [0] * 4 + [1] * 4 + [2] * 4
-        assert seen[12:] == seen[4:12] + seen[6:12]
+        assert seen[12:] == (seen[4:12] + seen[6:12]) * 2
+        # The five validation labels are 0, 0, 1, 1 and 2, and the ranks have three and two.
+        assert json.loads(Path("found-1.json").read_text()) == {"label": pytest.approx(0.8)}
+    if name == "accelerate":
+        found = json.loads(Path("found-1.json").read_text())
+        assert sorted(found["targets"]) == [0, 0, 1, 1, 2]
+        assert "split_batches=True" in found["refusal"]
+        assert found["rates"] == pytest.approx(0.05 + 0.05 * np.cos(np.pi * np.arange(1, 5) / 4))
+
+
+@pytest.mark.parametrize("registered", [False, True])
+def test_accelerate_resumes_inside_an_epoch(registered, photos):
+    from accelerate import Accelerator
+
+    expected, accelerator = epochs(Loader(photos), 3), Accelerator(cpu=True)
+    with Loader(photos) as stopped, accelerator.prepare(Loader(photos)) as resumed:
+        list(stopped), next(iter(stopped))
+        if registered:
+            accelerator.register_for_checkpointing(stopped)
+            accelerator.save_state("saved")
+            (accelerator := Accelerator(cpu=True)).register_for_checkpointing(resumed)
+            accelerator.load_state("saved")
+        else:
+            resumed.set_epoch(1)
+        rest = accelerator.skip_first_batches(resumed, 1)
+        assert len(rest) == 3
+        assert_same(rest, expected[1][1:])
+        assert_same(resumed, expected[2])
+
+
+def test_spawned_ranks_end_without_a_close_and_show_their_error(photos):
+    output = command("careless", photos, script=REPO / "tests/guests.py", status=1)
+    assert "ValueError: a bug in my loop" in output and "DataLoader worker" not in output
+
+
+@pytest.mark.parametrize("strategy", ["pinned", "cached"])
+def test_a_forked_child_starts_afresh_and_leaves_its_parents_workers(strategy, photos, request):
+    options = {"strategy": strategy, "jitter": 0.3, "image_size": 64}  # enough work for OpenMP
+    expected, threads = epochs(Loader(photos, **options), 2), torch.get_num_threads()
+    request.addfinalizer(partial(torch.set_num_threads, threads))
+    torch.set_num_threads(2)
+
+    def child():
+        assert_same(loaders.pop(), expected[1], 1e-5)
+        gc.collect()
+
+    loaders = [Loader(photos, **options)]
+    next(iter(loaders[0]))
+    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(30)
+    process.kill()
+    assert process.exitcode == 0
+    assert_same(epochs(loaders.pop(), 4)[0], expected[1], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "ranks"), [(9, 4, 2), (13, 2, 3), (12, 3, 2), (7, 1, 2), (2, 4, 3)]
+)
+def test_ranks_validate_in_as_many_batches_wherever_the_samples_suffice(size, batch_size, ranks):
+    samples = [(torch.zeros(3, 16, 16, dtype=torch.uint8), label) for label in range(size)]
+    options = {"batch_size": batch_size, "split": "val", "world_size": ranks, "workers": 0}
+    shares = [Loader(samples, rank=rank, **options) for rank in range(ranks)]
+    found = [[targets.tolist() for _, targets in share] for share in shares]
+    assert sorted(label for share in found for batch in share for label in batch) == [*range(size)]
+    assert all(0 < len(batch) <= batch_size for share in found for batch in share)
+    assert list(map(len, found)) == list(map(len, shares))
+    assert all(len(share) in (len(found[0]), sum(map(len, share))) for share in found)
+
+
+def test_the_manuals_example_runs(photos, monkeypatch):
+    for number in range(256):
+        link = Path("PATH/train", ["ant", "bee", "cat"][number % 3], f"{number}.jpg")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(photos / "val/cat/002.jpg")
+    Path("PATH/val").symlink_to(photos / "val")
+    monkeypatch.setattr(feedline, "Loader", partial(feedline.Loader, image_size=16), raising=False)
+    example = re.findall(r"```python\n(.*?)```", (REPO / "docs/api.md").read_text(), re.DOTALL)[0]
+    exec(example, names := {"range": lambda _: range(2)})
+    with names["train"], names["val"] as val:
+        assert names["images"].shape == (256, 3, 16, 16) and names["epoch"] == 1
+        assert [targets.tolist() for _, targets in val] == [[0, 0, 1, 1, 2]]
+
+
+def test_a_torchcodec_that_does_not_load_is_a_warning(photos, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    decode.fast_decoders.cache_clear()
+    try:
+        assert len(epochs(Loader(photos), 1)[0]) == 4
+    finally:
+        decode.fast_decoders.cache_clear()
+    assert {r.levelname for r in caplog.records if "Pillow decodes" in r.message} == {"WARNING"}
+
+
+def pretend_gpus(monkeypatch, count, current=0, in_use=()):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(in_use))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", in_use.__contains__, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("current", "in_use", "expected"),
+    [(0, (), 1), (0, (0,), 0), (2, (1, 2), 2), (0, (1,), 1), (0, (0, 1), 1)],
+    ids=["untouched", "selected 0", "selected 2", "model moved", "model moved, and 0 touched"],
+)
+def test_the_gpu_is_the_selected_one_or_the_ranks(current, in_use, expected, photos, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    pretend_gpus(monkeypatch, 4, current, in_use)
+    assert Loader(photos, device="cuda").device == torch.device("cuda", expected)
+
+
+@pytest.mark.gpu
+def test_selecting_gpu_0_is_told_from_starting_cuda():
+    script = """
+import torch
+torch.cuda.get_device_name()
+assert torch.cuda.is_initialized() and not torch._C._cuda_hasPrimaryContext(0)
+torch.cuda.set_device(0)
+assert torch._C._cuda_hasPrimaryContext(0)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", 0), ("cuda:2", 2)])
+def test_a_gpu_that_is_not_there_is_refused(device, gpus, photos, monkeypatch):
+    pretend_gpus(monkeypatch, gpus)
+    with pytest.raises(UserError, match=f'device="{device}", but PyTorch sees {gpus} GPU'):
+        list(Loader(photos, device=device))
+
+
+def test_under_srun_a_loader_takes_its_tasks_share_of_the_node(photos, monkeypatch):
+    """Rank 7 of a cyclic job is the third of three tasks on the third node."""
+    job = {"STEP_TASKS_PER_NODE": "4(x2),3", "NODEID": "2", "LOCALID": "2", "CPUS_ON_NODE": "24"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setattr(machine, "cores", lambda: 8)  # it is bound to these
+    monkeypatch.setattr(machine, "free_memory", lambda: 12e9)
+    pretend_gpus(monkeypatch, 4)
+    loader = Loader(photos, rank=7, world_size=11, device="cuda", workers=None, strategy="cached")
+    assert loader.device.index == 2
+    pretend_gpus(monkeypatch, 1)  # as with --gpus-per-task=1
+    assert loader._load(loader.device).keywords == {"workers": 8, "on_gpu": False, "budget_gb": 1}
+
+
+def test_without_a_launchers_word_the_ranks_count_themselves(monkeypatch):
+    store, hosts, gpu = torch.distributed.HashStore(), "abab", torch.device("cuda", 0)
+    monkeypatch.setattr(neighbours, "store", lambda: store)
+    monkeypatch.setattr(world, "size", lambda: 4)
+    pretend_gpus(monkeypatch, 8)
+    counts = []
+    for rank in range(4):
+        monkeypatch.setattr(world, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(socket, "gethostname", lambda rank=rank: hosts[rank])
+        counts.append(neighbours.count(4, gpu))
+    assert counts == [4, 4, 4, 2]  # none waits, and the last finds that all have spoken

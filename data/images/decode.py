@@ -34,7 +34,7 @@ def fast_decoders() -> ModuleType | None:
     try:
         return import_module("torchcodec.decoders")
     except Exception as error:  # its libraries are built for one kind of torch
-        log.info(
+        log.warning(
             "torchcodec does not load with this torch, so Pillow decodes, on the CPU, which is "
             f"slower. Install the torchcodec that matches it. ({str(error).splitlines()[0]:.200})"
         )
