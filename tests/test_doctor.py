@@ -2,9 +2,10 @@
 
 import json
 import os
-import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,13 +19,16 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-PATIENT = REPO / "tests/patient.py"
+from feedline.doctor import guard, seccomp
+from feedline.errors import UserError
+
+SCRIPT = REPO / "tests/slow_script.py"
 BICUBIC = transforms.InterpolationMode.BICUBIC
 TRUE_CEILING = 4 / 0.1
 needs_a_quiet_machine = pytest.mark.skipif("QUIET" not in os.environ, reason="see make test-doctor")
 
 
-def doctor(fault, status=0, launcher=(sys.executable,), script=PATIENT):
+def doctor(fault, status=0, launcher=(sys.executable,), script=SCRIPT):
     """Its output and its findings. It must leave no process behind."""
     words = *launcher, "-m", "feedline", "doctor", "--seconds=1.5", "--json=found.json"
     with started(fault, launcher=words, script=script) as running:
@@ -57,7 +61,7 @@ def test_the_planted_cause_comes_first(fault):
     assert found["advice"][0]["cause"] == fault, output
     assert found["ceiling_samples_per_s"] == pytest.approx(TRUE_CEILING, rel=0.1)
     assert found["advice"][0]["measured"] == fault.startswith("too_")
-    assert "patient.py:" in output and not Path("finally").exists()
+    assert "slow_script.py:" in output and "finally block" not in output
 
 
 @needs_a_quiet_machine
@@ -92,7 +96,7 @@ def test_a_later_ranks_doctor_fails_only_for_its_own_script(removed, ending):
 
 
 @needs_a_quiet_machine
-def test_lightning_is_ended_before_its_checkpoint():
+def test_lightning_is_timed_and_leaves_no_checkpoint():
     pytest.importorskip("lightning")
     _, found = doctor("lightning")
     assert found["advice"][0]["cause"] == "slow_storage" and not list(Path().rglob("*.ckpt"))
@@ -104,14 +108,12 @@ def test_lightning_is_ended_before_its_checkpoint():
         ("no_loader", "had not used a torch DataLoader"),
         ("short", "too soon to be timed"),
         ("fails", "AssertionError: its own error"),
-        ("saves", "saves too often"),
         ("new_iterators", "make the iterator once"),
         ("feedline_loader", "train from feedline.Loader"),
     ],
 )
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
     assert expected in doctor(fault, status=1)[0]
-    assert fault != "saves" or torch.load("checkpoint.pt") is False  # not of a replayed batch
 
 
 def lines_to_paste(transform, batch_size=4):
@@ -206,43 +208,131 @@ def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkey
     assert [wait + rest for wait, rest, _ in timed.ended] == pytest.approx([0.04] * 10)
 
 
-SAVING = """
-import multiprocessing, os, sys, torch
-from pathlib import Path
-from feedline.doctor.guard import Guard
+def contents(folder):
+    """All that a user could notice about the files in it."""
+    return {
+        path: (
+            path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns),
+            path.lstat().st_mode,
+        )
+        for path in Path(folder).rglob("*")
+    }
 
-def remove():
-    os.remove(Path("dev/last.pt").absolute())
 
-def late_import():
-    from safetensors.torch import save_file
-    save_file({"w": torch.ones(1)}, "dev/last.pt")
+def guarded(*command):
+    """Runs it in `work`. Old files must be whole even before the new ones are removed."""
+    before, protection = contents("work"), guard.Guard(Path(tempfile.mkdtemp(dir=".")).absolute())
+    script = protection.start(lambda: subprocess.Popen(command, cwd="work"))
+    assert script.wait(100) == 0
+    assert before.items() <= contents("work").items()
+    protection.clean_up()
+    assert contents("work") == before
 
-def through_a_file():
-    with open("dev/last.pt", "wb") as file:
-        torch.save(1, file)
 
-(guard := Guard(Path("marks").absolute())).install()
-torch.save(torch.ones(1), "real.pt")
-guard.forbid_saving(lambda: os._exit(7))
-open("/dev/null", "w"), open("loss.csv", "w"), print("went on", flush=True)
-if sys.argv[1] == "in_a_child":
-    (child := multiprocessing.get_context("fork").Process(target=through_a_file)).start()
-    child.join()
-else:
-    globals()[sys.argv[1]]()
+@pytest.fixture
+def work():
+    for name in "best.pt", "last.pt", "log.txt", "old/1/model.pt", "old/2/model.pt":
+        Path("work", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("work", name).write_text("three days of training")
+    Path("work/latest").symlink_to("old/2")
+
+
+WRITERS = """
+import numpy as np, os, shutil, sqlite3, torch
+from safetensors.torch import save_file
+
+model = torch.nn.Linear(2, 2)
+for name in "best.pt", os.path.abspath("last.pt"), "latest/model.pt", "old/../log.txt", "new.pt":
+    torch.save(model.state_dict(), name)
+    torch.jit.save(torch.jit.script(model), name)
+    save_file(model.state_dict(), name)
+    with open(name, "wb") as file:
+        np.save(file, np.ones(9))
+    np.memmap(name, mode="r+")[:] = 0
+    os.truncate(name, 0)
+    open(name, "w").close()
+    sqlite3.connect(name).execute("create table losses (loss)")
+    shutil.copy2(os.__file__, name)
+
+torch.save(1, "best.tmp")
+os.replace("best.tmp", "best.pt")
+os.rename("last.pt", "previous.pt")
+with open("last.pt", "x") as file:
+    file.write("spoilt")
+open("previous.pt", "w").close()
+os.remove("previous.pt")
+os.link("best.pt", "linked.pt")
+torch.save(1, "linked.pt")
+
+shutil.rmtree("old/1")
+os.mkdir("old/1")
+for name in "old/1", "old/3":
+    os.makedirs("partial/inner")
+    torch.save(5, "partial/inner/model.pt")
+    os.rename("partial", name)
+assert torch.load("old/3/inner/model.pt") == 5
+os.remove("latest")
+os.symlink("old/3", "latest")
 """
 
 
-@pytest.mark.parametrize("way", ["remove", "late_import", "in_a_child"])
-def test_a_checkpoint_is_kept_however_the_script_saves(way):
-    Path("dev").mkdir(), Path("marks").mkdir()
-    Path("dev/last.pt").write_text("good")
-    with open("out.txt", "w") as out:
-        status = subprocess.call([sys.executable, "-c", SAVING, way], stdout=out, timeout=100)
-    shutil.rmtree("marks")  # which ends a child that waits
-    assert (status, Path("out.txt").read_text()) == (7, "went on\n")
-    assert Path("dev/last.pt").read_text() == "good" and torch.load("real.pt") == 1
+def test_files_survive_every_writer_and_none_is_added(work):
+    guarded(sys.executable, "-c", WRITERS)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "echo spoilt > best.pt; echo spoilt >> log.txt; echo new > new.pt; grep -q new new.pt",
+        "rm -r ./*; mkdir old; touch best.pt; chmod 600 last.pt",
+        "cp log.txt a; sed -i s/three/no/ a last.pt; mv a old; grep -q no old/a; mv old older",
+        "tar cf best.pt old; gzip last.pt; ln -sfn old/1 latest; (cd old; : > 1/model.pt)",
+        "mkdir a; touch a/best.pt; rm -r a; ln -s . a",  # a/best.pt is now the user's
+    ],
+)
+def test_files_survive_other_programs(work, line):
+    guarded("sh", "-ec", line)
+
+
+def test_a_file_opened_for_update_has_its_content_unless_it_is_huge(work, monkeypatch, capsys):
+    guarded(sys.executable, "-c", "assert open('log.txt', 'r+').read(5) == 'three'")
+    monkeypatch.setattr(guard, "LARGEST_COPY", 5)
+    guarded("sh", "-c", "! true 1<> best.pt")
+    assert "best.pt is too large to copy" in capsys.readouterr().out
+
+
+def test_what_another_program_writes_meanwhile_stays():
+    protection = guard.Guard(Path(tempfile.mkdtemp(dir=".")).absolute())
+    protection.start(lambda: subprocess.Popen(["mkdir", "-p", "runs/doctor"])).wait()
+    Path("runs/real.pt").touch()
+    protection.clean_up()
+    assert os.listdir("runs") == ["real.pt"]
+
+
+def test_no_script_is_started_where_files_cannot_be_protected(monkeypatch):
+    monkeypatch.setattr(seccomp.platform, "release", lambda: "4.18.0-553.el8")
+    with pytest.raises(UserError, match="--unprotected"):
+        guard.Guard(Path.cwd()).start(pytest.fail)
+
+
+def test_a_script_that_saves_at_every_step_is_timed_and_leaves_nothing():
+    Path("last.pt").write_text("three days of training")
+    output, found = doctor("saves")
+    assert 0 < found["of_ceiling"] <= 1 and "finally block" not in output
+    assert sorted(os.listdir()) == ["found.json", "last.pt"]
+    assert Path("last.pt").read_text() == "three days of training"
+
+
+def test_an_interrupted_doctor_leaves_nothing_and_json_spares_other_files():
+    Path("mine.py").write_text("import time\nopen('new.pt', 'w')\ntime.sleep(100)\n")
+    words, script = (sys.executable, "-m", "feedline.doctor"), Path("mine.py").absolute()
+    with started(launcher=words, script=script) as running:
+        wait_until(Path("new.pt").exists)
+        running.send_signal(signal.SIGINT)
+        finish(running, 130)
+    assert os.listdir() == ["mine.py"]
+    with started(launcher=(*words, "--json=mine.py"), script=script) as running:
+        assert "is not the doctor's" in finish(running, 1)
 
 
 @needs_a_quiet_machine
@@ -256,7 +346,7 @@ def test_a_short_validation_is_left_out_and_a_stream_gets_its_warning():
 @needs_a_quiet_machine
 @pytest.mark.parametrize("fault", ["healthy", "pageable_memory", "blocking_copy", "cuda_in_loader"])
 def test_the_planted_cause_comes_first_on_a_gpu(fault):
-    output, found = doctor(fault, script=PATIENT.with_name("gpu_patient.py"))
+    output, found = doctor(fault, script=SCRIPT.with_name("slow_gpu_script.py"))
     causes = [change["cause"] for change in found["advice"]]
     assert causes[:1] == ([] if fault == "healthy" else [fault]), output
     blocked = fault in ("pageable_memory", "blocking_copy")  # then the host's half step adds to it
@@ -273,8 +363,8 @@ def test_a_hydra_script_gets_its_own_arguments():
         "@hydra.main(version_base='1.1', config_path=None)  # which changes the working folder\n"
         "def main(cfg):\n"
         "    sys.argv[1] = cfg.fault\n"
-        "    import patient\n"
-        "    patient.train()\n"
+        "    import slow_script\n"
+        "    slow_script.train()\n"
         "main()\n"
     )
     _, found = doctor("+fault=slow_storage", script=Path("mine.py").absolute())
@@ -285,7 +375,7 @@ def test_a_hydra_script_gets_its_own_arguments():
 def test_copies_and_waits_are_found_by_their_lines():
     from feedline.doctor import transfers
 
-    stop = transfers.time_them(found := {})
+    stop = transfers.time_transfers(found := {})
     moved = torch.ones(1000).cuda()
     moved.sum().item()
     stop()

@@ -10,18 +10,20 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from feedline.doctor import report
+from feedline.doctor.guard import Guard
+from feedline.errors import UserError
 
 GRACE = 10  # seconds for the other ranks to finish, once one has
-WARNING = (
-    "feedline doctor runs your script. Whatever it does at its start, such as creating folders or "
-    "logs, or saving after its first real steps, still happens."
-)
+NOTICE = "feedline doctor discards the files that your script writes, but cannot stop its uploads."
+STOP_SIGNALS = signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT
+received: list[int] = []  # they are only noted, so that none can cut the cleaning up short
 
 
 def main() -> None:
@@ -29,6 +31,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--seconds", type=float, default=10, help="to time the script as it is")
     parser.add_argument("--timeout", type=float, default=600, help="seconds, for everything")
+    parser.add_argument("--unprotected", action="store_true", help="let the script change files")
     parser.add_argument("script", help="a Python file; or torchrun, followed by its arguments")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
@@ -36,48 +39,62 @@ def main() -> None:
         sys.exit(f"Error: {options.script} is not a file. Begin with the script, or with torchrun.")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         sys.exit(f"Error: --json={options.json} must name a file in a folder that exists.")
-    start = ["-m", "torch.distributed.run"] if options.script == "torchrun" else [options.script]
+    earlier = options.json.read_bytes() if options.json and options.json.is_file() else b""
+    if earlier and b'"of_ceiling"' not in earlier:
+        sys.exit(f"Error: --json={options.json} exists, and is not the doctor's. Choose another.")
 
     # Under torchrun there is a doctor for each rank, and the first one reports.
     first, run = os.environ.get("LOCAL_RANK", "0") == "0", os.environ.get("TORCHELASTIC_RUN_ID")
     shared = f"feedline-doctor-{os.getppid()}-{psutil.Process().parent().create_time()}"  # type: ignore[union-attr]
     folder = Path(tempfile.gettempdir(), shared) if run else Path(tempfile.mkdtemp())
     folder.mkdir(0o700, exist_ok=True)
-    if first:
-        print(WARNING, flush=True)
-    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    guard = Guard(folder)
+    if first and not options.unprotected:
+        print(NOTICE, flush=True)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: received.append(number))
     try:
-        status = supervise([sys.executable, *start, *options.arguments], folder, options)
+        status = supervise(start_script(options, guard), folder, options.timeout)
+        if received:
+            sys.exit(128 + received[0])
         ranks = notes_in(folder)
-        if not first and not (status and folder.exists()):
+        if not first and not (status and guard.made.exists()):
             return  # its script did not fail, or only because the first doctor had finished
+    except UserError as error:
+        sys.exit(f"Error: {error}")
     finally:
         if first:
             time.sleep(1 if run else 0)  # for the other doctors to end their scripts
+            guard.clean_up()
             shutil.rmtree(folder, ignore_errors=True)
-    if fault := report.fault(ranks, status, options.timeout):
-        sys.exit(f"Error: {fault}")
+    if failure := report.failure(ranks, status, options.timeout):
+        sys.exit(f"Error: {failure}")
     print(report.format_findings(found := report.findings(ranks)))
     if options.json:
         options.json.write_text(json.dumps(found, indent=2))
 
 
-def supervise(command: list[str], folder: Path, options: argparse.Namespace) -> int | None:
-    """Its status, if it ends by itself. Otherwise it is killed, so that it cannot save."""
+def start_script(options: argparse.Namespace, guard: Guard) -> psutil.Popen:
+    script = ["-m", "torch.distributed.run"] if options.script == "torchrun" else [options.script]
+    command = [sys.executable, *script, *options.arguments]
     paths = str(Path(__file__).with_name("inject")), os.environ.get("PYTHONPATH")
-    env = {
+    env = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTHONUNBUFFERED": "1",
-        "FEEDLINE_DOCTOR": json.dumps({"folder": str(folder), "seconds": options.seconds}),
+        "FEEDLINE_DOCTOR": json.dumps({"folder": str(guard.folder), "seconds": options.seconds}),
     }
-    script = psutil.Popen(
-        command, env=os.environ | env, stdin=subprocess.DEVNULL, start_new_session=True
+    popen = partial(
+        psutil.Popen, command, env=env, stdin=subprocess.DEVNULL, start_new_session=True
     )
+    return popen() if options.unprotected else guard.start(popen)
+
+
+def supervise(script: psutil.Popen, folder: Path, timeout: float) -> int | None:
+    """Its status, if it ends by itself. Otherwise it is killed, so that no exit handler runs."""
     family: set[psutil.Process] = {script}
-    deadline = time.monotonic() + options.timeout
+    deadline = time.monotonic() + timeout
     try:
-        while (status := script.poll()) is None and time.monotonic() < deadline:
+        while (status := script.poll()) is None and time.monotonic() < deadline and not received:
             with suppress(psutil.Error):
                 family.update(script.children(recursive=True))
             done = [rank["done"] for rank in notes_in(folder) if rank["steps"] or rank["done"]]
@@ -88,7 +105,7 @@ def supervise(command: list[str], folder: Path, options: argparse.Namespace) -> 
     finally:
         with suppress(psutil.Error):
             family.update(script.children(recursive=True))
-        for number in signal.SIGSTOP, signal.SIGKILL:  # none may see another die, and then save
+        for number in signal.SIGSTOP, signal.SIGKILL:  # so that none can react to another's death
             for member in family:
                 with suppress(psutil.Error):
                     member.send_signal(number)

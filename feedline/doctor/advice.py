@@ -1,4 +1,4 @@
-"""From one rank's measurements to what to change, the largest gain first."""
+"""Says what to change, from one rank's measurements, with the largest gain first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from typing import Any
 WAITING, DECODING = "reading (waiting for storage)", "decoding"
 MODEL, COLLATING, REST = "running a model", "collate_fn", "the rest"
 TRANSFORM = "transform"  # followed by its name
-WORTH_IT, LARGE_PHOTO = 1.05, 1.5  # a gain; and megapixels
+MIN_GAIN = 1.05  # smaller ones are not reported
+LARGE_PHOTO = 1.5  # megapixels
 HEALTHY = 0.9  # of the ceiling
 LESSONS = {
     "ladder": "cookbook/00_ladder.md",
@@ -53,10 +54,14 @@ class Timings:
 
 
 def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
-    found = [*in_samples(notes, times), *in_workers(notes, times)] if times.loader_is_slow else []
+    found = (
+        [*sample_changes(notes, times), *worker_changes(notes, times)]
+        if times.loader_is_slow
+        else []
+    )
     # A cause comes before the extra workers that only hide it.
     found.sort(key=lambda each: -(each.gain or 0) / (1.15 if "too_few" in each.cause else 1))
-    found = [each for each in [*found, *in_copies(notes, times)] if (each.gain or 0) >= WORTH_IT]
+    found = [each for each in [*found, *copy_changes(notes, times)] if (each.gain or 0) >= MIN_GAIN]
     if notes["replacement"] and times.loader_is_slow:
         words = "Replace the data set, its transforms, any sampler and the DataLoader:"
         found.append(Change("feedline_loader", words + notes["replacement"], "ladder", None))
@@ -64,13 +69,13 @@ def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
 
 
 def gain_without(share: float, workers: int, times: Timings) -> float:
-    """If loading took `share` less time. Workers load beside the step, and not before it."""
+    """The gain if loading took `share` less time. Workers load during the step, not before it."""
     steady, ceiling = times.actual - times.restart, times.ceiling
     step = max(ceiling, steady * (1 - share)) if workers else steady - (steady - ceiling) * share
     return times.actual / (step + times.restart)
 
 
-def in_samples(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+def sample_changes(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
     """A stage that takes much of a sample's time."""
     spent = notes["stages"].get("seconds", {})
     if large := (megapixels := notes["stages"].get("megapixels", 0)) > LARGE_PHOTO:
@@ -86,7 +91,7 @@ def in_samples(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
             yield Change(cause, words, lesson, gain_without(share, notes["workers"], times))
 
 
-def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+def worker_changes(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
     workers, cores, steady = notes["workers"], notes["cores"], times.actual - times.restart
     if workers and not notes["persistent"]:
         words = "The workers start again in every epoch. Pass persistent_workers=True."
@@ -96,14 +101,14 @@ def in_workers(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
         yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
     elif times.trial:
         cause = "too_few_workers" if notes["trial_workers"] > workers else "too_many_workers"
-        words = other_workers(notes, notes["trial_workers"])
+        words = workers_text(notes, notes["trial_workers"])
         yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
-    elif workers < (wanted := notes.get("trial_workers", cores)):  # a save came before the trial
+    elif workers < (wanted := notes.get("trial_workers", cores)):  # it ended before the trial
         gain = gain_without(1 - max(workers, 0.9) / wanted, workers, times)
-        yield Change("too_few_workers", other_workers(notes, wanted), "workers", gain)
+        yield Change("too_few_workers", workers_text(notes, wanted), "workers", gain)
 
 
-def other_workers(notes: dict[str, Any], wanted: int) -> str:
+def workers_text(notes: dict[str, Any], wanted: int) -> str:
     words = f"Pass num_workers={wanted}, in place of {notes['workers']}."
     if notes["is_stream"] and wanted > 1:
         words += (
@@ -113,8 +118,8 @@ def other_workers(notes: dict[str, Any], wanted: int) -> str:
     return words
 
 
-def in_copies(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
-    """Their gain is in the ceiling, so a slow loader hides it."""
+def copy_changes(notes: dict[str, Any], times: Timings) -> Iterator[Change]:
+    """Faster copies raise the ceiling itself, so they gain nothing until the loader keeps up."""
     if times.unblocked and (copies := slow_copies(notes)):
         places = " and ".join(each["place"] for each in copies if each["blocking"])
         steps = [f"copy with non_blocking=True at {places}"] if places else []

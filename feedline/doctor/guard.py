@@ -1,97 +1,136 @@
-"""Once a batch has been replayed, the script's weights are spoilt, and it must not save them.
+"""Keeps the script from changing any file that was there, and removes those that it made.
 
-Any of its processes may be the one that saves, so they all share two marks in the doctor's folder.
+The script may do as it likes with files that it made itself. If it writes to any other, it gets a
+stand-in in the doctor's folder. If it removes or replaces one, it is only told that this worked.
 """
 
+import errno
+import hashlib
 import os
-import sys
-import tempfile
+import shutil
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TypeVar
 
-import torch
-from torch.utils.data import get_worker_info
+from feedline.doctor import seccomp
+from feedline.errors import UserError
 
-LOGS = ".log", ".txt", ".csv", ".json", ".jsonl", ".yaml", ".lock"
-DEVICES = "/dev/", "/proc/"
-SCRATCH = "__pycache__", "events.out.tfevents", "torchinductor", "/.triton/"
-REMOVALS = "os.remove", "os.rename", "shutil.rmtree"  # as scripts rotate their checkpoints
-local = threading.local()
+T = TypeVar("T")
+LARGEST_COPY = 2**30  # bytes
+DEVICES = "/dev/", "/proc/", "/sys/"
+SHARED_MEMORY = "/dev/shm/torch_", "/dev/shm/cuda."  # other files in /dev/shm may be the user's
 
 
 class Guard:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.spoilt, self.saving = folder, folder / "spoilt", folder / "saving"
-        self.harmless = *DEVICES, str(folder), os.path.join(tempfile.gettempdir(), "pymp-")
-        self.process: int | None = None  # this one, once it replays
-        self.conclude: Callable[[], Any] = lambda: None
+        """What the script made is listed on disk, since under torchrun each rank has a doctor."""
+        self.folder, self.made = folder.resolve(), folder / "made"
+        self.made.mkdir(exist_ok=True)
+        self.removed: set[Path] = set()  # as far as the script knows
 
-    def install(self) -> None:
-        sys.addaudithook(self.audit)
-        watch_compiled_writers(self.before_saving)
+    def start(self, popen: Callable[[], T]) -> T:
+        """A filter cannot be taken off, so it goes on a thread that only starts the script."""
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                listener = thread.submit(seccomp.install).result()
+            except OSError as error:
+                raise UserError(
+                    "The doctor cannot keep the script from overwriting your files here. That "
+                    f"needs seccomp, in Linux 5.9 or later, and {error.strerror}.\nPoint the "
+                    "script's output at a scratch folder, and pass --unprotected."
+                ) from None
+            arguments = listener, self.decide
+            threading.Thread(target=seccomp.serve, args=arguments, daemon=True).start()
+            return thread.submit(popen).result()
 
-    def forbid_saving(self, conclude: Callable[[], Any]) -> None:
-        """From now on, a save in any process leads to `conclude` here, and never goes ahead."""
-        self.process, self.conclude = os.getpid(), conclude
-        self.spoilt.touch()
-        threading.Thread(target=self.await_others, daemon=True).start()
+    def decide(self, call: seccomp.Call) -> seccomp.Answer:
+        if all(map(is_device, call.paths)):
+            return True
+        path = resolved(call.paths[0], follow=call.kind in ("open", "alter"))
+        if path.is_relative_to(self.folder):
+            return True
+        if call.kind == "rename":
+            return self.rename(path, resolved(call.paths[1], follow=False))
+        if not os.path.lexists(path):
+            if call.kind == "create" or call.flags & os.O_CREAT:
+                self.note_made(path)
+            return True
+        if call.kind == "create":
+            return path not in self.removed  # if it goes ahead, it fails, as the path exists
+        if call.kind == "remove":
+            return self.remove(path)
+        # A hard link that the script made may lead to a file of the user's.
+        if not self.is_users(path) and (path.is_dir() or path.stat().st_nlink == 1):
+            return True
+        return self.open(path, call.flags) if call.kind == "open" else False
 
-    def await_others(self) -> None:
-        while not self.saving.exists():
-            time.sleep(0.1)
-        self.stop()
+    def open(self, path: Path, flags: int) -> seccomp.Answer:
+        if path.is_dir() or (flags & os.O_CREAT and flags & os.O_EXCL and path not in self.removed):
+            return True  # neither can change it
+        stand_in = self.folder / digest(path)
+        if flags & os.O_TRUNC or not flags & os.O_RDWR or path in self.removed:
+            stand_in.write_bytes(b"")  # the script will not read the old content
+        elif not stand_in.exists():
+            if path.stat().st_size > LARGEST_COPY:
+                print(f"feedline doctor: {path} is too large to copy. Open it only to read.")
+                raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+            shutil.copyfile(path, stand_in)
+        self.removed.discard(path)
+        return str(stand_in)
 
-    def stop(self) -> None:
-        local.concluding = True
-        self.conclude()
+    def remove(self, path: Path) -> bool:
+        if users := self.is_users(path):
+            self.removed.add(path)
+        return not users
 
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        changes = writes or event in REMOVALS
-        if not changes or not isinstance(arguments[0], str | bytes | os.PathLike):
-            return
-        path = os.fsdecode(arguments[0])
-        harmless = path.endswith(LOGS) or path.startswith(self.harmless)
-        if not harmless and not any(part in path for part in SCRATCH):
-            self.before_saving()
+    def rename(self, source: Path, target: Path) -> bool:
+        source.lstat()  # raises the error that the call would give, if there is no such file
+        is_folder = source.is_dir() and not source.is_symlink()
+        if not is_folder and target.is_dir() and not target.is_symlink():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))  # mv relies on this
+        if not self.remove(source):
+            if not os.path.lexists(target):  # the script expects to find it there
+                self.note_made(target)
+                target.symlink_to(source)
+            return False
+        if self.is_users(target):
+            (shutil.rmtree if is_folder else os.unlink)(source)
+            return False
+        for each in [source, *source.rglob("*")] if is_folder else [source]:
+            self.note_made(target / each.relative_to(source))
+        return True
 
-    def before_saving(self) -> None:
-        # A data set may keep a cache of its own, in a worker or while `conclude` profiles it.
-        if get_worker_info() or hasattr(local, "concluding") or not self.spoilt.exists():
-            return
-        if os.getpid() == self.process:
-            self.stop()
-        self.saving.touch()
-        wait_for_the_end(self.folder)
+    def is_users(self, path: Path) -> bool:
+        holds_data = path.is_symlink() or path.is_file() or path.is_dir()  # unlike a socket
+        return holds_data and not (self.made / digest(path)).is_symlink()
 
+    def note_made(self, path: Path) -> None:
+        with suppress(FileExistsError):
+            (self.made / digest(path)).symlink_to(path)
 
-def watch_compiled_writers(before: Callable[[], None]) -> None:
-    """torch.save and safetensors write from C++ and Rust, where an audit hook cannot see them."""
-
-    class Writer(torch._C.PyTorchFileWriter):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            before()
-            super().__init__(*args, **options)
-
-    torch._C.PyTorchFileWriter = Writer  # type: ignore[misc]
-    with suppress(ImportError):
-        serialize = import_module("safetensors").serialize_file  # now: the script may do so later
-
-        def serialize_file(*args: Any, **options: Any) -> Any:
-            before()
-            return serialize(*args, **options)
-
-        for name in [name for name in sys.modules if name.startswith("safetensors")]:
-            vars(sys.modules[name])["serialize_file"] = serialize_file
+    def clean_up(self) -> None:
+        """A folder in which another program has put a file meanwhile is not empty, and stays."""
+        listed = self.made.rename(self.folder / "ended")  # from now on, nothing can be made
+        for path in sorted((each.readlink() for each in listed.iterdir()), reverse=True):
+            with suppress(OSError):
+                if path == resolved(str(path), follow=False):  # or a link now leads elsewhere
+                    (os.rmdir if path.is_dir() and not path.is_symlink() else os.unlink)(path)
 
 
-def wait_for_the_end(folder: Path) -> NoReturn:
-    """To be killed. No more of the script runs, not even its `finally` blocks."""
-    while folder.exists():
-        time.sleep(1)
-    os._exit(1)  # the doctor has gone
+def is_device(path: str) -> bool:
+    return path.startswith(SHARED_MEMORY if path.startswith("/dev/shm/") else DEVICES)
+
+
+def resolved(name: str, follow: bool) -> Path:
+    """Without links, except that its last part may be one if the call does not follow that."""
+    path = Path(name)
+    return (
+        Path(os.path.realpath(path)) if follow else Path(os.path.realpath(path.parent), path.name)
+    )
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()

@@ -1,4 +1,4 @@
-"""From the ranks' notes to the findings, and to their words."""
+"""Turns the ranks' measurements into the findings, and the findings into text."""
 
 from dataclasses import asdict
 from statistics import fmean
@@ -17,7 +17,7 @@ def step_seconds(notes: Notes, phase: str) -> float | None:
     return fmean(wait + rest for wait, rest, _ in times) if times[1:] else None
 
 
-def fault(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
+def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
     """Why there is nothing to report, if there is not."""
     trained = [notes for notes in ranks if notes["steps"]]
     if trained and not status and all(step_seconds(notes, "replay") for notes in trained):
@@ -35,15 +35,13 @@ def fault(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
             "DataLoader.\nFor the ceiling of Feedline's loaders on your data and a model like "
             "yours, run: feedline data=folder data.root=PATH model=timm model.name=NAME loader=auto"
         )
-    if any("unfollowed" in notes for notes in ranks):
+    if any("unrecognised_loop" in notes for notes in ranks):
         return (
             "The script's loop does not take one batch after another from a DataLoader, so it "
             "cannot be timed.\nIf it calls next(iter(loader)) at each step, that is slow in "
             "itself: make the iterator once.\nIf a thread of its own fetches the batches, try it "
             "without that thread."
         )
-    if any(notes["done"] for notes in ranks):
-        return "The script saves too often to be timed, since it is ended at its next save."
     ending = f"was ended after --timeout={timeout:g} s" if status is None else "ended"
     if not ranks:
         return f"The script {ending}, and had not used a torch DataLoader, which is what is timed."

@@ -7,7 +7,7 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count, islice
 from statistics import fmean
 from typing import Any
@@ -25,13 +25,7 @@ from feedline.doctor import snippet
 from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, TRANSFORM, WAITING
 from feedline.doctor.report import step_seconds
 
-MOST_WORKERS, MOST_SAMPLES = 32, 500
-
-
-def length_of(loader: DataLoader) -> int | None:
-    with suppress(TypeError):
-        return len(loader)
-    return None
+MAX_WORKERS, MAX_SAMPLES = 32, 500
 
 
 def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
@@ -87,7 +81,7 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         stack.callback(torch.set_num_threads, threads)
         stack.enter_context(patch.object(torch.nn.Module, "__call__", call_module))
         stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
-        for compose in composes(dataset):
+        for compose in find_composes(dataset):
             named = [
                 timer.timed(f"{TRANSFORM} {snippet.name_of(t)}", t) for t in compose.transforms
             ]
@@ -104,7 +98,7 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
             next(samples := samples_of(loader.dataset))  # the first may import things
             timer.seconds.clear()
             began = time.thread_time()
-            taken, waited = take(samples, loader.batch_size or 1, collate, seconds)
+            taken, waited = load_samples(samples, loader.batch_size or 1, collate, seconds)
         except Exception as error:  # it may depend on its worker_init_fn
             return {"error": f"{type(error).__name__}: {error}"}
         cpu = time.thread_time() - began
@@ -115,20 +109,20 @@ def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
     }
 
 
-def take(
+def load_samples(
     samples: Iterator[Any], batch_size: int, collate: Callable[..., Any], seconds: float
 ) -> tuple[int, float]:
     """How many samples there was time for, and the seconds that they waited for storage."""
     batch, taken, waited = [], 0, 0.0
-    deadline, before = time.perf_counter() + seconds, off_the_core()
+    deadline, before = time.perf_counter() + seconds, idle_clock()
     for taken, sample in enumerate(samples, 1):
         batch.append(sample)
-        last = taken >= MOST_SAMPLES or time.perf_counter() > deadline
+        last = taken >= MAX_SAMPLES or time.perf_counter() > deadline
         if last or len(batch) == batch_size:
             collate(batch)
             batch.clear()
-        now = off_the_core()
-        # Time off the core is no fault of the storage unless the thread chose to sleep.
+        now = idle_clock()
+        # A thread that was only preempted was not waiting for storage, so it must have slept.
         waited += (now[0] - before[0]) * (now[1] > before[1])
         before = now
         if last:
@@ -136,7 +130,7 @@ def take(
     return taken, waited
 
 
-def off_the_core() -> tuple[float, int]:
+def idle_clock() -> tuple[float, int]:
     """A clock that runs while this thread does not; and how often it has gone to sleep."""
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
     return time.perf_counter() - time.thread_time(), usage.ru_nvcsw
@@ -149,12 +143,14 @@ def samples_of(dataset: Any) -> Iterator[Any]:
     return (dataset[choose(len(dataset))] for _ in count())
 
 
-def composes(holder: Any, depth: int = 3) -> list[Any]:
-    """torchvision's and its like, in the data set or in those that it wraps."""
+def find_composes(holder: Any, depth: int = 3) -> list[Any]:
+    """Objects with a list of `transforms`, in the data set or in those that it wraps."""
     if isinstance(getattr(holder, "transforms", None), list):
         return [holder]
     inner = holder if isinstance(holder, list) else getattr(holder, "__dict__", {}).values()
-    found = (each for part in islice(inner, 50 * bool(depth)) for each in composes(part, depth - 1))
+    found = (
+        each for part in islice(inner, 50 * bool(depth)) for each in find_composes(part, depth - 1)
+    )
     return list({id(each): each for each in found}.values())
 
 
@@ -169,6 +165,6 @@ def workers_to_try(notes: dict[str, Any]) -> int | None:
         wanted = 0  # sending a batch costs more than making it
     else:  # a worker that waits for storage leaves its core to others
         useful = notes["cores"] * sample / max(sample - spent[WAITING], 1e-9)
-        wanted = min(math.ceil(1.5 * batch / ceiling), round(useful), MOST_WORKERS)
+        wanted = min(math.ceil(1.5 * batch / ceiling), round(useful), MAX_WORKERS)
         wanted = workers if wanted < workers <= 1.5 * useful else wanted
     return None if wanted == workers else wanted

@@ -5,13 +5,13 @@ import site
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+COPIES = "to", "cuda"
 READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"
 LIBRARIES = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(__file__)
 
@@ -23,7 +23,7 @@ def line_of_the_script() -> str:
     return "{}:{}".format(*next(own, frames[-1]))
 
 
-def time_them(found: dict[str, Any]) -> Callable[[], Any]:
+def time_transfers(found: dict[str, Any]) -> Callable[[], Any]:
     """Fill `found` until the function that this returns is called."""
 
     def note(kind: str, seconds: float, **facts: bool) -> None:
@@ -39,13 +39,9 @@ def time_them(found: dict[str, Any]) -> Callable[[], Any]:
             began, moved = time.perf_counter(), method(tensor, *args, **options)
             if moved.is_cuda:
                 torch.cuda.synchronize()
+                seconds = time.perf_counter() - began
                 blocking = not options.get("non_blocking") and not any(a is True for a in args)
-                note(
-                    "copy",
-                    time.perf_counter() - began,
-                    pinned=tensor.is_pinned(),
-                    blocking=blocking,
-                )
+                note("copy", seconds, pinned=tensor.is_pinned(), blocking=blocking)
             return moved
 
         return timed
@@ -59,11 +55,7 @@ def time_them(found: dict[str, Any]) -> Callable[[], Any]:
 
         return timed
 
-    stack = ExitStack()
-    for name in "to", "cuda", *READS:
-        timer = reading if name in READS else copying
-        stack.enter_context(patch.object(Tensor, name, timer(getattr(Tensor, name))))
-    return stack.close
+    return wrap_methods(dict.fromkeys(COPIES, copying) | dict.fromkeys(READS, reading))
 
 
 def unblock() -> Callable[[], Any]:
@@ -77,7 +69,11 @@ def unblock() -> Callable[[], Any]:
 
         return copy
 
-    stack = ExitStack()
-    for name in "to", "cuda":
-        stack.enter_context(patch.object(Tensor, name, unblocked(getattr(Tensor, name))))
-    return stack.close
+    return wrap_methods(dict.fromkeys(COPIES, unblocked))
+
+
+def wrap_methods(wrappers: dict[str, Any]) -> Callable[[], Any]:
+    """Returns the function that gives Tensor its own methods back."""
+    wrapped = {name: wrap(getattr(Tensor, name)) for name, wrap in wrappers.items()}
+    (patcher := patch.multiple(Tensor, **wrapped)).start()
+    return patcher.stop

@@ -1,4 +1,4 @@
-"""As patient.py, for faults that need a GPU: python gpu_patient.py FAULT
+"""As slow_script.py, for faults that need a GPU: python slow_gpu_script.py FAULT
 
 Its step keeps the GPU busy for STEP seconds, and the host for half as long.
 """

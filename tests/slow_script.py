@@ -1,4 +1,4 @@
-"""A training script with a planted fault, for the doctor: python patient.py FAULT
+"""A training script with a planted fault, for the doctor: python slow_script.py FAULT
 
 Its step sleeps for STEP seconds, so its true ceiling is known.
 """
@@ -122,19 +122,18 @@ def train(rank=None):
                 batch = batch[0] if FAULT == "too_many_workers" else batch
                 time.sleep(STEP)
                 model(batch).sum().backward()
-                replayed = hasattr(batch, "seen")
-                batch.seen = True
                 if FAULT == "stream" and step % 2:
                     for _ in DataLoader(range(2)):  # a validation
                         time.sleep(4 * STEP)
                 if FAULT == "saves":
-                    torch.save(replayed, "checkpoint.pt")
+                    torch.save(model.state_dict(), "last.pt")
+                    torch.save(model.state_dict(), f"step_{step}.pt")
                 if FAULT in ("fails", "short") and step == 3:
                     assert FAULT == "short", "its own error"
                     return
             list(DataLoader(range(4)))  # a validation
     finally:
-        open("finally", "w").close()
+        print("Its finally block ran.")
 
 
 def lightning():
