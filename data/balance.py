@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job, Plan, shuffled
+from feedline.data.sources.tags import Tags
 from feedline.errors import UserError
 from feedline.logs import log
 
 
-def labels_of(dataset: Dataset) -> np.ndarray:
+def labels_of(dataset: Dataset) -> Any:
     """The training targets: [N] class numbers, with -1 for a bad file; or [N, K], without those."""
     source, targets = dataset.sources["train"], {}
-    if isinstance(labels := getattr(source, "labels", None), np.ndarray):
+    if isinstance(labels := getattr(source, "labels", None), np.ndarray | Tags):
         return labels
     log.info("Reading all the training samples, to count their classes.")
     for index in range(len(source)):

@@ -26,9 +26,11 @@ def digest_of_names(source: Source, root: str) -> str:
         text = composed(os.fsdecode(bytes(names.text)))
     else:
         text = "".join(relative_name(source, index, root) for index in range(len(source)))
-    labels = getattr(source, "labels", None)
-    numbers = labels.astype(np.float64).tobytes() if isinstance(labels, np.ndarray) else b""
-    return hashlib.sha256(os.fsencode(text) + numbers).hexdigest()[:32]
+    digest, labels = hashlib.sha256(os.fsencode(text)), getattr(source, "labels", np.zeros(0))
+    if isinstance(getattr(labels, "dtype", None), np.dtype):  # an array, or sparse `Tags`
+        for start in range(0, len(labels), 500):  # All the rows at once could take gigabytes.
+            digest.update(np.asarray(labels[start : start + 500], np.float64).tobytes())
+    return digest.hexdigest()[:32]
 
 
 def fingerprint(source: Source, root: str) -> dict[str, Any]:

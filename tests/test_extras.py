@@ -25,7 +25,7 @@ RGB = np.asarray(PICTURE)
 TWELVE = RGB.astype(np.uint16) * 16
 USERS = {  # our modules that import an optional library as they are imported
     "images": "tiff",
-    "sources": "table groups targets spreadsheet delimited cells flat parquet parquet_columns",
+    "sources": "table groups targets spreadsheet table_splits cells flat parquet parquet_columns",
 }
 
 
@@ -93,7 +93,7 @@ def test_an_ordinary_tiff_needs_no_extra(name, without):
 @pytest.mark.parametrize("library", ["tifffile", "imagecodecs"])
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_an_unusual_tiff_is_not_left_to_pillow(name, library, without):
-    without(library)
+    without(library.split()[-1])
     with pytest.raises(MissingLibrary, match="pip install tifffile imagecodecs"):
         decode_image(UNUSUAL[name], Options(None, WHITE))
 
@@ -142,15 +142,15 @@ def test_a_rare_file_is_not_skipped(workers, tiny, without):
 @pytest.mark.parametrize(
     ("library", "keys"),
     [
-        ("pyarrow", "data=table"),
+        ("pyarrow clevercsv", "data=table"),
         ("pyarrow", "data=parquet"),
-        ("pyarrow", "data.val_labels=labels.csv"),
+        ("pyarrow clevercsv", "data.val_labels=labels.csv"),
         ("s3fs", "data=shards data.root=s3://photos"),
         ("gcsfs", "data=shards data.root=gs://photos"),
     ],
 )
 def test_a_source_names_its_library(library, keys, tiny, without):
-    without(library)
+    without(library.split()[-1])
     assert_installs(library, refusal(*tiny, *keys.split()))
 
 

@@ -1,17 +1,23 @@
-"""Finds the image file that a table's cell means."""
+"""Finds the image file that a table's cell means.
+
+A cell is the end of a file's full path, with or without the extension. It never means a file that
+has the same name in another folder.
+"""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources.index import Names, composed
+from feedline.data.sources.index import Listing, Names, composed, few
 from feedline.extras import needs
 
-with needs("pyarrow", "Reading a table"):
+with needs("pyarrow clevercsv", "Reading a table"):
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -23,9 +29,10 @@ def numbers(array: Any) -> np.ndarray:
 
 
 class FileFinder:
-    def __init__(self, folder: Path, names: Iterable[str], elsewhere: Path | None = None) -> None:
-        """With `elsewhere`, a cell may also be a path from there, to a file outside `folder`."""
-        self.folder, self.names, self.elsewhere = folder, Names(names), elsewhere
+    def __init__(self, folder: Path, listing: Listing, outside: bool = False) -> None:
+        """With `outside`, a cell may also be the path of a file that is not in `folder`."""
+        self.folder, self.listing, self.outside = os.path.abspath(folder), listing, outside
+        self.names = Names(listing.walk(folder))
         self.outsiders: dict[str, int] = {}
         self.paths = as_arrow(self.names)
         if not self.names.text.isascii():
@@ -33,81 +40,116 @@ class FileFinder:
             self.paths = pa.array(map(composed, spelt), pa.large_binary())
         self.paths = self.paths.cast(pa.string())
 
-    def find(self, cells: Any) -> np.ndarray:
-        """For a pyarrow ChunkedArray: each cell's number in `names`, MISSING or AMBIGUOUS."""
+    def find(self, cells: Any, beside: Path, prefix: str | None = None) -> np.ndarray:
+        """Each cell's number in `names`, or MISSING or AMBIGUOUS.
+
+        `beside` is the table's folder. `prefix` is a start of the cells that stands for `folder`.
+        """
         cells = pc.replace_substring(cells, "\\", "/")
-        for prefix in "./", f"{self.folder}/":
-            if pc.any(has := pc.starts_with(cells, prefix)).as_py():
-                cells = pc.if_else(has, pc.utf8_slice_codeunits(cells, len(prefix)), cells)
+        starts = filter(None, (prefix, self.folder, "."))
+        cells = without_start(cells, [start.replace("\\", "/").rstrip("/") for start in starts])
+        if (below := os.path.abspath(beside)).startswith(f"{self.folder}/"):
+            # A table among its images, as train/metadata.csv is, means those and no others.
+            local = pc.binary_join_element_wise(below[len(self.folder) + 1 :], cells, "/")
+            if any((match(local, each) >= 0).any() for each in both_ways(self.paths)):
+                cells = local
         found = np.full(len(cells), MISSING)
 
-        def look_up(wanted: Any, spellings: Any) -> None:
-            """Hashing the shorter side keeps this quick, for a few cells among a million files."""
-            rows = np.flatnonzero(found == MISSING)
-            coded = pc.dictionary_encode(wanted.take(rows).combine_chunks())
-            matches = numbers(pc.index_in(spellings, coded.dictionary).fill_null(-1))
-            (files,), answers = (matches >= 0).nonzero(), np.full(len(coded.dictionary), MISSING)
-            answers[matches[files]] = files
-            answers[np.bincount(matches[files], minlength=len(answers)) > 1] = AMBIGUOUS
-            found[rows] = answers[numbers(coded.indices)]
+        def look_up(wanted: Any, spellings: Iterable[Any]) -> bool:
+            for each in spellings:
+                rows = np.flatnonzero(found == MISSING)
+                found[rows] = match(wanted.take(rows), each)
+                if MISSING not in found:
+                    return True
+            return False
 
-        for spellings in self.spellings():
-            look_up(cells, spellings)
-            if MISSING not in found:
-                return found
-        for row in np.flatnonzero(found == MISSING).tolist() if self.elsewhere else ():
-            found[row] = self.add_outsider(cells[row].as_py())
-        lower, paths = pc.utf8_lower(cells), pc.utf8_lower(self.paths)
-        for spellings in self.spellings(paths):
-            look_up(lower, spellings)
-        # A path that was written on another machine, or from a folder above this one.
-        while MISSING in found and pc.any(pc.match_substring(lower, "/")).as_py():
-            lower = pc.replace_substring_regex(lower, "^[^/]*/", "", max_replacements=1)
-            for spellings in paths, without_extension(paths):
-                look_up(lower, spellings)
+        if look_up(cells, endings(self.paths)):
+            return found
+        if self.outside:
+            rows = np.flatnonzero(found == MISSING)
+            found[rows] = self.follow(cells.take(rows).to_pylist(), beside)
+        cells, paths = pc.utf8_lower(cells), pc.utf8_lower(self.paths)
+        if not look_up(cells, endings(paths)):  # The cells may be paths from a folder above.
+            folders = self.folder.lower().split("/")
+            above = ["/".join(folders[k:]) for k in range(len(folders))]
+            look_up(without_start(cells, above), both_ways(paths))
         return found
 
-    def knows(self, cells: Any) -> np.ndarray:
-        """For a few cells: whether each ends in some file's name. It is quicker than `find`."""
-        wanted = pc.utf8_lower(without_folder(cells)).combine_chunks()
-        names = without_folder(self.paths) if b"/" in self.names.text else self.paths
-        stems = pc.utf8_lower(without_extension(names))
-        asked = pa.concat_arrays([wanted, without_extension(wanted)])
-        present = stems.filter(pc.is_in(stems, asked))
-        known = numbers(pc.is_in(asked, present)).reshape(2, -1)
-        is_image = [cell.endswith(EXTENSIONS) for cell in wanted.to_pylist()]
-        outside = [self.add_outsider(cell) != MISSING for cell in cells.to_pylist()]
-        return known[0] | (known[1] & np.array(is_image, bool)) | np.array(outside, bool)
+    def follow(self, cells: list[str], beside: Path) -> np.ndarray:
+        """For paths from `folder` or from `beside`. Files outside `folder` join `names`."""
+        paths = []
+        for cell in cells:
+            starts = (self.folder, beside) if cell.lower().endswith(EXTENSIONS) else ()
+            tries = (os.path.abspath(os.path.join(start, cell)) for start in starts)
+            paths.append(next(filter(os.path.isfile, tries), "").removeprefix(f"{self.folder}/"))
+        for path in filter(os.path.isabs, paths):
+            if self.outsiders.setdefault(path, len(self.names)) == len(self.names):
+                self.names.extend([path])
+        inside = match(pa.chunked_array([paths], pa.string()), self.paths)
+        return np.array([self.outsiders.get(path, k) for path, k in zip(paths, inside)], int)
 
-    def spellings(self, paths: Any = None) -> Iterator[Any]:
-        """Each file's path; and then what is left without its extension, or its first folders."""
-        paths = self.paths if paths is None else paths
-        while True:
-            yield paths
-            yield without_extension(paths)
-            if not pc.any(pc.match_substring(paths, "/")).as_py():
-                return
-            paths = pc.replace_substring_regex(paths, "^[^/]*/", "", max_replacements=1)
+    @cached_property
+    def stems(self) -> Any:
+        """The files' names in lower case, without their folders and extensions."""
+        names = self.paths
+        if b"/" in self.names.text:
+            names = pc.replace_substring_regex(names, "^.*/", "")
+        return pc.utf8_lower(without_extension(names))
 
-    def add_outsider(self, cell: str) -> int:
-        if self.elsewhere and cell.lower().endswith(EXTENSIONS):
-            for start in self.folder, self.elsewhere:
-                if os.path.isfile(path := os.path.normpath(start / cell)):
-                    name = path.removeprefix(f"{self.folder}/")
-                    if name == path and path not in self.outsiders:
-                        self.outsiders[path] = len(self.names)
-                        self.names.extend([path])
-                    return self.outsiders.get(path, MISSING)
-        return MISSING
+    def known(self, cells: Iterable[str]) -> set[str]:
+        """Of a few cells: those that end in some file's name. It is quicker than `find`."""
+        if not (stems := {cell: stem_of(cell) for cell in set(cells)}):
+            return set()
+        present = self.stems.filter(pc.is_in(self.stems, pa.array(stems.values())))
+        present = set(present.unique().to_pylist())
+        return {cell for cell, stem in stems.items() if stem in present}
+
+    def namesakes(self, cell: str) -> list[str]:
+        return self.paths.filter(pc.equal(self.stems, stem_of(cell))).to_pylist()
+
+    def contents(self, cell: str = "") -> str:
+        """For a message: a file that the folder really has, and one like `cell` if it can."""
+        if examples := self.namesakes(cell) or self.paths[:1].to_pylist():
+            return f"{self.folder} has {len(self.paths):,} image file(s), such as {few(examples)}."
+        others = [f"{count:,} {kind}" for kind, count in self.listing.left_out.most_common()]
+        return f"{self.folder} has no image of a kind that is read. It has: {few(others) or 0}."
 
 
-def without_folder(paths: Any) -> Any:
-    return pc.replace_substring_regex(paths, r"^.*[/\\]", "")
+def match(cells: Any, spellings: Any) -> np.ndarray:
+    """Hashing the cells keeps this quick, for a few of them among a million files."""
+    coded = pc.dictionary_encode(cells.combine_chunks())
+    matches = numbers(pc.index_in(spellings, coded.dictionary).fill_null(-1))
+    (files,), answers = (matches >= 0).nonzero(), np.full(len(coded.dictionary), MISSING)
+    answers[matches[files]] = files
+    answers[np.bincount(matches[files], minlength=len(answers)) > 1] = AMBIGUOUS
+    return answers[numbers(coded.indices)]
+
+
+def endings(paths: Any) -> Iterator[Any]:
+    """The paths; and then what is left of them without their first folders."""
+    yield from both_ways(paths)
+    if pc.any(pc.match_substring(paths, "/")).as_py():
+        yield from endings(pc.replace_substring_regex(paths, "^[^/]*/", "", max_replacements=1))
+
+
+def both_ways(paths: Any) -> Iterator[Any]:
+    yield paths
+    yield without_extension(paths)
+
+
+def without_start(cells: Any, folders: list[str]) -> Any:
+    pattern = f"^({'|'.join(map(re.escape, map(composed, folders)))})/"
+    return pc.replace_substring_regex(cells, pattern, "", max_replacements=1)
 
 
 def without_extension(paths: Any) -> Any:
     """For names, and for paths that have an extension. A pattern takes over twice as long."""
     return pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
+
+
+def stem_of(cell: str) -> str:
+    name = cell.replace("\\", "/").rpartition("/")[2].lower()
+    return name.rpartition(".")[0] if name.endswith(EXTENSIONS) else name
 
 
 def as_arrow(names: Names) -> Any:

@@ -1,31 +1,46 @@
 """Class names: from a file that lists them, or made up for labels that are bare numbers."""
 
+import codecs
 from collections import Counter
 from pathlib import Path
 from unicodedata import normalize
 
-import charset_normalizer
+import webencodings
 
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that fits
+ENCODINGS = "cp1252 (Western), cp1251 (Cyrillic), cp932 (Japanese) or gbk (Chinese)"
+SAVE_AS = "Save it as CSV or plain text in UTF-8, or set data.encoding, for example to"
 MAX_CLASSES = 1_000_000
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """A byte order mark settles the encoding. No other is guessed, since a guess garbles names."""
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
-    # Every reading that is valid, however odd it looks: a table is not prose.
-    readings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1e9)
-    text = str(min(readings, key=lambda each: ENCODINGS.index(each.encoding), default=""))
-    if not text.strip() or "\0" in text:
-        raise UserError(f"{path} is empty, or is not text. Save it as CSV or plain text, in UTF-8.")
+    encoding = encoding or "utf-8"
+    try:
+        codec = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        text, _ = webencodings.decode(path.read_bytes(), codec, errors="strict")
+    except LookupError:
+        raise UserError(f"data.encoding={encoding} is not known. Try {ENCODINGS}.") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise UserError(
+            f"{path} is not {error.encoding} text: line {line} holds "
+            f"{error.object.splitlines()[line - 1]!r:.80}.\n{SAVE_AS} {ENCODINGS}."
+        ) from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path} is not text: line {line} has a zero byte.\n{SAVE_AS} utf-16-le.")
+    if not text.strip():
+        raise UserError(f"{path} is empty.")
     return normalize("NFC", text)
 
 
-def read_classes(path: Path) -> list[str]:
-    classes = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+def read_classes(path: Path, encoding: str | None = None) -> list[str]:
+    classes = [line.strip() for line in read_text(path, encoding).splitlines() if line.strip()]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists a class more than once: {few(repeated)}.")
     return classes

@@ -5,25 +5,32 @@ from pathlib import Path
 import numpy as np
 
 from feedline.data.sources.cells import FileFinder, numbers
-from feedline.data.sources.index import Files, Listing
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import Files, Listing, few
 from feedline.data.sources.spreadsheet import Sheet, read_sheet
 from feedline.errors import UserError
 from feedline.extras import needs
 
-with needs("pyarrow", "Reading a table"):
+with needs("pyarrow clevercsv", "Reading a table"):
     import pyarrow as pa
     import pyarrow.compute as pc
 
 BOXES = r"^(n\d{8})( \d+){4}.*"  # LOC_val_solution.csv follows the class with boxes
 
 
-def by_list(folder: Path, labels_file: Path, classes: list[str] | None, finder: Listing) -> Files:
+def by_list(
+    folder: Path,
+    labels_file: Path,
+    classes: list[str] | None,
+    finder: Listing,
+    encoding: str | None = None,
+) -> Files:
     """Every file needs a row. Rows for files that are not here, such as training ones, may stay."""
-    files = FileFinder(folder, finder.walk(folder))
+    files = FileFinder(folder, finder)
+    sheet = read_sheet(labels_file, files, encoding)
     finder.report(folder)
-    sheet = read_sheet(labels_file, files)
-    found = files.find(sheet.columns[sheet.file_column])
+    found = sheet.files(files)
+    if (found < 0).all():
+        sheet.refuse(found < 0, sheet.file_column, "name no image file", files.contents())
     sheet.columns = [pc.replace_substring_regex(c, BOXES, r"\1") for c in sheet.columns]
     column = class_column(sheet, found >= 0, classes or [])
     rows = (found >= 0) & numbers(pc.not_equal(sheet.columns[column], ""))
@@ -51,12 +58,12 @@ def class_column(sheet: Sheet, rows: np.ndarray, classes: list[str]) -> int:
     values = {k: set(cells.unique().to_pylist()) - {""} for k, cells in others.items()}
     likely = [k for k in others if values[k] & set(classes)] or [k for k in others if values[k]]
     if not likely:
-        raise UserError(f"{sheet.path} has no column of classes beside the files' names.")
+        raise UserError(f"{sheet.name} has no column of classes beside the files' names.")
     # A column of row numbers may hold class numbers by chance.
     likely = [k for k in likely if sheet.header[k]] or likely
     if any(not others[k].equals(others[likely[0]]) for k in likely):
         raise UserError(
-            f"In {sheet.path}, the columns {' and '.join(sheet.header[k] for k in likely)} could "
+            f"In {sheet.name}, the columns {' and '.join(sheet.header[k] for k in likely)} could "
             "each be the class. Keep one of them."
         )
     return likely[0]

@@ -1,8 +1,11 @@
 """data.group_column: keeps the rows of a patient or a site in one split of a table."""
 
+from itertools import combinations, product
+
 import numpy as np
 
 from feedline.data.sources.holdout import choose
+from feedline.data.sources.splits import USUAL
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.data.sources.targets import distinct, refuse_failed_formulas
 from feedline.logs import log
@@ -20,18 +23,18 @@ def read_groups(sheet: Sheet, column: int) -> tuple[list[str], np.ndarray]:
     refuse_failed_formulas(sheet, column)
     values, rows = distinct(sheet.columns[column])
     sheet.refuse(np.array([not value for value in values])[rows], column, "have a blank group")
-    numbers: dict[str, int] = {}
-    groups = np.array([numbers.setdefault(fold(value), len(numbers)) for value in values])
-    return list(numbers), groups[rows]
+    _, firsts, groups = np.unique(list(map(fold, values)), return_index=True, return_inverse=True)
+    return [values[k].casefold() for k in firsts], groups[rows]
 
 
-def refuse_divided(sheet: Sheet, column: int, split: np.ndarray) -> None:
-    """`split` has train, val or test for each row."""
-    group = read_groups(sheet, column)[1]
-    for one, other in ("train", "val"), ("train", "test"), ("val", "test"):
-        both = np.intersect1d(group[split == one], group[split == other])
-        fault = f"belong to a group that is in {one} and in {other}"
-        sheet.refuse(np.isin(group, both), column, fault)
+def refuse_divided(sheet: Sheet, roles: np.ndarray, files: np.ndarray, column: int | None) -> None:
+    """Neither a file nor a group may be in two splits. `roles` has each row's, or "" for none."""
+    kinds = {"name a file": (sheet.file_column, files)}
+    if column is not None:
+        kinds["belong to a group"] = column, read_groups(sheet, column)[1]
+    for (kind, (shown, owner)), (one, other) in product(kinds.items(), combinations(USUAL, 2)):
+        both = np.isin(owner, owner[roles == one]) & np.isin(owner, owner[roles == other])
+        sheet.refuse(both & (owner >= 0), shown, f"{kind} that is in {one} and in {other}")
 
 
 def choose_whole(

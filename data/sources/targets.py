@@ -2,27 +2,40 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from feedline.data.sources.cells import numbers
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.data.sources.spreadsheet import Sheet, fold
+from feedline.data.sources.tags import Tags
 from feedline.errors import UserError
 from feedline.extras import needs
 from feedline.logs import log
 
-with needs("pyarrow", "Reading a table"):
-    import pyarrow as pa
+with needs("pyarrow clevercsv", "Reading a table"):
     import pyarrow.compute as pc
 
-YES, NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no"}
-BLANK = "", "NA", "N/A", "NaN", "nan", "NULL"
+FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1}
+BLANK = {"", "NA", "N/A", "NaN", "nan", "NULL"}
 FAILED_FORMULA = r"^#(N/[ABD]|NV|[¡¿]?[\p{Lu}/0]+[!?])$"  # #N/A or #REF!, in several languages
 NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+LIST_OR_AMOUNT = r"[|;,]|^\[.*\]$|^\W*\d+\.\d+\D*$"  # such as a|b, ['a'], $1.50 or 1.5 kg
 MOST_RATINGS = 20  # more whole numbers than this, unless they count from 0 or 1, may be amounts
-Targets = tuple[np.ndarray, list[str]]  # [N] class numbers, or [N, K]; and the classes
+Targets = tuple[Any, list[str]]  # [N] class numbers, [N, K] or Tags; and the classes
+
+
+@dataclass
+class Meaning:
+    """The keys that say what the cells mean. Reading fills in those that the cells settle."""
+
+    targets: str
+    separator: str | None
+    blank_as: int | None
+    minus_one_as: int | None
 
 
 def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
@@ -37,9 +50,14 @@ def some_values(cells: Any, count: int) -> list[str]:
     return (values if len(values) >= count else cells.unique())[:count].to_pylist()
 
 
-def is_yes_or_no(cells: Any) -> bool:
-    values = set(map(fold, some_values(cells, 20))) - {""}
-    return bool(values) and values <= YES | NO
+def spelling(name: str) -> str:
+    """Cat. is cat and 1.0 is 1, but A and a stay two classes."""
+    return re.sub(r"^(-?\d+)[.,]0$|\.$", r"\1", fold(name)) if len(name) > 1 else name
+
+
+def holds_flags(cells: Any) -> bool:
+    values = set(map(spelling, set(some_values(cells, 30)) - BLANK))
+    return bool(values) and values <= FLAGS.keys()
 
 
 def refuse_failed_formulas(sheet: Sheet, column: int) -> None:
@@ -48,58 +66,58 @@ def refuse_failed_formulas(sheet: Sheet, column: int) -> None:
 
 
 def read_targets(
-    sheet: Sheet, columns: list[int], kind: str, classes: list[str] | None, separator: str | None
+    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None, files: np.ndarray
 ) -> Targets:
+    """`files` has the number of each row's file."""
     for column in columns:
         refuse_failed_formulas(sheet, column)
-    first = sheet.columns[columns[0]]
-    if kind == "multilabel" and len(columns) == 1 and not is_yes_or_no(first):
-        return from_lists(sheet, columns[0], classes, separator)
-    blanks = [word for word in BLANK if word not in (classes or [])]
-    for column in columns:
-        is_blank = numbers(pc.is_in(sheet.columns[column], pa.array(blanks)))
-        sheet.refuse(is_blank, column, f"have a blank {sheet.header[column]}")
-    kind = guess_kind(sheet, columns, classes) if kind == "auto" else kind
-    if kind == "multilabel":
-        return from_flags(sheet, columns, classes)
-    if kind == "regression":
+    if meaning.targets == "auto":
+        meaning.targets = guess_kind(sheet, columns, classes)
+    if meaning.targets == "regression":
         return np.column_stack([as_numbers(sheet, column) for column in columns]), []
-    if len(columns) > 1:
-        return from_one_hot(sheet, columns, classes)
-    values, rows = distinct(first)
-    labels, classes = as_classes(values, np.bincount(rows), classes)
-    unknown = labels[rows] < 0
-    sheet.refuse(unknown, columns[0], f"name none of the classes, which are {few(classes)}")
-    return labels[rows], classes
+    if meaning.targets == "classes":
+        if len(columns) > 1:
+            return from_one_hot(sheet, columns, meaning, classes)
+        return from_names(sheet, columns[0], classes)
+    if len(columns) == 1 and (meaning.separator or not holds_flags(sheet.columns[columns[0]])):
+        return from_lists(sheet, columns[0], meaning, classes, files)
+    return from_flags(sheet, columns, meaning, classes)
 
 
 def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> str:
+    """It answers only where the cells leave no doubt."""
     names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
     if len(columns) > 1:
-        if all(is_yes_or_no(sheet.columns[column]) for column in columns):
+        if all(holds_flags(sheet.columns[k]) for k in columns if any_value(sheet.columns[k])):
             raise UserError(
                 f"The columns {names} hold yes or no. Add task=multilabel, or task=classification "
                 "if each row has exactly one yes."
             )
         return "regression"
+    if classes or holds_flags(cells):
+        return "classes"
     values = cells.unique()
-    numeric = numbers(pc.match_substring_regex(values, f"^{NUMBER}$"))
-    if classes or is_yes_or_no(cells):
+    is_number = numbers(pc.match_substring_regex(values, f"^{NUMBER}$"))
+    words = [value for value in values.filter(~is_number).to_pylist() if value not in BLANK]
+    amounts = values.filter(is_number)
+    lists = [value for value in words if re.search(LIST_OR_AMOUNT, value)]
+    if lists := lists or combinations(words + (amounts.to_pylist() if words else []), names):
+        raise UserError(
+            f"{names} has cells such as {lists[0]!r}, which could be several labels, one class or "
+            "an amount. Add task=multilabel or task=classification, or write plain numbers."
+        )
+    if len(words) >= len(amounts):
         return "classes"
-    if numeric.mean() <= 0.5:
-        if pc.any(pc.match_substring_regex(values, "[|;]")).as_py():
-            raise UserError(f"{names} holds lists. Add task=multilabel, or task=classification.")
-        return "classes"
-    if pc.any(pc.match_substring_regex(values.filter(numeric), "[.,eE]")).as_py():
+    if pc.any(pc.match_substring_regex(amounts, "[.,eE]")).as_py():
         whole_anyway = pc.all(pc.match_substring_regex(values, r"^\d+([.,]0)?$")).as_py()
-        lists = sheet.delimiter == "," and pc.any(pc.match_substring(values, ",")).as_py()
-        if lists or (whole_anyway and len(values) <= MOST_RATINGS):
-            other = "multilabel" if lists else "classification"
+        listed = sheet.delimiter == "," and pc.any(pc.match_substring(values, ",")).as_py()
+        if listed or (whole_anyway and len(values) <= MOST_RATINGS):
+            other = "multilabel" if listed else "classification"
             raise UserError(
                 f"{names} could hold amounts, or not. Add task=regression or task={other}."
             )
         return "regression"
-    whole = sorted(map(int, values.filter(numeric).to_pylist()))
+    whole = sorted(map(int, amounts.to_pylist()))
     if len(whole) > MOST_RATINGS and (whole[0] > 1 or whole[-1] - whole[0] >= len(whole)):
         raise UserError(
             f"{names} has {len(whole):,} different whole numbers, which could be amounts or "
@@ -109,68 +127,128 @@ def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> s
     return "classes"
 
 
-def as_classes(values: list[str], counts: np.ndarray, classes: list[str] | None) -> Targets:
-    """Each value's class number, or -1. Cat is cat and 1.0 is 1, but A and a stay two classes."""
+def any_value(cells: Any) -> bool:
+    return some_values(cells, 2) != [""]
 
-    def key(name: str) -> str:
-        return re.sub(r"^(\d+)[.,]0$", r"\1", fold(name)) if len(name) > 1 else name
 
+def combinations(values: list[str], header: str = "") -> list[str]:
+    """The values that could be labels with spaces between them: each word is in others too."""
+    words = {fold(value): value for value in values}
+    counts = Counter(word for value in words for word in set(value.split()))
+    least = 1 if fold(header) == "tags" else 2
+    return [v for k, v in words.items() if " " in k and min(counts[w] for w in k.split()) >= least]
+
+
+def as_classes(counts: dict[str, int], classes: list[str] | None) -> Targets:
+    """The class number of each name in `counts`, or -1. A class takes its commonest spelling."""
     if not classes:
-        usual = {key(values[k]): values[k] for k in np.argsort(counts, kind="stable")}
-        if merged := sorted(set(values) - set(usual.values())):
+        usual = {spelling(n): n for n in sorted(counts, key=lambda n: (n.isprintable(), counts[n]))}
+        if merged := sorted(counts.keys() - usual.values()):
             log.info(f"These are other spellings of a class, and join it: {few(merged)}.")
         classes = sorted(usual.values())
     exact = {name: number for number, name in enumerate(classes)}
-    loose = {key(name): number for name, number in exact.items()}
-    return np.array([exact.get(v, loose.get(key(v), -1)) for v in values], np.int32), classes
+    loose = {spelling(name): number for name, number in exact.items()}
+    return np.array([exact.get(n, loose.get(spelling(n), -1)) for n in counts], np.int32), classes
+
+
+def from_names(sheet: Sheet, column: int, given: list[str] | None) -> Targets:
+    values, rows = distinct(sheet.columns[column])
+    is_blank = np.array([value in BLANK and value not in (given or []) for value in values])
+    sheet.refuse(is_blank[rows], column, f"have a blank {sheet.header[column]}")
+    labels, classes = as_classes(dict(zip(values, np.bincount(rows))), given)
+    sheet.refuse(labels[rows] < 0, column, f"name none of the classes, which are {few(classes)}")
+    seen: dict[tuple[str, ...], str] = {}
+    for name in [] if given else classes:
+        if name != (other := seen.setdefault(labels_in_any_order(name), name)):
+            raise UserError(
+                f"{sheet.header[column]} has {other!r} and {name!r}, which list the same labels. "
+                "Add task=multilabel or, if they are two classes, list both in data.classes."
+            )
+    return labels[rows], classes
+
+
+def labels_in_any_order(name: str) -> tuple[str, ...]:
+    is_number = re.fullmatch(NUMBER, name)
+    return (name,) if is_number else tuple(sorted(map(spelling, re.split(r" *[|;,] *", name))))
 
 
 def from_lists(
-    sheet: Sheet, column: int, classes: list[str] | None, separator: str | None
+    sheet: Sheet, column: int, meaning: Meaning, classes: list[str] | None, files: np.ndarray
 ) -> Targets:
     values, rows = distinct(sheet.columns[column])
-    values = [re.sub(r"""['"]""", "", v[1:-1]) if v[:1] + v[-1:] == "[]" else v for v in values]
     values = ["" if v in BLANK and v not in (classes or []) else v for v in values]
-    separator = separator or next((s for s in "|;," if any(s in v for v in values)), " ")
-    lists = [[name.strip() for name in v.split(separator) if name.strip()] for v in values]
-    log.info(f"The labels in {sheet.header[column]} are separated by data.separator={separator!r}.")
-    if are_flags(lists):
-        classes = classes or list(map(str, range(len(lists[0]))))
+    if not meaning.separator:
+        a_row_a_label = len(np.unique(files * len(values) + rows)) > len(np.unique(files))
+        meaning.separator = usual_separator(values, a_row_a_label)
+        log.info(f"Labels in a cell are parted by data.separator={meaning.separator!r}.")
+    lists = [split(value, meaning.separator) for value in values]
+    if all(len(each) == len(lists[0]) > 1 and set(each) <= {"0", "1"} for each in lists):
+        classes = classes or list(map(str, range(len(lists[0]))))  # a flag for every label
         return (np.array(lists) == "1").astype(np.uint8)[rows], classes
-    counts = Counter(name for names in lists for name in names)
-    labels, classes = as_classes(list(counts), np.array(list(counts.values())), classes)
-    number_of, flags = dict(zip(counts, labels)), np.zeros((len(lists), len(classes) + 1), np.uint8)
-    for row, names in zip(flags, lists):
-        row[[number_of[name] for name in names]] = 1  # the last place is for an unknown one
-    sheet.refuse(flags[rows, -1] > 0, column, f"have a label that is not among {few(classes)}")
-    if empty := np.count_nonzero(flags.max(axis=1)[rows] == 0):
+    counts = Counter(chain.from_iterable(lists))
+    labels, classes = as_classes(counts, classes)
+    unknown = {name for name, label in zip(counts, labels) if label < 0}
+    has_unknown = np.array([not unknown.isdisjoint(names) for names in lists])
+    sheet.refuse(has_unknown[rows], column, f"have a label that is not among {few(classes)}")
+    if not classes:
+        raise UserError(f"In {sheet.name}, no row has a label in {sheet.header[column]}.")
+    number_of, lengths = dict(zip(counts, labels)), np.array(list(map(len, lists)))
+    if empty := np.count_nonzero(lengths[rows] == 0):
         log.info(f"{empty:,} row(s) have a blank {sheet.header[column]}, which means no label.")
-    return flags[rows, :-1], classes
+    present = np.fromiter(map(number_of.get, chain.from_iterable(lists)), np.int32)
+    return Tags(np.append(0, lengths.cumsum()), present, len(classes))[rows], classes
 
 
-def are_flags(lists: list[list[str]]) -> bool:
-    """Whether each list has a 0 or a 1 for every label, and does not name labels."""
-    width = len(lists[0])
-    return width > 1 and all(len(each) == width and set(each) <= {"0", "1"} for each in lists)
+def usual_separator(values: list[str], a_row_a_label: bool) -> str:
+    if mark := next((mark for mark in "|;," if any(mark in value for value in values)), None):
+        return mark
+    if a_row_a_label and (spaced := combinations(values)):
+        raise UserError(
+            f"A file may have several rows, so {spaced[0]!r} could be one label, or several. Add "
+            """"data.separator='|'" for one, or "data.separator=' '" for several."""
+        )
+    return "|" if a_row_a_label else " "
 
 
-def from_flags(sheet: Sheet, columns: list[int], classes: list[str] | None) -> Targets:
+def split(cell: str, separator: str) -> list[str]:
+    """A cell may also hold a list as Python or JSON writes it."""
+    if cell[:1] + cell[-1:] == "[]":
+        if quoted := re.findall(r"""(['"])(.+?)\1""", cell):
+            return [name for _, name in quoted]
+        cell = cell[1:-1]
+    names = map(str.strip, cell.split(None if separator == " " else separator))
+    return list(filter(None, names))
+
+
+def from_flags(
+    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+) -> Targets:
     if classes:  # in the checkpoint's order
         columns = [sheet.column_named(name, "The class") for name in classes]
+    held = {FLAGS.get(spelling(v)) for k in columns for v in some_values(sheet.columns[k], 30)}
+    if meaning.minus_one_as is None and -1 in held and held <= {-1, 1}:
+        meaning.minus_one_as = 0  # Nothing else says no, as in CelebA.
     flags = np.zeros((len(sheet.lines), len(columns)), np.uint8)
     for place, column in enumerate(columns):
         values, rows = distinct(sheet.columns[column])
-        known = np.array([fold(value) in YES | NO for value in values])
-        sheet.refuse(~known[rows], column, f"have neither 0 nor 1 as {sheet.header[column]}")
-        flags[:, place] = np.array([fold(value) in YES for value in values])[rows]
+        name, blank, other = sheet.header[column], 2, 3
+        flag = np.array([blank if v in BLANK else FLAGS.get(spelling(v), other) for v in values])
+        sheet.refuse((flag == other)[rows], column, f"have neither 0 nor 1 as {name}")
+        for code, means in (blank, meaning.blank_as), (-1, meaning.minus_one_as):
+            flag[flag == code] = code if means is None else means
+        advice = "Say what they mean: data.blank_as=0 or 1, and data.minus_one_as=0 or 1."
+        sheet.refuse(~np.isin(flag, (0, 1))[rows], column, f"have a blank or -1 as {name}", advice)
+        flags[:, place] = flag[rows]
     return flags, classes or [sheet.header[column] for column in columns]
 
 
-def from_one_hot(sheet: Sheet, columns: list[int], classes: list[str] | None) -> Targets:
+def from_one_hot(
+    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+) -> Targets:
     in_order = sorted(columns, key=sheet.header.__getitem__)  # as class folders would be
-    flags, classes = from_flags(sheet, in_order, classes)
-    fault = f"do not have exactly one of {few(classes)}, as a class must. Try task=multilabel"
-    sheet.refuse(flags.sum(axis=1) != 1, sheet.file_column, fault)
+    flags, classes = from_flags(sheet, in_order, meaning, classes)
+    fault = f"do not have exactly one of {few(classes)}, as a class must"
+    sheet.refuse(flags.sum(axis=1) != 1, sheet.file_column, fault, "Try task=multilabel.")
     return flags.argmax(axis=1).astype(np.int32), classes
 
 
@@ -187,7 +265,7 @@ def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
     points, grouped = matching(r"\."), matching(r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
     if sheet.delimiter == ";" and (points == grouped).all():
         sheet.refuse(points, column, "have a point that could mark decimals or thousands")
-    exact = pc.replace_substring(cells, ",", ".").cast(pa.float64())
+    exact = pc.replace_substring(cells, ",", ".").cast("float64")
     with np.errstate(over="ignore"):
         values = numbers(exact).astype(np.float32)
     sheet.refuse(~np.isfinite(values), column, "hold a number that is too large")

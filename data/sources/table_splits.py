@@ -1,0 +1,66 @@
+"""What a table states about splits: in a column, in its files' paths, or in its own name."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.data.sources import split_names
+from feedline.data.sources.index import Names, few, is_clutter
+from feedline.data.sources.splits import Choice, role_of
+from feedline.data.sources.spreadsheet import Sheet, fold
+from feedline.data.sources.targets import some_values
+from feedline.errors import UserError
+from feedline.logs import log
+
+SUFFIXES = ".csv", ".tsv", ".jsonl"
+
+
+def tables_in(root: Path) -> list[Path]:
+    """The only table; or one for each split, such as train.csv or train/metadata.csv."""
+    for pattern in "*", "*/metadata.*":
+        found = (path for path in root.glob(pattern) if path.suffix.lower() in SUFFIXES)
+        if tables := sorted(p for p in found if not is_clutter(p.relative_to(root).parts[0])):
+            break
+    if len(tables) != 1 and not 0 < len(tables) == len({part_of(t, root) for t in tables} - {""}):
+        has = few([str(t.relative_to(root)) for t in tables]) or "no .csv, .tsv or .jsonl file"
+        raise UserError(f"Name the table with data.table=FILE. {root} has {has}.")
+    return tables
+
+
+def part_of(table: Path, root: Path) -> str:
+    """The name, of the table or of its folder in `root`, that suggests a split."""
+    names = table.stem, table.parent.name if table.parent.parent == root else ""
+    return next(filter(role_of, names), "")
+
+
+def with_labels(sheets: list[Sheet], root: Path) -> list[Sheet]:
+    """Of the splits' tables. A competition's test table has fewer columns, and is left out."""
+    widest = max(sheets, key=lambda sheet: len(sheet.header))
+    for sheet in (odd := [sheet for sheet in sheets if sheet.header != widest.header]):
+        both = f"{sheet.name} has the columns {sheet.header}, and {widest.name} {widest.header}"
+        if role_of(part_of(sheet.paths[0], root)) != "test":
+            raise UserError(f"{both}. Make them alike, or name one table with data.table=FILE.")
+        log.info(f"{both}, so the first is not used.")
+    return [sheet for sheet in sheets if sheet not in odd]
+
+
+def find_column(sheet: Sheet, key: split_names.ColumnKey, labels: Any) -> int | None:
+    if key is None or isinstance(key, bool):
+        taken = {fold(name) for name in (sheet.header[sheet.file_column], *np.ravel(labels or []))}
+        values = (some_values(cells, split_names.ENOUGH_VALUES) for cells in sheet.columns)
+        free = {name: each for name, each in zip(sheet.header, values) if fold(name) not in taken}
+        key = split_names.find_column(free, key)
+    return None if key is None else sheet.column_named(key, "data.split_column")
+
+
+def by_place(sheet: Sheet, files: Names, root: Path, labels: int, choice: Choice) -> list[str]:
+    """Each row's part, by its file's path and its table's name; or [], if they state none.
+
+    val.csv may list files in train/. But train.csv does not make those in test/ training files.
+    """
+    by_path = split_names.in_paths(files, choice, some_values(sheet.columns[labels], 10_000))
+    own = [part_of(path, root) for path in sheet.paths]
+    if by_path:
+        own = [name if role_of(name) != "train" else "" for name in own]
+    return [own[k] or by_path[row] for row, k in enumerate(sheet.tables)] if any(own) else by_path

@@ -1,0 +1,55 @@
+"""Several labels for each image, in memory that grows with the labels that are set."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass
+class Tags:
+    """Stands in for an [N, K] array of 0s and 1s. It holds them as compressed sparse rows."""
+
+    starts: np.ndarray  # [N + 1]: where each row begins in `numbers`
+    numbers: np.ndarray  # the columns that hold a 1
+    width: int
+    ndim, dtype = 2, np.dtype(np.uint8)
+
+    @staticmethod
+    def from_pairs(rows: np.ndarray, numbers: np.ndarray, shape: tuple[int, int]) -> "Tags":
+        """A pair may come twice, and in any order."""
+        rows, numbers = np.divmod(np.unique(rows.astype(np.int64) * shape[1] + numbers), shape[1])
+        return Tags(rows.searchsorted(np.arange(shape[0] + 1)), numbers.astype(np.int32), shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One row as an array, or several as `Tags`."""
+        if isinstance(rows, int | np.integer):
+            return np.asarray(self[[rows]])[0]
+        starts, ends = self.starts[:-1][rows], self.starts[1:][rows]
+        counts = ends - starts
+        places = np.arange(counts.sum()) + (ends - counts.cumsum()).repeat(counts)
+        return Tags(np.append(0, counts.cumsum()), self.numbers[places], self.width)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        dense = np.zeros(self.shape, dtype or self.dtype)
+        dense[np.arange(len(self)).repeat(np.diff(self.starts)), self.numbers] = 1
+        return dense
+
+    def sum(self, axis: int, dtype: Any = int) -> np.ndarray:
+        counts = np.diff(self.starts) if axis else np.bincount(self.numbers, minlength=self.width)
+        return counts.astype(dtype)
+
+    def any(self, axis: int) -> np.ndarray:
+        return self.sum(axis) > 0
+
+    def joined(self, into: np.ndarray) -> "Tags":
+        """Row k of the result has the labels of all the rows for which `into` is k."""
+        rows = into.repeat(np.diff(self.starts))
+        return Tags.from_pairs(rows, self.numbers, (into.max() + 1, self.width))
