@@ -21,12 +21,12 @@ from feedline.config.origin import Origin
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
 from feedline.data.sources.classes import numbers_disagree
-from feedline.data.sources.index import Files
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import Files, few
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
 from feedline.launch.launcher import launch
 from feedline.logs import log
+from feedline.run.final_score import add_test_split
 from feedline.training import inputs
 from train import ddp_setup
 
@@ -41,6 +41,7 @@ def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
     out, sources = Path(cfg.out), inputs.make_sources(cfg, origin)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
+    add_test_split(cfg, sources)
 
     def fill(partial: Path) -> None:
         classes = "".join(f"{name}\n" for name in sources["val"].classes)

@@ -9,6 +9,7 @@ docs/extending.md shows the usual edits.
 
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -169,6 +170,9 @@ def train(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
 
             if not history.validated:  # the last step, wherever the loop ended
                 validate_and_save()
+            if history.owes_test:  # the run has finished, so best.pt meets the test split, once
+                scored = partial(validate, ema.module if ema else network, task, amp, cfg=cfg)
+                logger.add_test(checkpoints, batches, scored)
 
 
 def main() -> None:

@@ -16,7 +16,6 @@ from functools import partial
 from importlib import import_module
 from itertools import cycle, islice
 from multiprocessing.util import Finalize
-from pathlib import Path
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
@@ -32,13 +31,12 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.levels import WHITE
 from feedline.data.plan import Job, Plan
-from feedline.data.sources import Source
-from feedline.data.sources.one_split import one_split
+from feedline.data.sources.one_split import open_source
 from feedline.data.strategy import cache_room, suited
 from feedline.data.stream import Load, Stream
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
-from feedline.keys import Share
+from feedline.keys import Share, ShareBelow1
 from feedline.logs import log
 
 NAMES = "auto", "resident", *(module.name for module in iter_modules(loaders.__path__))
@@ -83,7 +81,7 @@ class Loader:
         fit: bool = False,
         transform: Callable[..., Any] | None = None,
         classes: list[str] | None = None,
-        holdout: Share = 0.1,
+        holdout: ShareBelow1 | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         budget_gb: Annotated[float, Field(ge=0)] | None = None,
         **augmentation: Any,
@@ -342,15 +340,3 @@ def endless(plan: Plan, split: str, step: int) -> Iterator[tuple[int, Job]]:
     if len(jobs := plan.val_jobs()) < val_batches(plan):  # it has a sample less than rank 0
         jobs[-1:] = jobs[-1].parts(math.ceil(len(jobs[-1].indices) / 2))
     return enumerate(islice(cycle(jobs), step % len(jobs), None), step)
-
-
-def open_source(data: Any, split: str, classes: list[str] | None, holdout: float) -> Source:
-    if isinstance(data, str | os.PathLike):
-        return one_split(Path(data).expanduser().absolute(), split, classes, holdout)
-    if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
-        if classes not in (None, data.classes):
-            raise UserError("A source has its own classes. Leave `classes` out.")
-        return data
-    from feedline.data.sources.from_torch import FromTorch
-
-    return FromTorch(data, classes)

@@ -1,11 +1,14 @@
 """How checkpoints of earlier formats are read. Only a run that opens one imports this file."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
+from feedline.data.sources.split_names import in_file_names
+from feedline.data.sources.splits import EVERY, USUAL, WHOLE
 from feedline.errors import UserError
 from feedline.logs import log, silenced
 
@@ -42,8 +45,46 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint["config"] | {"scheduler": None, "validate_every": None}
     if config["loader"].pop("max_side", None):
         log.info("This run had loader.max_side, which is gone. data.max_side serves every loader.")
+    config["data"] = config["data"] | split_keys(config["data"], checkpoint["data"])
     state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
     return checkpoint | state | {"config": config}
+
+
+def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, Any]:
+    """The keys that give its run's splits. It may have validated on test/, or pooled some parts.
+
+    `data` names samples from all over each split, and their paths show the parts that it took.
+    """
+    kind = keys["_target_"].removeprefix("feedline.data.sources.").removesuffix(".splits")
+    if kind not in ("folder", "demo", "tensors", "shards", "parquet", "table", "from_torch"):
+        return {}
+    found: dict[str, Any] = dict.fromkeys(["train_split", "val_split", "test_split"])
+    if kind == "table":  # True follows only a column of train, val and test, and never the paths
+        column = True if keys.get("split_column") is None else keys["split_column"]
+        return found | {"split_column": column, "train_split": EVERY, "val_split": EVERY}
+    if kind in ("parquet", "from_torch"):
+        found["split_column"] = False
+    if kind == "from_torch" or not data:  # format 1 took only train/ and val/
+        return found
+    if kind not in ("parquet", "shards") and data["held_out"] is not None:
+        return found | {"train_split": WHOLE}
+
+    train, val = ([name for name, _ in data[split]["probes"]] for split in ("train", "val"))
+    val = data["held_out"].split("\0") if data["held_out"] else val
+    if kind in ("parquet", "shards"):  # FILE:ROW or FILE:KEY
+        files = [re.sub(r"(?is)(\.parquet|\.tar):.*", r"\1", name) for name in train + val]
+        parts = in_file_names(files, (None, None, None))
+    else:
+        parts = [name.partition("/")[0] for name in train + val]
+    taken = {"train": set(parts[: len(train)]), "val": set(parts[len(train) :])}
+    if taken["train"] & taken["val"]:  # a holdout
+        taken, found["val_split"] = {"train": set(parts)}, False
+    if parts and kind == "parquet":  # a small part, such as mini_train, may have had no probe
+        taken["train"].add("*_train")
+    for role, names in taken.items():
+        if len(names) > 1 or not {name.lower() for name in names} <= set(USUAL[role]):
+            found[f"{role}_split"] = sorted(names)
+    return found
 
 
 def with_moved_targets(tree: Any) -> Any:
@@ -58,7 +99,7 @@ def with_moved_targets(tree: Any) -> Any:
 
 def held_out_in_format_1(files: Files, saved: Checkpoint) -> Files:
     """That format lists no files. But its holdout can be drawn again, and its size checked."""
-    keys, splits = saved["config"]["data"], {}
+    keys, splits = saved["config"]["data"], dict[str, Files]()
     with silenced(), suppress(UserError):
         splits = folder.splits(
             Path(files.folder), files.classes, True, keys.get("holdout", 0.1), listing=1

@@ -236,8 +236,7 @@ def wrap_val(root):
         (flatten_val, "val has no class folders.*data.val_labels"),
         (lambda root: flatten_val(root, "val/images"), "val holds only images/"),
         (wrap_val, "val holds only images/"),
-        (lambda root: shutil.rmtree(root / "val"), r"no val/ folder(.|\n)*data/train to hold"),
-        (lambda root: (root / "valid").mkdir(), "both val and valid"),
+        (lambda root: (root / "valid").mkdir(), "Choose data.val_split from: val, valid"),
     ],
 )
 def test_a_wrong_layout_is_explained(spoil, expected, root, tiny):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from layouts import FIXTURES, MISREAD, SMALL
 from running import REPO, assert_same_weights, curve, rows, run, summary, weights
 
 from feedline import checkpoint
@@ -70,6 +71,19 @@ def test_a_stopped_run_is_scored_exported_and_continued(saved):
         if data.name != "runs":
             shutil.copytree(data, data.name)
     assert_the_releases_results(saved, run)
+
+
+@pytest.mark.parametrize("name", MISREAD)
+def test_a_run_keeps_the_splits_that_it_began_with(name):
+    """Format 2 validated on test/, and pooled or ignored other parts."""
+    keys, expected = MISREAD[name](), json.loads((FIXTURES / "splits/results.json").read_text())
+    Path("run").mkdir()
+    shutil.copy(FIXTURES / f"splits/{name}.pt", "run/last.pt")
+    scored = run(*keys, *SMALL, "mode=eval", "weights=run/last.pt", run_dir="scored")
+    assert summary(scored)["val"] == pytest.approx(expected[name]["scored"], abs=1e-3)
+    finished = summary(run(keys[1]))
+    assert finished["val"] == pytest.approx(expected[name]["finished"], abs=1e-3)
+    assert "test" not in finished
 
 
 def fork(page):

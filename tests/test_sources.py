@@ -82,7 +82,7 @@ def test_rows_with_no_label_are_left_out_and_a_changed_file_is_noticed(hub, phot
     other = hub_rows(photos / "val", CLASSES[::-1])
     other = other.map(lambda row: {"label": -1 if row["label"] == 1 else row["label"]})
     other.to_parquet(hub / "test-00000-of-00001.parquet")
-    val = sources_of(*PARQUET)["val"]
+    val = sources_of(*PARQUET, "data.val_split=test")["val"]
     assert val.labels.tolist() == [0, 0, 2]  # by name, since that file numbers them backwards
     assert val.read(2)[0] == (photos / "val/cat/002.jpg").read_bytes()
 

@@ -1,6 +1,7 @@
 """A small data set that needs no download: JPEG files of six patterns, in random colours."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -23,7 +24,7 @@ PATTERNS = {
 PER_CLASS = {"train": 320, "val": 50}
 
 
-def splits(root: Path, classes: list[str] | None, training: bool) -> dict[str, Files]:
+def splits(root: Path, classes: list[str] | None, training: bool, **keys: Any) -> dict[str, Files]:
     create_once(root, generate)
     is_demo = all((root / "val" / name).is_dir() for name in PATTERNS)  # or it is the user's folder
     if is_demo and not training and not PATTERNS.keys() <= set(classes or ()):
@@ -31,7 +32,7 @@ def splits(root: Path, classes: list[str] | None, training: bool) -> dict[str, F
             f"{root} holds the demo images, and the model does not know their classes. "
             "Name the data to score it on, as in data=folder data.root=PATH."
         )
-    return folder.splits(root, classes, training)
+    return folder.splits(root, classes, training, **keys)
 
 
 def generate(root: Path) -> None:

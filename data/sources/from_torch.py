@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from feedline.data.batch import Target
 from feedline.data.sources import Content
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
+from feedline.data.sources.split_names import PLAIN_TYPES, decide_rows, find_column, in_column
+from feedline.data.sources.splits import WHOLE, Key, NoLabels, Splits, as_list
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
 from feedline.logs import log
@@ -49,6 +51,7 @@ class FromTorch:
                 field(first, image_field, IMAGE_FIELDS, "image"),
                 field(first, target_field, TARGET_FIELDS, "target"),
             )
+            self.settled = {"image_field": self.fields[0], "target_field": self.fields[1]}
         features = getattr(dataset, "features", None)  # Hugging Face's
         feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
         names = getattr(feature, "names", None) or getattr(dataset, "classes", None)
@@ -90,6 +93,13 @@ class FromTorch:
             part.labels = self.labels[chosen]
         return part
 
+    def draw(self, share: float) -> np.ndarray:
+        """The mask of a holdout."""
+        if not hasattr(self, "labels") and self.has_classes():
+            self.find_labels()
+        labels = getattr(self, "labels", np.zeros(len(self), int))
+        return choose((b"%d" % row for row in self.rows), labels, share)
+
     def has_classes(self) -> bool:
         try:
             return isinstance(self.pair(0)[1], int)
@@ -108,7 +118,9 @@ class FromTorch:
             listed = None if changed else getattr(self.dataset, "targets", None)
         tried = np.linspace(0, len(self) - 1, 8).astype(int).tolist()
         try:
-            agrees = len(listed) == len(self) and all(
+            agrees = len(listed := list(listed)) == len(self.dataset)
+            listed = [listed[row] for row in self.rows.tolist()] if agrees else []
+            agrees = agrees and all(
                 np.asarray(listed[row]).item() == self.pair(row)[1] for row in tried
             )
         except (TypeError, ValueError, KeyError):
@@ -118,7 +130,7 @@ class FromTorch:
             listed = [self.pair(row)[1] for row in range(len(self))]
         labels = np.array([np.asarray(label).item() for label in listed], int)
         if labels[lowest := int(labels.argmin())] < 0:
-            raise UserError(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
+            raise NoLabels(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
         self.labels: np.ndarray = labels if self.numbers is None else self.numbers[labels]
         self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
 
@@ -140,31 +152,62 @@ def splits(
     target_field: keys.Text | None = None,
     targets: keys.Targets = "auto",
     holdout: keys.Holdout = 0.1,
-) -> dict[str, FromTorch]:
-    """`train` and `val` each have a `_target_` to call, and its arguments."""
+    test: dict[str, Any] | None = None,
+    split_column: keys.Text | Literal[False] | None = None,
+    train_split: Key = None,
+    val_split: Key = None,
+    test_split: Key = None,
+) -> Splits:
+    """`train`, `val` and `test` each have a `_target_` to call, and its arguments."""
+    others = {name: node for name, node in {"val": val, "test": test}.items() if node}
+    scored = as_list(val_split) or ["val"]
+    needs_train = training or val_split is False or not others.keys() >= set(scored)
+    whole = create(train) if needs_train else None
+    parts = [] if train_split == WHOLE else parts_in(whole, split_column)
+    names = [*(parts or ["train"]), *others] if parts or others or as_list(val_split) else []
+    sources = decide_rows(names, "The Dataset", training, (train_split, val_split, test_split))
 
-    def opened(keys: dict[str, Any], classes: list[str] | None, count: bool) -> FromTorch:
-        folder = "" if val else str(root)
-        floats = targets in ("multilabel", "regression")
-        source = FromTorch(create(keys), classes, image_field, target_field, folder, floats)
-        if not source.has_classes():
-            return source
-        if classes and not source.own:
-            remedy = "Give it a list named `classes`, with each number's name."
-            refuse_unclear_numbers(classes, f"the {type(source.dataset).__name__}", remedy)
-        if count or not source.classes:
-            source.find_labels()
-        return source
+    for split, own in (sources.wanted or {"train" if training else "val": []}).items():
+        if (apart := others.keys() & own) and own[1:]:
+            raise UserError(f"data.{min(apart)} cannot be joined to another part. Name it alone.")
+        source = FromTorch(
+            create(others[own[0]]) if apart else whole,
+            classes,
+            image_field,
+            target_field,
+            folder="" if apart else str(root),
+            floats=targets in ("multilabel", "regression"),
+        )
+        if parts and not apart:
+            source = source.subset(np.isin(parts, own))
+        if source.has_classes():
+            if classes and not source.own:
+                remedy = "Give it a list named `classes`, with each number's name."
+                refuse_unclear_numbers(classes, f"the {type(source.dataset).__name__}", remedy)
+            if not apart or split == "train" or not source.classes:
+                source.find_labels()
+        sources[split], classes = source, source.classes
+    if "val" not in sources:
+        sources.update(divide(sources["train"], sources["train"].draw(holdout)))
+    return sources
 
-    if val and not training:
-        return {"val": opened(val, classes, count=False)}
-    whole = opened(train, classes, count=True)
-    if val:
-        return {"train": whole, "val": opened(val, whole.classes, count=False)}
-    if not training:
-        return {"val": whole}
-    labels = getattr(whole, "labels", np.zeros(len(whole), int))
-    return divide(whole, choose((b"%d" % row for row in whole.rows), labels, holdout))
+
+def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
+    """Each row's part, if it is a Hugging Face Dataset with a split column."""
+    features = getattr(dataset, "features", None) if hasattr(dataset, "column_names") else None
+    features = features if isinstance(features, Mapping) and key is not False else {}
+
+    def cells(name: str) -> list[str]:
+        names = dict(enumerate(getattr(features[name], "names", [])))  # a ClassLabel's
+        column = dataset.with_format("arrow", columns=[name])[:][name].to_pylist()
+        return [str(names.get(cell, cell)) for cell in column]
+
+    if isinstance(key, str) and key not in features:
+        raise UserError(f"Choose data.split_column from: {', '.join(features) or 'no columns'}.")
+    kinds = {name: str(getattr(kind, "pa_type", "")) for name, kind in features.items()}
+    plain = [name for name, kind in kinds.items() if kind.startswith(PLAIN_TYPES)]
+    header = key if isinstance(key, str) else find_column({n: set(cells(n)) for n in plain})
+    return in_column(header, cells(header)) if header else []
 
 
 def create(keys: dict[str, Any]) -> Any:

@@ -139,7 +139,7 @@ class Listing:
     @property
     def kinds(self) -> str:
         """For a message."""
-        return "image" if ".jpg" in self.extensions else " or ".join(self.extensions)
+        return "image" if ".jpg" in self.extensions else " or ".join(self.extensions[:2])
 
     def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
         """Their names, at any depth."""
@@ -174,6 +174,12 @@ class Listing:
             listed = ", ".join(counts[:8]) + (", and others" if counts[8:] else "")
             log.info(f"Left out of {folder}, as they are not of a kind that is read: {listed}.")
         self.left_out.clear()
+
+
+def loose_in(folder: Path, finder: Listing) -> list[str]:
+    """The samples directly in `folder`, outside its subfolders."""
+    names = (name for name in os.listdir(folder) if name.lower().endswith(finder.extensions))
+    return sorted(name for name in names if not is_clutter(name) and (folder / name).is_file())
 
 
 def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[str]:

@@ -1,33 +1,101 @@
-"""Which files of a folder feedline.Loader reads, for the one split that it is asked for."""
+"""The samples that feedline.Loader reads, for the one split that it is asked for."""
 
+import os
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
+from feedline.data.sources import Source
 from feedline.data.sources.folder import by_class
-from feedline.data.sources.holdout import hold_out
-from feedline.data.sources.index import Files, Listing, composed, subfolders
-from feedline.data.sources.layout import few, split_folders, split_named
+from feedline.data.sources.holdout import by_name, choose, divide
+from feedline.data.sources.index import Files, Listing, composed, few, subfolders
+from feedline.data.sources.split_names import in_paths
+from feedline.data.sources.splits import is_usual, role_of, split_folders, suggested
 from feedline.errors import UserError
 from feedline.logs import log
 
+NO_KEYS = None, None, None
+USUAL_SHARE = 0.1
 
-def one_split(root: Path, split: str, classes: list[str] | None, holdout: float) -> Files:
+
+def open_source(data: Any, split: str, classes: list[str] | None, holdout: float | None) -> Source:
+    """`data` is a folder, a source or a Dataset. `holdout` is None if the user gave none."""
+    if isinstance(data, str | os.PathLike):
+        return in_folder(Path(data).expanduser().absolute(), split, classes, holdout)
+    if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
+        if classes not in (None, data.classes):
+            raise UserError("A source has its own classes. Leave `classes` out.")
+        if not holdout:
+            return data
+        if not hasattr(data, "subset"):
+            raise UserError(f"holdout cannot divide a {type(data).__name__}: it has no `subset`.")
+        labels = getattr(data, "labels", None)
+        seeds = (os.fsencode(os.path.basename(data.name(index))) for index in range(len(data)))
+        held = choose(seeds, np.zeros(len(data)) if labels is None else labels, holdout)
+        return divide(data, held)[split]
+    from feedline.data.sources.from_torch import FromTorch, parts_in
+
+    source, parts = FromTorch(data, classes), parts_in(data)
+    if len(set(map(role_of, names := sorted(set(parts)))) - {None}) > 1:
+        name, holdout = part_for(split, names, "This Dataset", holdout)
+        source = source.subset(np.array(parts) == name)
+    return divide(source, source.draw(holdout))[split] if holdout else source
+
+
+def in_folder(root: Path, split: str, classes: list[str] | None, holdout: float | None) -> Files:
     """`root` may also be one split's own folder, as ImageFolder takes it."""
-    folders, finder, own = split_folders(root), Listing(EXTENSIONS), split_named(root.name)
-    beside = split_folders(root.parent) if own else {}
-    if not folders and split == "val" and own in ("val", "test"):
-        folders = beside | {"val": root}
-    elif not folders and len(beside) > 1:
-        if own != split:
+    if names := split_folders(root, NO_KEYS):
+        name, share = part_for(split, names, root, holdout)
+        files = indexed(root / name, names, classes, split)
+    elif (role := role_of(root.name)) and (names := split_folders(root.parent, NO_KEYS)):
+        share = (holdout or 0) if role == "train" else 0
+        if role == "train" and holdout is None and not any(map(role_of, set(names) - {root.name})):
+            share = USUAL_SHARE
+        if (role == "train") != (split == "train") and not share:
             raise UserError(f'{root} is not the "{split}" split. Pass {root.parent}, or set split.')
-        folders = {split: root}
-    elif not folders:
-        files = by_class(root, classes, finder, training=True)
-        if holdout:
-            log.warning(f"{root} has no val/, so {holdout:.0%} is held out. holdout=0 uses it all.")
-        return hold_out(files, holdout)[split] if holdout else files
-    if split not in folders:
-        raise UserError(f"{root} has no {split}/ folder. Pass one of: {few(subfolders(root))}.")
-    if classes is None and "train" in folders:  # the labels follow train/
-        classes = sorted(set(map(composed, subfolders(folders["train"]))))
-    return by_class(folders[split], classes, finder, split == "train")
+        files = indexed(root, names, classes, split)
+    else:
+        files = by_class(root, classes, Listing(EXTENSIONS), split == "train")
+        if parts := in_paths(files.names, NO_KEYS, files.classes):
+            name, share = part_for(split, sorted(set(parts)), root, holdout)
+            files = files.subset(np.array(parts) == name)
+        else:
+            share = share_of_unsplit(root, split, holdout)
+    if share and holdout is None:
+        log.warning(f"{root} has no val/, so {share:.0%} is held out. holdout=0 uses it all.")
+    return divide(files, by_name(files, share))[split] if share else files
+
+
+def part_for(
+    split: str, names: list[str], where: object, holdout: float | None
+) -> tuple[str, float]:
+    """The part to read, and the share of it that is held out."""
+    share = 0 if suggested("val", names) else holdout or 0
+    if len(found := suggested("train" if share else split, names)) != 1:
+        remedy = "" if found or split == "train" else ", or give both Loaders holdout=0.1"
+        raise UserError(
+            f'{where} has {len(found) or "no"} "{split}" split(s) among {few(names)}. Pass one of '
+            f"those by itself{remedy}."
+        )
+    return found[0], share
+
+
+def share_of_unsplit(root: Path, split: str, holdout: float | None) -> float:
+    if holdout is not None:
+        return holdout
+    if split == "train":
+        return USUAL_SHARE
+    if is_usual(root.name) or role_of(root.name) in ("val", "test"):
+        return 0
+    raise UserError(
+        f'{root} has no val/, so split="val" could mean all of it, or a share. Pass holdout=0 to '
+        f"score all of it. If you also train on it, give both Loaders holdout={USUAL_SHARE}."
+    )
+
+
+def indexed(folder: Path, beside: list[str], classes: list[str] | None, split: str) -> Files:
+    if classes is None and (train := suggested("train", beside)):  # the labels follow train/
+        classes = sorted(set(map(composed, subfolders(folder.parent / train[0]))))
+    return by_class(folder, classes, Listing(EXTENSIONS), split == "train")

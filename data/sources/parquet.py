@@ -6,12 +6,10 @@ images are copied once, end to end, into a plain file that is read by position.
 
 import hashlib
 import os
-import re
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -19,10 +17,11 @@ from tqdm import tqdm
 from feedline import keys
 from feedline.data.batch import Target
 from feedline.data.sources import remote
-from feedline.data.sources.holdout import choose, divide
-from feedline.data.sources.index import Listing, Names, read_file, target_in
-from feedline.data.sources.layout import few, split_named
-from feedline.data.sources.parquet_columns import find_columns, opened, read_labels
+from feedline.data.sources.holdout import by_name, divide
+from feedline.data.sources.index import Names, read_file, target_in
+from feedline.data.sources.parquet_columns import find_columns, opened, read_labels, row_count
+from feedline.data.sources.parquet_splits import find_rows
+from feedline.data.sources.splits import WHOLE, Key, NoLabels, Splits
 from feedline.errors import UserError
 from feedline.extras import needs
 from feedline.files import atomic, lock_for, writing
@@ -42,6 +41,7 @@ class Converted:
     places: np.ndarray  # [N, 3]: which copy, and the image's start and length in it
     labels: np.ndarray
     classes: list[str]
+    settled: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -73,55 +73,32 @@ def splits(
     targets: keys.Targets = "auto",
     holdout: keys.Holdout = 0.1,
     cache_dir: keys.Text = "~/.cache/feedline",
-) -> dict[str, Converted]:
-    cache = Path(cache_dir).expanduser()
+    split_column: keys.Text | Literal[False] | None = None,
+    train_split: Key = None,
+    val_split: Key = None,
+    test_split: Key = None,
+) -> Splits:
+    cache, choice = Path(cache_dir).expanduser(), (train_split, val_split, test_split)
     folder = remote.local(root, (".parquet",), cache)
-    files = find_files(folder)
-
-    def labelled(split: str, classes: list[str] | None) -> Converted | None:
-        if not (paths := [folder / name for name in files.get(split, [])]):
-            return None
-        image, label = find_columns(paths[0], image_column, label_column)
+    split_column = False if train_split == WHOLE else split_column
+    sources, rows, column = find_rows(folder, training, choice, split_column)
+    for split, files in rows.items():
+        paths = list(files)
+        image, label = find_columns(paths[0], image_column, label_column, column)
         log.info(f"The {split} split has its images in {image}, and its targets in {label}.")
-        labels, known, classes = read_labels(paths, label, classes, targets == "regression")
+        used = np.flatnonzero(np.concatenate(list(files.values())))
+        labels, known, classes = read_labels(paths, used, label, classes, targets == "regression")
+        if not known.any():
+            raise NoLabels(f"No row to be read from {paths[0]} has a label in its column {label}.")
         if unknown := np.count_nonzero(~known):
             log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
-        if not known.any():
-            return None
-        if split == "test":
-            log.info("There is no validation split, so the test split takes its place.")
         copies = converted(paths, image, cache)
-        return open_split(str(root), folder, paths, copies, labels, classes, known)
-
-    if not training:
-        val = labelled("val", classes) or labelled("test", classes) or labelled("train", classes)
-        if not val:
-            raise UserError(f"{root} has no labelled val split.")
-        return {"val": val}
-    if not (train := labelled("train", classes)):
-        raise UserError(f"{root} has no labelled train split.")
-    if val := labelled("val", train.classes) or labelled("test", train.classes):
-        return {"train": train, "val": val}
-    return divide(train, choose(train.names.as_bytes(str), train.labels, holdout))
-
-
-def find_files(folder: Path) -> dict[str, list[str]]:
-    """By split: data/train-00000-of-00002.parquet, or train/0000.parquet. Others are training."""
-    files, subsets = defaultdict(list), set()
-    for name in Listing((".parquet",)).walk(folder):
-        parts = name.split("/")
-        words = [(k, split_named(w)) for k, part in enumerate(parts) for w in re.split(r"\W", part)]
-        depth, split = next((pair for pair in reversed(words) if pair[1]), (len(parts) - 1, None))
-        files[split].append(name)
-        subsets.add("/".join(parts[:depth]))
-    if not files:
-        raise UserError(f"{folder} has no .parquet files.")
-    if len(subsets) > 1:
-        choice = few(sorted(subsets))
-        raise UserError(f"{folder} holds several data sets. Add one to data.root: {choice}.")
-    if None in files and len(files) > 1:
-        log.info(f"These are in no split, and are left out: {few(files[None])}.")
-    return {split or "train": names for split, names in files.items() if split or len(files) == 1}
+        source = open_split(str(root), folder, paths, copies, used[known], labels[known], classes)
+        source.settled = {"image_column": image, "label_column": label}
+        sources[split] = source
+    if "val" not in sources:
+        sources.update(divide(sources["train"], by_name(sources["train"], holdout, str)))
+    return sources
 
 
 def open_split(
@@ -129,10 +106,11 @@ def open_split(
     folder: Path,
     paths: list[Path],
     copies: list[Path],
+    rows: np.ndarray,
     labels: np.ndarray,
     classes: list[str],
-    known: np.ndarray,
 ) -> Converted:
+    """`rows` count through all of the files, and have these `labels`."""
     places, names, keys = [], Names(), []
     for number, (path, copy) in enumerate(zip(paths, copies)):
         index, file = np.load(copy / "index.npz"), path.relative_to(folder)
@@ -141,11 +119,12 @@ def open_split(
         places.append(np.column_stack([np.full_like(lengths, number), starts, lengths]))
         names.extend(f"{file}:{row}" for row in range(len(lengths)))
         keys.append(index["paths"])
-    images = [str(copy / "images") for copy in copies]
-    source = Converted(root, names, images, np.vstack(places), labels, classes)
     # Class by class, and by the images' own file names, as in folders.
-    order = np.lexsort([np.concatenate(keys), *([labels] if labels.ndim == 1 else [])])
-    return source.subset(order[known[order]])
+    order = np.lexsort([np.concatenate(keys)[rows], *([labels] if labels.ndim == 1 else [])])
+    rows, images = rows[order], [str(copy / "images") for copy in copies]
+    return Converted(
+        root, names.take(rows), images, np.vstack(places)[rows], labels[order], classes
+    )
 
 
 def converted(paths: list[Path], column: str, cache: Path) -> list[Path]:
@@ -154,7 +133,7 @@ def converted(paths: list[Path], column: str, cache: Path) -> list[Path]:
     with lock_for(copies[0]):  # one process converts, and the others wait
         if missing := [(path, copy) for path, copy in zip(paths, copies) if not copy.exists()]:
             log.warning(f"Converting {len(missing)} file(s) into {cache}. This happens once.")
-            rows = sum(opened(path).metadata.num_rows for path, _ in missing)
+            rows = sum(row_count(path) for path, _ in missing)
             bar = tqdm(total=rows, unit=" images", disable=None)
             with bar, ThreadPoolExecutor(THREADS) as pool:
                 list(pool.map(lambda pair: convert(pair[0], pair[1], column, bar), missing))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.sources.classes import numbered_classes, refuse_unclear_numbers
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.extras import needs
 
@@ -25,6 +25,10 @@ def opened(path: Path) -> Any:
         raise UserError(f"{path} is damaged, or is not a Parquet file: {error}") from error
 
 
+def row_count(path: Path) -> int:
+    return opened(path).metadata.num_rows
+
+
 def class_names(path: Path) -> dict[str, list[str]]:
     """By column, for each ClassLabel, or list of them, in the schema's metadata."""
     about = json.loads((opened(path).schema_arrow.metadata or {}).get(b"huggingface", "{}"))
@@ -37,7 +41,9 @@ def class_names(path: Path) -> dict[str, list[str]]:
     return found
 
 
-def find_columns(path: Path, image: str | None, label: str | None) -> tuple[str, str]:
+def find_columns(
+    path: Path, image: str | None, label: str | None, split: str | None
+) -> tuple[str, str]:
     """The image's column, and the label's."""
     schema, names = opened(path).schema_arrow, class_names(path)
 
@@ -49,15 +55,15 @@ def find_columns(path: Path, image: str | None, label: str | None) -> tuple[str,
 
     holds_bytes = [f.name for f in schema if "binary" in str(f.type)]
     image = pick(image, holds_bytes, "image_column")
-    others = [name for name in schema.names if name not in holds_bytes]
+    others = [name for name in schema.names if name not in (*holds_bytes, split)]
     likely = [n for n in others if n in ("label", "labels")] or [n for n in others if n in names]
     return image, pick(label, likely or others, "label_column")
 
 
 def read_labels(
-    paths: list[Path], column: str, classes: list[str] | None, regression: bool
+    paths: list[Path], rows: np.ndarray, column: str, classes: list[str] | None, regression: bool
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The targets, a mask of the rows that have one, and the classes."""
+    """The targets of those `rows`, a mask of the ones that have one, and the classes."""
     names = class_names(paths[0]).get(column)
     for path in paths:
         if column not in opened(path).schema_arrow.names:
@@ -65,6 +71,7 @@ def read_labels(
         if class_names(path).get(column) != names:
             raise UserError(f"{paths[0]} and {path.name} disagree about the class names.")
     cells = pa.concat_tables(opened(path).read([column]) for path in paths)[column].combine_chunks()
+    cells = cells.take(rows)
     if isinstance(cells.type, LISTS):
         cells = cells.cast(pa.large_list(cells.type.value_type))
     if regression or pa.types.is_floating(cells.type):

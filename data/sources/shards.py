@@ -4,15 +4,15 @@ They are read by position, not as streams, so the plan shuffles and resumes as i
 """
 
 import os
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from feedline import keys, machine, world
-from feedline.data.sources import layout, remote, tar_index
+from feedline.data.sources import remote, tar_index
 from feedline.data.sources.classes import (
     MAX_CLASSES,
     check_label,
@@ -20,7 +20,10 @@ from feedline.data.sources.classes import (
     numbers_disagree,
     read_classes,
 )
-from feedline.data.sources.index import Listing, Names, read_file
+from feedline.data.sources.holdout import by_name, divide
+from feedline.data.sources.index import Names, few, read_file
+from feedline.data.sources.split_names import files_in, in_file_names, masks
+from feedline.data.sources.splits import Key, NoLabels, Splits, decide
 from feedline.errors import UserError
 
 EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
@@ -33,6 +36,7 @@ class Shards:
     shard: np.ndarray  # of each sample
     places: np.ndarray  # of each sample: its label, start and length
     classes: list[str]
+    folder: str = ""  # data.root, if a checkpoint may list those of the samples that it held out
 
     @property
     def labels(self) -> np.ndarray:
@@ -55,6 +59,10 @@ class Shards:
         check_label(label, self.classes)
         return read_file(self.paths[self.shard[index]], start, length), label
 
+    def subset(self, chosen: np.ndarray) -> "Shards":
+        names = self.names.take(np.flatnonzero(chosen))
+        return replace(self, names=names, shard=self.shard[chosen], places=self.places[chosen])
+
 
 @keys.checked
 def splits(
@@ -63,10 +71,19 @@ def splits(
     training: bool,
     index_dir: keys.Text | None = None,
     cache_dir: keys.Text = "~/.cache/feedline",
-) -> dict[str, Shards]:
+    holdout: keys.Holdout = 0.1,
+    train_split: Key = None,
+    val_split: Key = None,
+    test_split: Key = None,
+) -> Splits:
+    given = str(root)
     root = remote.local(root, (*EXTENSIONS, "classes.txt"), Path(cache_dir).expanduser())
     cache = Path(index_dir).expanduser() if index_dir else None
-    sources = {split: load(shards, cache) for split, shards in find_shards(root, training).items()}
+    names, choice = files_in(root, EXTENSIONS), (train_split, val_split, test_split)
+    parts = in_file_names(names, choice)
+    sources = decide(parts, root, training, choice)
+    for split, chosen in masks(sources, parts, len(names)).items():
+        sources[split] = load([root / name for name in compress(names, chosen)], cache)
     if (root / "classes.txt").exists():
         packed = read_classes(root / "classes.txt")
         if classes and classes != packed:
@@ -75,13 +92,17 @@ def splits(
         classes = classes or packed
     elif classes and not training and numbers_disagree(classes):
         raise UserError(
-            f"The model's classes are named {layout.few(classes)}, so a class number in these "
+            f"The model's classes are named {few(classes)}, so a class number in these "
             "shards could be a name, or a place in that list. List the shards' classes, in the "
             f"order of their numbers, in {root / 'classes.txt'}."
         )
     largest = int(next(iter(sources.values())).places["label"].max())
     for source in sources.values():
         source.classes = classes or numbered_classes(largest, root)
+    if not training or "val" not in sources:
+        next(iter(sources.values())).folder = given
+    if "val" not in sources:
+        sources.update(divide(sources["train"], by_name(sources["train"], holdout)))
     return sources
 
 
@@ -91,29 +112,11 @@ def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) 
     if unknown := [name for name in packed if name not in numbers]:
         raise UserError(
             f"{root / 'classes.txt'} has classes that data.classes or the checkpoint lacks: "
-            f"{layout.few(unknown)}."
+            f"{few(unknown)}."
         )
     labels = source.places["label"]
     new = np.array([*map(numbers.get, packed), MAX_CLASSES])  # the last is for a bad label
     labels[labels >= 0] = new[labels[labels >= 0].clip(max=len(packed))]
-
-
-def find_shards(root: Path, training: bool) -> dict[str, list[Path]]:
-    """ROOT/train/*.tar, or, side by side, names such as ROOT/imagenet-train-000000.tar."""
-    folders, found = layout.find_splits(root, training, optional=True), {}
-    for split in ("train", "val") if training else ("val",):
-        folder, words = folders.get(split, root), set(layout.SPLIT_NAMES[split])
-        found[split] = [
-            folder / name
-            for name in Listing(EXTENSIONS, spell=str).walk(folder)
-            if folders or words & set(re.split("[^a-z]", name.lower()))
-        ]
-        if not found[split]:
-            raise UserError(
-                f"There is no {root}/{split}/*.tar or {root}/{split}-*.tar. "
-                "pack.py makes them from a folder of images."
-            )
-    return found
 
 
 def load(shards: list[Path], cache: Path | None) -> Shards:
@@ -128,7 +131,7 @@ def load(shards: list[Path], cache: Path | None) -> Shards:
     places = np.concatenate(indexes)
     del indexes
     if not (places["start"] >= 0).any() or places["label"].max() < 0:
-        raise UserError(f"{shards[0]} has no samples made of an image and a .cls member.")
+        raise NoLabels(f"{shards[0]} has no samples made of an image and a .cls member.")
     # In the order of their keys, so that how they were dealt into shards changes no batch.
     order = np.argsort(keys, kind="stable")
     places, shard_of = places[order], shard_of[order]

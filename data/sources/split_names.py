@@ -8,16 +8,28 @@ A source with a row for each sample goes through it in this order:
     return holdout.fill(splits, source, is_val, draw)
 """
 
+import fnmatch
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from os.path import commonpath
+from pathlib import Path
 
 import numpy as np
 
-from feedline.data.sources.index import few
-from feedline.data.sources.splits import ROLES, WHOLE, Choice, Splits, decide, is_usual, role_of
+from feedline.data.sources.folder_faults import no_files
+from feedline.data.sources.index import Listing, few, subfolders
+from feedline.data.sources.splits import (
+    ROLES,
+    WHOLE,
+    Choice,
+    Splits,
+    as_list,
+    decide,
+    is_usual,
+    role_of,
+)
 from feedline.errors import UserError
 
 NUMBERING = re.compile(r"-\d+-of-\d+.*|(^|[\W_])\d+(?![a-zA-Z\d])|\d+$")
@@ -26,10 +38,31 @@ SPLIT_HEADER = re.compile(r"(.+_)?(splits?|k?folds?)(_id|_name|_?\d+)?")
 FLAG_HEADER = re.compile(r"is_?([a-z]+)(_.+)?")
 TELLING_HEADERS = {"set", "subset", "usage", "partition", "dataset", "data_set", "phase", "stage"}
 YES, NO = {"1", "1.0", "true", "yes", "y", "t"}, {"0", "0.0", "false", "no", "n", "f"}
+PLAIN_TYPES = "string", "large_string", "dictionary", "int", "uint", "bool"  # of Arrow
 ENOUGH_VALUES = 12  # of a column, to tell whether it holds splits
 BLANK, OTHERS = "blank", "others"  # parts for the samples that name none
 
 ColumnKey = str | int | bool | None  # data.split_column
+
+
+def are_splits(root: Path, names: list[str], choice: Choice) -> bool:
+    """For folders whose names alone do not tell. A split holds class folders, as others do."""
+    typed = [name for key in choice for name in as_list(key)]
+    if any(fnmatch.filter(names, pattern) for pattern in typed):
+        return True
+    if len(names) == 1 and is_usual(names[0]):
+        return True
+    telling = {name: set(subfolders(root / name)) for name in names if role_of(name)}
+    deep = {name: inside for name, inside in telling.items() if inside}
+    if len(set(map(role_of, deep))) > 1 or any(is_usual(n) and role_of(n) == "train" for n in deep):
+        return True
+    # Each of test/ and control/ may hold its own patients. test/cat/ beside cat/ is a split.
+    return any(
+        inside & {other, *subfolders(root / other)}
+        for name, inside in deep.items()
+        for other in names
+        if other != name
+    )
 
 
 def in_paths(paths: Iterable[str], choice: Choice, classes: Collection[str] = ()) -> list[str]:
@@ -57,8 +90,16 @@ def in_file_names(paths: Iterable[str], choice: Choice) -> list[str]:
     return parts if any(map(role_of, set(parts))) or names_parts(choice) else []
 
 
+def files_in(root: Path, extensions: tuple[str, ...]) -> list[str]:
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+    if not (names := list(Listing(extensions, spell=str).walk(root))):
+        raise no_files(root, extensions)
+    return names
+
+
 def names_parts(choice: Choice) -> bool:
-    return any(key is not None and key is not False and key != WHOLE for key in choice)
+    return any(map(as_list, choice))
 
 
 def parts_of(paths: list[str], classes: set[str]) -> list[str]:
@@ -85,7 +126,7 @@ def parts_of(paths: list[str], classes: set[str]) -> list[str]:
 def find_column(columns: Mapping[str, Collection[str]], key: ColumnKey = None) -> str | None:
     """The header of the column that states the split, where data.split_column names none.
 
-    `columns` has, by header, up to ENOUGH_VALUES of each column's distinct values, as text.
+    `columns` has, by header, each column's distinct values as text. ENOUGH_VALUES of them do.
     `key=True` accepts only train, val and test, or is_valid: what checkpoint format 2 followed.
     """
 
@@ -149,21 +190,34 @@ def by_row(
 
     `parts` has each row's part, or is empty. Pass the rows that are read to holdout.fill.
     """
-    splits = decide(parts, where, training, choice)
+    splits = decide_rows(parts, where, training, choice)
     if not splits.parts:
         return splits, np.full(count, "train" if training else "val")
+    return splits, roles_of_rows(parts, splits.wanted)
+
+
+def decide_rows(parts: list[str], where: object, training: bool, choice: Choice) -> Splits:
+    """`decide`, but no row is left out on a guess."""
     odd = sorted(name for name in set(parts) if not role_of(name))
-    if training and odd and not names_parts(choice):  # a row is not dropped on a guess
+    if training and odd and choice[0] != WHOLE and not names_parts(choice):
         raise UserError(
             f"{where} has {parts.count(odd[0]):,} sample(s) in the part {odd[0]}, which is not "
             "train, val or test. Name the parts to use with data.train_split, data.val_split and "
-            f"data.test_split, from: {few(sorted(set(parts)))}.\n"
+            f"data.test_split, from: {few(sorted(set(parts)), 12)}.\n"
             f"If they are not splits, pass data.train_split={WHOLE} to take the data as one."
         )
-    return splits, roles_of_rows(parts, splits.wanted)
+    return decide(parts, where, training, choice)
 
 
 def roles_of_rows(parts: list[str], roles: dict[str, list[str]]) -> np.ndarray:
     """With `Splits.parts` as the roles, it shows the test rows too, as a check of groups needs."""
     by_part = {name: role for role, names in roles.items() for name in names}
     return np.array([by_part.get(part, "") for part in parts])
+
+
+def masks(splits: Splits, parts: list[str], count: int) -> dict[str, np.ndarray]:
+    """For each source to open, which of the `count` files or rows it has."""
+    if not splits.parts:
+        return {"train" if splits.training else "val": np.ones(count, bool)}
+    role = roles_of_rows(parts, splits.wanted)
+    return {split: role == split for split in splits.wanted}

@@ -7,9 +7,10 @@ paths or in a column. `decide` gives each part its role. See docs/splits.md.
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, Literal
 
-from feedline.data.sources.index import few
+from feedline.data.sources.index import few, subfolders
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -22,9 +23,14 @@ RARER = {"trn": "train", "dev": "val", "eval": "val", "evaluation": "val", "hold
 ROLES = {word: role for role, words in USUAL.items() for word in words} | RARER
 FILLERS = re.compile(r"([\W_\d]|set|data|images|split)+$")
 WHOLE = "."  # as data.train_split: nothing in the data states a split
+EVERY = "every"  # as any of the keys: all of the parts whose names suggest that role
 
 Key = str | int | list[str | int] | Literal[False] | None
 Choice = tuple[Key, Key, Key]  # data.train_split, data.val_split and data.test_split
+
+
+class NoLabels(UserError):
+    """A part has no targets, as a competition's test split has none."""
 
 
 class Splits(dict[str, Any]):
@@ -42,8 +48,14 @@ class Splits(dict[str, Any]):
     def wanted(self) -> dict[str, list[str]]:
         """The parts to open for each source. Training with no "val" needs a holdout."""
         if self.training:
-            return {role: names for role, names in self.parts.items() if role != "test"}
+            return {role: self.parts[role] for role in ("train", "val") if role in self.parts}
         return {"val": self.parts[self.scored]} if self.scored else {}
+
+
+def as_list(key: Key) -> list[str]:
+    """The names, or the patterns, that a key gives."""
+    given = key if isinstance(key, list) else [key]
+    return [str(name) for name in given if name not in (None, WHOLE, EVERY) and name is not False]
 
 
 def role_of(name: str) -> str | None:
@@ -66,34 +78,47 @@ def suggested(role: str, names: Iterable[str]) -> list[str]:
     return [n for n in found if n.lower() in USUAL[role]] or [*filter(is_usual, found)] or found
 
 
+def split_folders(root: Path, choice: Choice) -> list[str]:
+    """The folders in `root`, if they are splits. Classes may be named train, or valid, too."""
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+    names = [] if choice[0] == WHOLE and not as_list(choice[1]) else subfolders(root)
+    if len({role_of(name) for name in names if is_usual(name)}) > 1:
+        return names
+    from feedline.data.sources.split_names import are_splits
+
+    return names if are_splits(root, names, choice) else []
+
+
 def decide(found: Iterable[str], where: object, training: bool, choice: Choice) -> Splits:
     """`found` has the parts' names. It is empty for data that states no split."""
+    if not training and as_list(choice[1]):
+        choice = None, choice[1], None  # the others cannot matter
     keys = dict(zip(USUAL, choice))
     names = [] if keys["train"] == WHOLE else sorted(set(found))
     has = f"{where} has the parts {few(names, 12)}" if names else f"{where} states no split"
     parts: dict[str, list[str]] = {}
     for role, key in keys.items():
-        if key is None or key is False or key == WHOLE:
-            continue
-        for each in map(str, key if isinstance(key, list) else [key]):
+        for each in as_list(key):
             matches = [name for name in names if name == each or fnmatchcase(name, each)]
             matches = matches or (suggested(each, names) if each in USUAL else [])
             if len(matches) != 1 and "*" not in each:
                 raise UserError(f"data.{role}_split={each} must name one part, but {has}.")
             parts[role] = sorted({*parts.get(role, []), *matches})
-        if not parts.get(role):
+        if as_list(key) and not parts[role]:
             raise UserError(f"data.{role}_split={key} names no part: {has}.")
     taken = [name for each in parts.values() for name in each]
     if training and (twice := sorted({name for name in taken if taken.count(name) > 1})):
         raise UserError(f"The data.*_split keys put {few(twice)} in two splits.")
 
     for role in ("val", "test", "train"):
-        if keys[role] is None or (keys[role] is False and not training):
-            likely = suggested(role, [name for name in names if name not in taken])
-            if len(likely) == 1:
+        free = [name for name in names if name not in taken and role_of(name) == role]
+        if free and keys[role] in (None, EVERY):
+            likely = free if keys[role] else suggested(role, free)
+            if keys[role] or len(likely) == 1:
                 parts[role] = likely
-            elif likely and (role != "test" if training else not parts):
-                raise UserError(f"{has}. Choose data.{role}_split from: {few(likely)}.")
+            elif role != "test" if training else not parts:
+                raise UserError(f"{has}. Choose data.{role}_split from: {few(likely)}, or {EVERY}.")
     unused = [name for name in names if not any(name in each for each in parts.values())]
     if names and ("train" not in parts if training else not parts):
         raise UserError(

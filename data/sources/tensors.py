@@ -1,4 +1,4 @@
-"""One torch.save file per example, under ROOT/train/ and ROOT/val/.
+"""One torch.save file per example, in folders that are laid out as data=folder's are.
 
 A file holds a bare image tensor (inside a class folder), an (image, target) pair, or a dict.
 Whole-number targets are classes; float targets mean regression.
@@ -8,7 +8,7 @@ import io
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ from feedline import keys, world
 from feedline.data.batch import Target
 from feedline.data.images.formats import MAX_PIXELS
 from feedline.data.sources.classes import check_label, numbered_classes, numbers_disagree
-from feedline.data.sources.folder import by_class
-from feedline.data.sources.index import Listing, Names, read_file
-from feedline.data.sources.layout import few, find_splits
+from feedline.data.sources.folder import by_class, open_folders
+from feedline.data.sources.folder_faults import no_files
+from feedline.data.sources.holdout import from_class_folders
+from feedline.data.sources.index import Listing, Names, few, read_file
+from feedline.data.sources.splits import Key, Splits, decide, split_folders
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -37,6 +39,7 @@ class Tensors:
     target_key: str | int | None
     classes: list[str]
     labels: np.ndarray | None = None  # from the class folders, if the files are bare tensors
+    settled: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -54,6 +57,10 @@ class Tensors:
         if isinstance(target, int) and self.classes:
             check_label(target, self.classes)
         return as_image(image), target
+
+    def subset(self, chosen: np.ndarray) -> "Tensors":
+        labels = None if self.labels is None else self.labels[chosen]
+        return replace(self, names=self.names.take(np.flatnonzero(chosen)), labels=labels)
 
     def open(self, index: int) -> tuple[Any, Any]:
         """The image and the target (None for a bare tensor), as they were saved."""
@@ -75,37 +82,60 @@ def splits(
     training: bool,
     image_key: str | int | None = None,
     target_key: str | int | None = None,
-) -> dict[str, Tensors]:
-    sources: dict[str, Tensors] = {}
-    for split, folder in find_splits(root, training).items():
+    holdout: keys.Holdout = 0.1,
+    train_split: Key = None,
+    val_split: Key = None,
+    test_split: Key = None,
+) -> Splits:
+    def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
         source = Tensors(str(folder), Names(finder.walk(folder)), image_key, target_key, [])
         target = first_target(source)
         if target is None:
             files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
-            source.names, source.labels, classes = files.names, files.labels, files.classes
-        elif isinstance(target, Tensor):
-            classes = classes if sources else []
-        elif classes is None:
-            log.info(f"Reading all of {folder} to count the classes. data.classes spares this.")
-            share = source.targets(range(world.rank(), len(source), world.size()))
-            largest = max((target for target in share if isinstance(target, int)), default=0)
-            classes = numbered_classes(world.largest(largest), folder)
-        if target is not None:
-            finder.report(folder)
-            if isinstance(target, int) and numbers_disagree(classes or []):
+            source.names, source.labels, source.classes = files.names, files.labels, files.classes
+            return source
+        finder.report(folder)
+        source.settled = keys_in(source)
+        if isinstance(target, int):
+            source.classes = count_classes(source) if classes is None else classes
+            if numbers_disagree(source.classes):
                 log.warning(
-                    f"Targets count from 0 in this list, and are not names: {few(classes or [])}"
+                    f"Targets count from 0 in this list, and are not names: {few(source.classes)}"
                 )
-        source.classes = classes or []
-        sources[split] = source
-    return sources
+        elif training and split == "val":  # the mismatch is reported with the files' names
+            source.classes = classes or []
+        return source
+
+    choice = train_split, val_split, test_split
+    if names := split_folders(root, choice):
+        return open_folders(root, decide(names, root, training, choice), classes, holdout, index)
+    whole = index(root, "train" if training else "val", classes)
+    return from_class_folders(whole, training, choice, holdout)
+
+
+def keys_in(source: Tensors) -> dict[str, Any]:
+    """image or images, and target or targets: those that the files turn out to have."""
+    with suppress(Exception):  # a bad file is reported when its batch comes
+        if isinstance(content := load(source.name(0)), dict):
+            return {
+                f"{role}_key": given or next(key for key in (role, f"{role}s") if key in content)
+                for role, given in (("image", source.image_key), ("target", source.target_key))
+            }
+    return {}
+
+
+def count_classes(source: Tensors) -> list[str]:
+    log.info(f"Reading all of {source.folder} to count the classes. data.classes spares this.")
+    share = source.targets(range(world.rank(), len(source), world.size()))
+    largest = max((target for target in share if isinstance(target, int)), default=0)
+    return numbered_classes(world.largest(largest), Path(source.folder))
 
 
 def first_target(source: Tensors) -> Target | None:
     """The first file that can be read shows which kind of data set this is."""
     if not len(source):
-        raise UserError(f"{source.folder} has no .pt or .pth files. For images, use data=folder.")
+        raise no_files(Path(source.folder), EXTENSIONS)
     for target in source.targets(range(min(len(source), 1000))):
         return target
     try:

@@ -26,6 +26,7 @@ from feedline.data.plan import Job
 from feedline.data.workers import job_options
 from feedline.errors import MissingLibrary, UserError
 from feedline.logs import log
+from feedline.run.final_score import add_test_split
 from feedline.stall import StallTimer
 from feedline.training.batches import workers_of
 from feedline.training.inputs import make_dataset
@@ -47,7 +48,8 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     changes = {"data.index_dir": None} if "index_dir" in cfg.data else {}
     # Whole images, since the decoder that shrinks them does not report damage.
     whole = {"data.max_side": None} if cfg.image_size else {}
-    dataset = make_dataset(updated(cfg, changes | whole), origin)
+    dataset = make_dataset(cfg := updated(cfg, changes | whole), origin)
+    add_test_split(cfg, dataset.sources)
     sizes = {split: len(source) for split, source in dataset.sources.items()}
     log.info(f"Reading all {sum(sizes.values()):,} samples.")
     shares = (Job(s, 0, np.arange(world.rank(), size, world.size())) for s, size in sizes.items())
@@ -137,10 +139,11 @@ def show_warnings(findings: list[Finding], dataset: Dataset) -> int:
         alike[each.digest].append(each)
     groups = [group for group in alike.values() if len(group) > 1]
     narrow = f"within a range of under {NARROW} levels (for 16-bit files, see data.max_value)"
-    leaks = [group for group in groups if len({each.split for each in group}) > 1]
+    leaks = [(group, {each.split for each in group}) for group in groups]
     conflicts = [group for group in groups if len({each.label for each in group}) > 1]
     cases = {
-        "identical in training and validation": leaks,
+        "identical in training and validation": [g for g, s in leaks if s >= {"train", "val"}],
+        "identical in the test split and another": [g for g, s in leaks if s > {"test"}],
         "identical, but with different labels": conflicts,
         "blank": [[each] for each in findings if each.spread == 0],
         narrow: [[each] for each in findings if 0 < each.spread < NARROW],

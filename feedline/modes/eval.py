@@ -1,7 +1,7 @@
 """mode=eval: mode=predict on labelled samples, with scores.
 
-A folder that has no splits is scored whole, unless it is the one that the model was trained on.
-Then only the files that its run held out are scored.
+It scores the validation split, or else the test split, or else all of the data. If that is what
+the model was trained on, only the samples that its run held out are scored. See docs/splits.md.
 """
 
 from collections import defaultdict
@@ -13,29 +13,80 @@ import torch
 from omegaconf import DictConfig
 
 from feedline.checkpoint import Checkpoint
+from feedline.config.nodes import plain, updated
 from feedline.config.origin import Origin
 from feedline.data.fingerprint import relative_name
-from feedline.data.sources.index import Files
+from feedline.data.sources import Source
+from feedline.data.sources.index import Files, few
+from feedline.data.sources.splits import NoLabels
 from feedline.data.survey import checksum
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.modes import predict
 from feedline.training.inputs import make_sources
 
+SPLIT_KEYS = "train_split", "val_split", "test_split", "split_column"
+
 
 def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
-    sources, saved = make_sources(cfg, origin), origin.trained
+    sources, saved = as_the_run_had_it(cfg, origin) or labelled(cfg, origin), origin.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
+    if names := getattr(sources, "wanted", {}).get("val"):
+        log.info(f"Scoring the split {few(names)}. data.val_split=NAME scores another.")
+    if "val_split" in cfg.data:  # for summary.json and the report
+        cfg = updated(cfg, {"data.val_split": names[0] if names and not names[1:] else names})
     files: Any = sources["val"]
-    if saved and getattr(files, "folder", None) == cfg.data.root and hasattr(files, "subset"):
+    if saved and getattr(files, "folder", None) and hasattr(files, "subset"):
         if saved["data"]:
             sources["val"] = unseen(files, saved)
-        else:
+        elif files.folder == cfg.data.root:
             from feedline.migrations import held_out_in_format_1
 
             sources["val"] = held_out_in_format_1(files, saved)
     predict.run(cfg, origin, device, sources)
+
+
+def runs_keys(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
+    """How the model's run named its splits, but for any key that has been given another value."""
+    then = origin.trained["config"]["data"] if origin.trained else {}
+    now = plain(cfg.data)
+    keys = (key for key in SPLIT_KEYS if key in now and then.get(key) is not None)
+    return {f"data.{key}": then[key] for key in keys if now[key] in (None, then[key])}
+
+
+def as_the_run_had_it(cfg: DictConfig, origin: Origin) -> dict[str, Source] | None:
+    """The run's names serve on data that has them. They never choose to score all of other data."""
+    if not origin.trained or not (keys := runs_keys(cfg, origin)):
+        return None
+    try:
+        sources: Any = open_with(cfg, origin, keys)
+    except UserError:
+        return None
+    saved, stated = origin.trained["data"], getattr(sources, "scored", None) in ("val", "test")
+    if stated or not saved or Finder(sources["val"]).is_the_runs(saved):
+        return sources
+    return None
+
+
+def labelled(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
+    return open_with(cfg, origin, dict.fromkeys(runs_keys(cfg, origin)))
+
+
+def open_with(cfg: DictConfig, origin: Origin, keys: dict[str, Any]) -> dict[str, Source]:
+    """A test split with no labels is passed over, unless it was asked for."""
+    cfg = updated(cfg, keys)
+    try:
+        return make_sources(cfg, origin)
+    except NoLabels as error:
+        if cfg.data.get("test_split", False) is not None:
+            raise
+        try:
+            sources = make_sources(updated(cfg, {"data.test_split": False}), origin)
+        except UserError:
+            raise error from None
+        log.info(f"The test split cannot be scored. {error}")
+        return sources
 
 
 def compare_columns(trained_on: Any, given: Any) -> None:
@@ -52,30 +103,44 @@ def compare_columns(trained_on: Any, given: Any) -> None:
         log.info(f"Warning: the {both}.")
 
 
-def unseen(files: Files, saved: Checkpoint) -> Files:
-    """A file is recognised by its content and the end of its path, so it may have moved."""
-    by_name = defaultdict(list)
-    for index in range(len(files)):
-        name = relative_name(files, index, files.folder)
-        by_name[name.rpartition("/")[2]].append((f"/{name}", index))
+class Finder:
+    """Finds a run's samples by their content and the ends of their paths: they may have moved."""
 
-    def places(name: str) -> list[int]:
-        alike = by_name.get(name.rpartition("/")[2], [])
+    def __init__(self, files: Any) -> None:
+        self.files, self.by_name = files, defaultdict(list)
+        for index in range(len(files)):
+            name = relative_name(files, index, getattr(files, "folder", ""))
+            self.by_name[name.rpartition("/")[2]].append((f"/{name}", index))
+
+    def places(self, name: str) -> list[int]:
+        alike = self.by_name.get(name.rpartition("/")[2], [])
         exact = [index for own, index in alike if own == f"/{name}"]
         return exact or [
             k for own, k in alike if own.endswith(f"/{name}") or f"/{name}".endswith(own)
         ]
 
-    train, val, held_out = (saved["data"][key] for key in ("train", "val", "held_out"))
-    probes, found = train["probes"], 0
-    for name, content in probes:
-        with suppress(OSError, ValueError):
-            found += any(checksum(files, index)[0] == content for index in places(name))
-    # A source that reads at random has no probes, and is known only by its size.
-    is_own = found > len(probes) / 2 if probes else len(files) == train["size"] + val["size"]
-    if held_out and is_own:
+    def count(self, probes: list[tuple[str, Any]]) -> int:
+        found = 0
+        for name, content in probes:
+            with suppress(OSError, ValueError):
+                found += any(checksum(self.files, k)[0] == content for k in self.places(name))
+        return found
+
+    def is_the_runs(self, data: dict[str, Any]) -> bool:
+        """Whether the run trained on these. A source that reads at random is known by its size."""
+        if probes := data["train"]["probes"]:
+            return self.count(probes) > len(probes) / 2
+        return len(self.files) == data["train"]["size"] + data["val"]["size"]
+
+
+def unseen(files: Files, saved: Checkpoint) -> Files:
+    finder, data = Finder(files), saved["data"]
+    held_out, probes = data["held_out"], data["train"]["probes"]
+    if finder.count(data["val"]["probes"]) > len(data["val"]["probes"]) / 2:
+        log.info("The run's validation samples are here. They chose best.pt, so are no fair test.")
+    if held_out and finder.is_the_runs(data):
         names = held_out.split("\0")
-        if not (present := [each[0] for each in map(places, names) if len(each) == 1]):
+        if not (present := [each[0] for each in map(finder.places, names) if len(each) == 1]):
             raise UserError(
                 f"{files.folder} has the run's training files, but none that it held out."
             )
@@ -84,7 +149,7 @@ def unseen(files: Files, saved: Checkpoint) -> Files:
             f"{len(names):,} that its run held out are scored."
         )
         return files.subset(np.isin(np.arange(len(files)), present))
-    if found:
+    if found := finder.count(probes):
         log.info(
             f"Warning: the model was trained on files in this folder ({found} of {len(probes)} "
             "that were tried are here), so these scores flatter it."

@@ -24,16 +24,23 @@ def write(outcome: Outcome) -> Path:
     summary = json.loads((folder / "summary.json").read_text())
     history = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     command = folder / "command.txt"
-    scores = {name: value for name, value in summary["val"].items() if name != "count"}
-    if len(outcome.dataset.classes) <= 5:
-        scores.pop("top5", None)  # it cannot be less than 100
+    hidden = {"count", "top5"} if len(outcome.dataset.classes) <= 5 else {"count"}  # it is 100
+    scores, test = (
+        {
+            k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}"
+            for k, v in each.items()
+            if k not in hidden
+        }
+        for each in (summary["val"], summary.get("test", {}))
+    )
     charted = [name for name in scores if name not in ("loss", "mse")][:3]
     content: dict[str, Any] = {
         "cfg": cfg,
         "name": folder.name,
         "root": cfg.data.root.removeprefix(f"{Path.cwd()}/"),
         "summary": summary,
-        "scores": {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in scores.items()},
+        "scores": scores,
+        "test": test,
         "curves": pictures.curves(history, charted) if cfg.mode == "train" else [],
         "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
         "advice": outcome.advice,

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from omegaconf import DictConfig
 
 from feedline import world
+from feedline.config.nodes import plain
 from feedline.errors import Diverged
 from feedline.files import write_atomically
 from feedline.logs import log
@@ -28,6 +29,8 @@ class History:
     best_val: dict[str, float] = field(default_factory=dict)  # the scores that had that merit
     best_step: int = 0
     improved_step: int | None = None  # when the merit last rose; best.pt also follows a tie
+    test: dict[str, float] = field(default_factory=dict)  # best.pt's scores on the test split
+    test_due: int | None = None  # the step at which that is to be scored, until it has been
     skipped: list[str] = field(default_factory=list)  # the files that could not be read
     images: int = 0  # in the steps that were timed
     seconds: float = 0.0
@@ -45,8 +48,13 @@ class History:
         return self.step - self.improved_step >= self.patience
 
     @property
+    def owes_test(self) -> bool:
+        return self.test_due is not None and (self.step >= self.test_due or self.out_of_patience)
+
+    @property
     def finished(self) -> bool:
-        return (self.validated and self.step >= self.last_step) or self.out_of_patience
+        ended = (self.validated and self.step >= self.last_step) or self.out_of_patience
+        return ended and not self.owes_test
 
     def add(self, reading: Reading) -> None:
         self.images += reading.images
@@ -83,6 +91,8 @@ def write_summary(cfg: DictConfig, classes: list[str], history: History) -> None
         "skipped": history.skipped,
         "val": history.val,
         **({"best": history.about_best(cfg.monitor)} if history.best_val else {}),
+        **({"test": history.test} if history.test else {}),
+        **({"split": plain(cfg.data).get("val_split")} if cfg.mode == "eval" else {}),
     }
     if world.rank() == 0:
         write_atomically(Path(cfg.run_dir, "summary.json"), json.dumps(summary, indent=2).encode())

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -20,6 +20,7 @@ from feedline.data.plan import Plan
 from feedline.launch.signals import Stopped
 from feedline.logs import log
 from feedline.run import folder
+from feedline.run.checkpoints import Checkpoints
 from feedline.run.history import History, diverged, write_summary
 from feedline.run.metrics import MetricsWriter
 from feedline.run.outcome import SHOWN, Outcome, write_report
@@ -27,6 +28,7 @@ from feedline.run.progress import Progress
 from feedline.speed import shortfall
 from feedline.speed.meter import Meter, Reading
 from feedline.training import acceleration
+from feedline.training.batches import Batches
 from feedline.training.inventory import check_skipped
 from feedline.training.scores import Scores
 
@@ -52,6 +54,9 @@ class Logger(ExitStack):
 
     def __enter__(self) -> "Logger":
         self.push(self.summarise)
+        sources, last_step = self.dataset.sources, self.cfg.epochs * self.plan.steps_per_epoch
+        has_test = all(world.gather("test" in getattr(sources, "parts", sources)))
+        self.history.test, self.history.test_due = {}, last_step if has_test else None
         if world.rank() == 0:
             folder.write_config(self.folder, self.cfg)
             folder.write_command(self.folder, keep=self.start > 0)
@@ -135,6 +140,11 @@ class Logger(ExitStack):
         self.write("val", scores.means)
         log.info(f"Validation after step {step} (epoch {self.plan.epoch_of(step) + 1}): {scores}")
 
+    def add_test(self, checkpoints: Checkpoints, batches: Batches, validate: Callable) -> None:
+        from feedline.run.final_score import score_best
+
+        score_best(checkpoints, batches, validate)
+
     def write(self, group: str, values: dict[str, float]) -> None:
         if self.metrics:
             tagged = {f"{group}/{name}": value for name, value in values.items()}
@@ -157,7 +167,7 @@ class Logger(ExitStack):
             self.history.add(self.readings[-1])
         write_summary(self.cfg, self.dataset.classes, self.history)
         advice = self.advice() if any(reading.counts for reading in self.readings) else []
-        if self.readings or self.rows:
+        if self.readings or self.rows or self.history.test:
             write_report(Outcome(self.cfg, self.dataset, self.rows, self.images, advice))
         for line in advice:
             log.info(line)

@@ -15,7 +15,7 @@ from feedline.data.augment.stages import Augment
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Plan
 from feedline.data.sources import Source
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.training import inventory
@@ -53,8 +53,10 @@ def make_dataset(
 
 
 def with_data_defaults(cfg: DictConfig, dataset: Dataset, device: torch.device) -> DictConfig:
-    """The keys that only the data can settle: its normalisation, and loader=auto."""
-    changes = {"augment.mean": dataset.mean, "augment.std": dataset.std}
+    """The keys that only the data can settle: how it is read, its normalisation, loader=auto."""
+    settled = getattr(dataset.survey.source, "settled", {})
+    changes = {f"data.{key}": value for key, value in settled.items() if key in cfg.data}
+    changes |= {"augment.mean": dataset.mean, "augment.std": dataset.std}
     return updated(
         cfg, changes | {"loader": plain(chosen_loader(cfg, cfg.loader, dataset, device))}
     )

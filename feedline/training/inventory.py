@@ -5,7 +5,7 @@ import numpy as np
 from feedline import world
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import digest_of_names
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 
