@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Predictions(NamedTuple):
 
 
 @dataclass
-class Given:
+class InputSource:
     """The caller's images, as a source."""
 
     images: Sequence[Input]
@@ -61,21 +62,20 @@ class Predictor:
     def __init__(self, cfg: DictConfig, origin: Origin, device: torch.device) -> None:
         self.dataset, self.device = make_dataset(cfg, origin, without_data(origin)), device
         self.trained = Trained(cfg, origin, self.dataset, device)
-        self.classes, self.task, self.module = (
-            self.dataset.classes,
-            self.trained.task,
-            self.trained.network,
-        )
+        self.classes = self.dataset.classes
+        self.task, self.module = self.trained.task, self.trained.network
 
     @torch.no_grad()
     def __call__(self, images: Input | Iterable[Input], batch_size: int = 64) -> Predictions:
         """One image, or many. Either way there is an entry for each."""
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise UserError(f"batch_size must be a whole number above 0, and is {batch_size!r}.")
         one = isinstance(images, str | os.PathLike | Image.Image | Tensor)
         given: Any = [images] if one else list(images)  # type: ignore[arg-type]
         for image in given:
             self.check(image)
         dataset = copy.copy(self.dataset)
-        dataset.sources = {"val": Given(given, dataset.example_target, self.classes)}
+        dataset.sources = {"val": InputSource(given, dataset.example_target, self.classes)}
         parts = [torch.zeros(0, self.task.outputs, device=self.device)]
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
             batch = dataset.make_on_cpu(job)
@@ -107,10 +107,22 @@ class Predictor:
             raise UserError("Give paths, Pillow images or tensors. Image.fromarray takes an array.")
 
 
+def device_named(name: torch.device | str | int | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name is None:
+        return torch.device("cuda" if gpus else "cpu")
+    known = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    known += ["mps"] if torch.backends.mps.is_available() else []
+    text = f"cuda:{name}" if isinstance(name, int) else str(name)
+    if not {text, f"{text}:0", text.removesuffix(":0")} & set(known):  # "cuda" and "cpu:0" too
+        raise UserError(f"device={name!r} is not available. Choose from: {', '.join(known)}.")
+    return torch.device(text)
+
+
 def load(
     path: str | os.PathLike[str],
-    device: torch.device | str | None = None,
-    trust: Iterable[str] = (),
+    device: torch.device | str | int | None = None,
+    trust: str | Iterable[str] = (),
 ) -> Predictor:
     """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
     path = Path(path).expanduser().absolute()
@@ -118,12 +130,12 @@ def load(
     saved = content["config"]
     kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
     kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}
-    trusted(kept, DictConfig({}), path, also=set(trust))
+    trusted(kept, DictConfig({}), path, also={trust} if isinstance(trust, str) else set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
     rest |= {"freeze_backbone": False, "sync_batchnorm": False, "precision": "auto"}
     rest |= {"accumulate": 1, "batch_size": 2, "channels_last": False}
     rest |= {"data.root": ".", "data.classes": None, "data.on_error": "raise"}
     cfg = updated(DictConfig(kept), rest)
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    chosen = device_named(device)
     with world.alone(), torch.random.fork_rng([chosen] if chosen.type == "cuda" else []):
         return Predictor(cfg, as_trained(content), chosen)

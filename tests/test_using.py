@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import pytest
 import timm.optim
 import torch
 from photos import MEAN, STD, pillow, validation_crop
-from running import REPO, assemble, curve, refusal, rows, run, summary, weights
+from PIL import Image
+from running import ONE_LEVEL, REPO, assemble, curve, refusal, rows, run, summary, weights
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from test_releases import FORMAT_1
@@ -28,23 +30,107 @@ from feedline.modes import predict
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu"
 
 
+TIMM = "model=timm", "model.name=test_vit", "+model.img_size=32", "image_size=32"
+
+
+def manual_examples():
+    page = (REPO / "docs/models.md").read_text()
+    return [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "EXPORT" in code]
+
+
+def save_turned(image, path):
+    (exif := Image.Exif())[0x0112] = 6
+    image.save(path, exif=exif)
+
+
 def test_the_manuals_examples_run_each_format_without_feedline(tiny, photos):
     pytest.importorskip("onnxruntime")
-    model = "model=timm", "model.name=test_vit", "+model.img_size=32", "image_size=32"
-    run(*tiny, *model, "ema_decay=0.9", "augment.interpolation=bicubic", "augment.mean=[0.3]")
+    run(*tiny, *TIMM, "ema_decay=0.9", "augment.interpolation=bicubic", "augment.mean=[0.3]")
     run("mode=export", *USE, "export.formats=[pt2,onnx,safetensors]", run_dir="EXPORT")
-    shutil.copy(photos / "val/ant/000.jpg", "photo.jpg")
+    save_turned(pillow(photos / "val/ant/000.jpg"), "photo.jpg")
     (row,) = rows(run(*USE, "mode=predict", "data.root=photo.jpg", run_dir="labels"))
-    page = (REPO / "docs/models.md").read_text()
-    examples = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "EXPORT" in code]
     script = "import sys\nsys.modules['feedline'] = None\n" + "".join(
-        f"exec({code!r}, {{}})\n" for code in examples
+        f"exec({code!r}, {{}})\n" for code in manual_examples()
     )
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert len(lines) == 3
     for name, confidence in map(str.split, lines):
         assert name == row["predicted"]
         assert float(confidence) == pytest.approx(float(row["confidence"]), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "augment=fit image_size=[17,24] data.max_value=4095",
+        "image_size=[24,16] data.max_side=40 data.background=[0,90,200]",
+        "+augment.val.squash=true augment.interpolation=bicubic data.background=null",
+    ],
+)
+def test_the_exported_preprocessing_gives_the_models_own_input(keys, tiny, photos):
+    run(*tiny, "max_steps=1", *keys.split())
+    run("mode=export", *USE, "export.formats=[safetensors]", run_dir="out")
+    image = pillow(photos / "val/ant/000.jpg").resize((75, 46))
+    save_turned(image, "turned.jpg")
+    Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 16).save("deep.png")
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    image.save("clear.png")
+    names, model = ["turned.jpg", "deep.png", "clear.png"], feedline.load("run/last.pt", "cpu")
+    inputs = []
+    model.module.register_forward_pre_hook(lambda _, given: inputs.extend(given))
+    model(names)
+    made = np.concatenate([*map(runpy.run_path("out/preprocess.py")["preprocess"], names)])
+    np.testing.assert_allclose(made, inputs[0], atol=2 * ONE_LEVEL)
+
+
+def test_timm_is_not_given_a_transform_with_the_wrong_border(tiny, photos, capsys):
+    run(*tiny, *TIMM, "max_steps=1", "augment=fit")
+    run("mode=export", *USE, "export.formats=[safetensors]", run_dir="EXPORT")
+    assert not Path("EXPORT/config.json").exists()
+    pillow(photos / "val/ant/000.jpg").resize((90, 30)).save("photo.jpg")
+    exec(manual_examples()[2], example := {})
+    expected = feedline.load("run/last.pt", "cpu")("photo.jpg").probabilities[0]
+    torch.testing.assert_close(example["chances"], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "size"),
+    [
+        ("model.name=vit_tiny_patch16_384 +model.depth=1", 384),
+        ("model.name=swinv2_tiny_window8_256 +model.depths=[1] +model.num_heads=[3]", 256),
+        ("model.name=test_vit +model.dynamic_img_size=true", 48),  # its weights are for 160
+    ],
+)
+def test_timm_loads_a_model_whose_weights_depend_on_the_size(keys, size, tiny, photos):
+    run(*tiny, "max_steps=1", "model=timm", f"image_size={size}", *keys.split())
+    run("mode=export", *USE, "export.formats=[safetensors]", run_dir="out")
+    model = timm.create_model("local-dir:out", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = transform(pillow(path := photos / "val/ant/000.jpg"))[None]
+    assert images.shape[2:] == (size, size)
+    expected = feedline.load("run/last.pt", "cpu")(path).probabilities
+    torch.testing.assert_close(model(images).softmax(1), expected, atol=2e-3, rtol=0)
+
+
+def test_a_second_export_replaces_the_first_and_spares_the_users_files(tiny):
+    def names():
+        return {path.name for path in Path("out").glob("[mc]o*")} - {"config.yaml", "model.json"}
+
+    run(*tiny, "max_steps=1")
+    export, other = ("mode=export", *USE, "run_dir=out"), "export.formats=[safetensors]"
+    run(*export, other)
+    Path("out/model.onnx").write_text("mine")
+    Path("out/config.json").write_text("mine")
+    run(*export)
+    assert names() == {"model.pt2", "model.onnx", "config.json"}
+
+    Path("out/model.pt2").write_text("mine, quantised")
+    assert "holds model.pt2," in refusal(*export, other)
+    Path("out/model.pt2").rename("out/model.safetensors")
+    assert "holds model.safetensors," in refusal(*export, other)
+    Path("out/.exported.json").unlink()  # as a release without manifests left it
+    assert "holds config.json, model.onnx" in refusal(*export, other)
+    assert all(Path("out", name).read_text().startswith("mine") for name in names())
 
 
 def test_an_onnx_model_takes_any_batch_and_plain_weights_load(tiny):
@@ -95,7 +181,7 @@ def test_load_gives_what_predict_does_and_leaves_the_seed_alone(tiny, photos):
     with pytest.raises(UserError, match="trust"):
         feedline.load("run/last.pt")
     before = torch.get_rng_state()
-    model = feedline.load("run/last.pt", "cpu", trust=["probes.Heavy"])
+    model = feedline.load("run/last.pt", "cpu", trust="probes.Heavy")
     assert torch.equal(before, torch.get_rng_state())
     paths = [photos / "val" / row["file"] for row in found]
     labels, probabilities = model(
@@ -115,6 +201,11 @@ def test_load_names_what_it_cannot_take():
     ]:
         with pytest.raises(UserError, match=expected):
             model(given)
+    with pytest.raises(UserError, match="batch_size"):
+        model([torch.zeros(3, 9, 9, dtype=torch.uint8)], batch_size=-1)
+    for device in "gpu", "", torch.cuda.device_count(), f"cuda:{torch.cuda.device_count()}":
+        with pytest.raises(UserError, match="Choose from: cpu"):
+            feedline.load(FORMAT_1 / "runs/augmented/stopped/last.pt", device)
     torch.save({"w": torch.ones(1)}, "old.pth", _use_new_zipfile_serialization=False)
     with pytest.raises(UserError, match="not a Feedline checkpoint"):
         feedline.load("old.pth")

@@ -6,13 +6,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 
-from feedline.config.nodes import plain
+from feedline.config.nodes import instantiate, plain
+from feedline.errors import UserError, message_of
 from feedline.exports import Converted, Export
+from feedline.logs import log
 
 OUR_KEYS = {"_target_", "name", "static"}
-ABOUT_THE_FIRST_WEIGHTS = {"pretrained", "pretrained_cfg_overlay", "checkpoint_path"}
+PRETRAINING_KEYS = {"pretrained", "pretrained_cfg_overlay", "checkpoint_path"}
 CROP_MODES = {"cover": "center", "squash": "squash", "pad": "border"}
 
 
@@ -26,21 +29,44 @@ def convert(export: Export) -> Converted:
 
     import timm
 
-    files["config.json"] = json.dumps(timm_config(export), indent=2).encode()
+    config = timm_config(export)
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in files.items():
-            Path(folder, name).write_bytes(content)
-        return files, timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "model.safetensors").write_bytes(files["model.safetensors"])
+        try:
+            network = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        except Exception as error:  # each architecture has its own checks
+            raise UserError(
+                f"timm cannot load this model back: {message_of(error):.400}\n"
+                "Leave safetensors out of export.formats."
+            ) from error
+    if export.about["fit"] != "pad" or not any(export.about["mean"]):
+        return files | {"config.json": json.dumps(config, indent=2).encode()}, network
+
+    # No value in config.json gives a black border, so timm's users would get wrong inputs from it.
+    log.info(
+        "There is no config.json, since timm's transform would fill the border with the mean "
+        "colour, and training had black. Use timm_args.json and preprocess.py: see docs/models.md."
+    )
+    arguments = {"model_name": config["architecture"], "num_classes": config["num_classes"]}
+    content = json.dumps(arguments | config["model_args"], indent=2).encode()
+    return files | {"timm_args.json": content}, network
 
 
 def timm_config(export: Export) -> dict[str, Any]:
     network: Any = export.network
     about, original = export.about, network.pretrained_cfg
-    left_out = OUR_KEYS | ABOUT_THE_FIRST_WEIGHTS
-    options = {k: v for k, v in plain(export.cfg.model).items() if k not in left_out}
+    left_out = OUR_KEYS | PRETRAINING_KEYS
+    options = dict(getattr(network, "pretrained_model_args", {}))  # of a model from a hub
+    options |= {k: v for k, v in plain(export.cfg.model).items() if k not in left_out}
+    options |= {"in_chans": export.shape[0]}
+    options.pop("num_classes", None)
+    if fixed := original.get("fixed_input_size", False):  # its weights depend on the size
+        options.setdefault("img_size", original["input_size"][1:])
     preprocessing = {
         "input_size": export.shape,
-        "crop_pct": export.cfg.augment.val.get("fraction", 1.0),
+        "fixed_input_size": fixed and np.equal(options["img_size"], export.shape[1:]).all().item(),
+        "crop_pct": getattr(instantiate(export.cfg.augment.val), "fraction", 1.0),
         "crop_mode": CROP_MODES[about["fit"]],
         **{key: about[key] for key in ("interpolation", "mean", "std")},
         "classifier": original["classifier"],
@@ -50,6 +76,6 @@ def timm_config(export: Export) -> dict[str, Any]:
         "architecture": original["architecture"],
         "num_classes": network.num_classes,
         "label_names": about["classes"],
-        "model_args": options | {"in_chans": export.shape[0]},
+        "model_args": options,
         "pretrained_cfg": preprocessing,
     }

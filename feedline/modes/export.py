@@ -1,8 +1,11 @@
 """mode=export: the model in each of export.formats, for use without Feedline."""
 
+import hashlib
 import json
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -19,7 +22,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
 from feedline.errors import UserError
 from feedline.exports import Export
-from feedline.files import write_atomically
+from feedline.files import atomic, writing
 from feedline.logs import log
 from feedline.run.results import claim_for_results
 from feedline.training import tasks
@@ -29,6 +32,8 @@ from feedline.training.tasks import Task
 from feedline.training.trained import Trained, without_data
 
 TOLERANCE = 1e-4  # of the largest output
+MANIFEST = ".exported.json"  # the SHA-256 of each file that the last export wrote
+PREPROCESS = Path(__file__).parents[1] / "exports/standalone/preprocess.py"
 
 
 class ExportKeys(keys.Keys):
@@ -45,19 +50,57 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     trained = Trained(cfg, origin, dataset, torch.device("cpu"))
     export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
     files = world.from_rank_zero(lambda: converted(export))
+    earlier = world.from_rank_zero(lambda: earlier_export(Path(cfg.run_dir), files))
     with claim_for_results(cfg, *files) as run_dir:
-        for name, content in files.items() if world.rank() == 0 else ():
-            write_atomically(run_dir / name, content)
+        world.from_rank_zero(lambda: replace_export(run_dir, earlier, files))
         log.info(f"Results are in {run_dir}")
 
 
 def converted(export: Export) -> dict[str, bytes]:
     files = {"model.json": json.dumps(export.about, indent=2).encode()}
+    if export.about["channels"] == 3 and export.about["divide_by"] == 255:  # it takes photos
+        files["preprocess.py"] = PREPROCESS.read_bytes()
     for name in export.cfg.export.formats:
         own, loaded = import_module(f"feedline.exports.{name}").convert(export)
         log.info(f"{name}: the outputs are within {compare(loaded, export):.0e} of the model's.")
         files |= own
     return files
+
+
+def earlier_export(folder: Path, files: dict[str, bytes]) -> list[Path]:
+    """The files that the new ones replace. Any that may be the user's work is refused."""
+    if (folder / MANIFEST).exists():
+        written = json.loads((folder / MANIFEST).read_text())
+        earlier = [path for path in folder.iterdir() if path.name in written]
+        unknown = [path for path in earlier if sha256(path.read_bytes()) != written[path.name]]
+        unknown += [folder / name for name in files if name not in written]
+    elif (folder / "model.json").exists():  # an export from before there were manifests
+        earlier, names = [], {"model.pt2", "model.onnx", "model.safetensors", "config.json"}
+        unknown = [folder / name for name in {"preprocess.py"} | (names - files.keys())]
+    else:
+        return []
+    if found := sorted(path.name for path in unknown if path.exists()):
+        raise UserError(
+            f"{folder} holds {', '.join(found)}, which you may have made or changed, and which "
+            "would not match the new model. Move or remove that, or choose another run_dir."
+        )
+    return earlier
+
+
+def replace_export(folder: Path, earlier: list[Path], files: dict[str, bytes]) -> None:
+    """All the new files are written before any old one goes, in case the disk is full."""
+    manifest = json.dumps({name: sha256(content) for name, content in files.items()}).encode()
+    with writing(folder), ExitStack() as pending:
+        for name, content in (files | {MANIFEST: manifest}).items():
+            pending.enter_context(atomic(folder / name)).write_bytes(content)
+        for path in earlier:
+            path.unlink()
+    if removed := sorted(path.name for path in earlier if path.name not in files):
+        log.info(f"Removed the earlier export's {', '.join(removed)}.")
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 class CalledByTask(nn.Module):
