@@ -1,26 +1,63 @@
 """Writing files and folders that are never half there, whenever the process is killed."""
 
 import os
+import re
+import secrets
 import shutil
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
 from feedline.errors import UserError
 
+HOST = socket.gethostname()
+
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A hidden path to make a file or a folder at. It becomes `path` if the block succeeds."""
-    partial = path.with_name(f".{path.name}.partial")
-    remove(partial)  # a process that was killed may have left one
+def atomic(path: Path, resume: bool = False) -> Iterator[Path]:
+    """A hidden path to make a file or a folder at. It becomes `path` if the block succeeds.
+
+    Each writer has its own, since a lock may hold on one machine only. A finished folder is never
+    replaced. With `resume`, a file starts as an earlier attempt left it.
+    """
+    partial = path.with_name(f".{HOST}@{os.getpid()}@{secrets.token_hex(4)}.{path.name}.partial")
+    others, before = partials_of(path), inode_of(path)
+    for abandoned in filter(others.get, others):
+        with suppress(OSError):  # another writer may have taken it
+            abandoned.replace(partial) if resume else remove(abandoned)
     try:
         yield partial
-        partial.replace(path)
+        if not is_filled(path):
+            partial.replace(path)
+    except BaseException as error:
+        if resume and partial.exists():
+            partial.replace(path.with_name(f".{path.name}.partial"))
+        # A writer that finishes first removes the others' work, and their job is done too.
+        if inode_of(path) == before or not isinstance(error, Exception):
+            raise
     finally:
         remove(partial)
+    for other in others:
+        remove(other)
+
+
+def partials_of(path: Path) -> dict[Path, bool]:
+    """With whether each is abandoned. A writer on another machine may still be alive."""
+    pattern = re.compile(rf"\.(?:(.+)@(\d+)@\w+\.)?{re.escape(path.name)}\.partial")
+    partials = {}
+    for other in path.parent.glob(".*.partial"):
+        if found := pattern.fullmatch(other.name):
+            host, pid = found.groups()
+            partials[other] = not host or (host == HOST and not psutil.pid_exists(int(pid)))
+    return partials
+
+
+def inode_of(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -51,8 +88,9 @@ def is_filled(folder: Path) -> bool:
 
 def remove(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
+        shutil.rmtree(path, ignore_errors=True)  # its writer may still be adding to it
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
