@@ -1,15 +1,24 @@
-"""A URL as data.root, against an S3 server on loopback."""
+"""A URL as data.root, against an S3 server and a web server on loopback."""
 
+import os
 import resource
 import sys
-from contextlib import suppress
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from running import all_batches, assert_same_batches, refusal, run, started, summary, wait_until
 
 import pack
+from feedline import files
 from feedline.data.sources import remote
+from feedline.errors import UserError
+from feedline.logs import log
 
 server, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
 KEYS = "data=shards", "data.root=s3://photos/set", "data.cache_dir=cache", "data.index_dir=null"
@@ -112,3 +121,104 @@ def test_mistakes_are_explained(bucket, tiny):
     assert "only for data=shards" in refusal(*tiny, "data.root=s3://photos/set")
     message = refusal(*tiny, *KEYS, f"data.root=s3://test:{SECRET}@photos/set")
     assert "through the environment" in message and SECRET not in message
+    with pytest.raises(UserError) as caught:  # from Python, where nothing has refused it before
+        remote.local(f"s3://test:{SECRET}/{SECRET}@photos/set", (".tar",), Path("cache"))
+    assert "s3://photos/set" in str(caught.value) and SECRET not in str(caught.value)
+
+
+class Site(SimpleHTTPRequestHandler):
+    """Python's own server, which ignores ranges. A test may give it other habits."""
+
+    ranges, broken, token = False, None, ""
+
+    def send_head(self):
+        if self.token not in self.path or (self.broken and self.broken in self.path):
+            return self.send_error(403)
+        if not (self.ranges and "Range" in self.headers):
+            return super().send_head()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        self.send_response(206)
+        self.end_headers()
+        self.wfile.write(Path(self.translate_path(self.path)).read_bytes()[first : last + 1])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch):
+    """The host and port at which www/ is served."""
+    monkeypatch.setattr(remote, "CHUNK", 20_000)
+    monkeypatch.setattr(remote, "TRIES", 1)
+    Path("www/set/sub folder").mkdir(parents=True)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Site, directory="www")) as web:
+        threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
+        yield f"127.0.0.1:{web.server_port}"
+        web.shutdown()
+
+
+def publish():
+    published = {name: os.urandom(70_000) for name in ("a.bin", "sub folder/é 100%.bin")}
+    for name, content in published.items():
+        Path("www/set", name).write_bytes(content)
+    return published
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.bin")}
+
+
+def test_a_web_servers_shards_give_the_batches_of_their_folder(site, photos, tiny):
+    run(f"data.root={photos}", "out=www/packed", "shard_mb=0.1", script=pack, run_dir=None)
+    keys = *KEYS, f"data.root=http://{site}/packed/"
+    assert_same_batches(all_batches(*tiny, *keys), all_batches(*tiny))
+
+
+@pytest.mark.parametrize("ranges", [False, True])
+def test_a_web_copy_continues_and_follows_a_change(ranges, site, monkeypatch):
+    monkeypatch.setattr(Site, "ranges", ranges)
+    published, copy = publish(), partial(remote.local, f"http://{site}/set", (".bin",), Path("c"))
+    (stored := (copy() / "a.bin").resolve()).unlink()
+    stored.with_name(f".{stored.name}.partial").write_bytes(published["a.bin"][:25_000])
+    assert contents(copy()) == published and not list(stored.parent.glob(".*"))
+    published = publish()
+    for name in published:
+        os.utime(Path("www/set", name), (0, 0))
+    assert contents(copy()) == published
+
+
+def test_only_links_into_the_folder_are_followed(site):
+    published = publish()
+    Path("www/outside.bin").touch()
+    links = "./a.bin", "/set/sub%20folder/", "../", "./", "?C=N;O=D", "../outside.bin", "/"
+    Path("www/set/index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
+    assert contents(remote.local(f"http://{site}/set", (".bin",), Path("cache"))) == published
+
+
+def test_two_machines_copy_into_one_cache_without_a_lock(site, monkeypatch):
+    monkeypatch.setattr(Site, "ranges", True)
+    for module in files, remote:
+        monkeypatch.setattr(module, "lock_for", lambda path: nullcontext())
+    published = publish()
+    for cache in map(Path, "abcde"):
+        (cache / "urls").mkdir(parents=True)
+        with ThreadPoolExecutor(2) as pool:
+            found = pool.map(partial(remote.local, f"http://{site}/set", (".bin",)), [cache] * 2)
+            assert list(map(contents, found)) == [published] * 2
+        assert not list(cache.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("broken", [None, "/set/", "/sub", "a.bin"])
+def test_a_urls_secrets_are_used_but_never_shown_or_stored(broken, site, monkeypatch, caplog):
+    monkeypatch.setattr(Site, "token", f"token={SECRET}")
+    monkeypatch.setattr(Site, "broken", broken)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
+    published, shown = publish(), ""
+    url = f"http://me:{SECRET}@{site}/set?token={SECRET}"
+    with pytest.raises(UserError) if broken else nullcontext() as caught:
+        assert contents(remote.local(url, (".bin",), Path("cache"))) == published
+    if broken:
+        shown = "".join(traceback.format_exception(caught.value))
+    stored = [(p, p.is_file() and p.read_bytes()) for p in Path("cache").rglob("*")]
+    assert f"http://{site}/set" in shown + caplog.text
+    assert SECRET not in shown + caplog.text + str(stored)

@@ -2,30 +2,47 @@
 
 Each version of an object has its own file in the cache, and each state of the whole URL has its own
 folder of links to those. So a changed object is fetched again, and no run in progress is disturbed.
+A URL may hold a password or a token, so all that is shown or stored goes through `public`.
 """
 
 import hashlib
 import os
+import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Any
 
+from fsspec.core import url_to_fs
 from tqdm import tqdm
 
 from feedline.data.sources.index import is_clutter
 from feedline.errors import UserError
 from feedline.extras import needs
-from feedline.files import create_once, lock_for, writing
+from feedline.files import atomic, create_once, lock_for, writing
 from feedline.logs import log
 
 CHUNK, THREADS, TRIES = 16 << 20, 8, 5
 # What file systems call the thing that changes with an object's content.
-VERSIONS = "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "created"
-LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+VERSIONS = (
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "created",
+)
+LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
+USER = re.compile(
+    r"(?<=://)[^/:\s]*:(?!\d+[/?])\S*@"  # NAME:PASSWORD@, where the password is not a port
+    r"|(?:(?<=http://)|(?<=https://))[^/?\s]*@"  # TOKEN@. In other schemes that may be a container
+)
+QUERY = re.compile(r"""\?[^\s'"]+""")
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
@@ -34,7 +51,24 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
         if not Path(root).is_dir():
             raise UserError(f"data.root={root} is not a folder.")
         return Path(root)
+    try:
+        return copy_of(url, endings, cache)
+    except UserError as error:  # a library's message may quote the URL, or one it was led to
+        kind, message = type(error), public(str(error))
+    password = "".join(USER.findall(url)).partition(":")[2]
+    for piece in re.findall(r"[^/@]{4,}", password):  # or a part, as when it is taken for a bucket
+        message = message.replace(piece, "...")
+    raise kind(message)  # out here, so that it does not carry the first error along
+
+
+def public(text: str) -> str:
+    """With no credentials and no query in its URLs."""
+    return QUERY.sub("", USER.sub("", text))
+
+
+def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
     system, objects = list_objects(url, endings)
+    url = public(url)
     copies = {
         name: cache / "objects" / digest(url, name, version_of(info))
         for name, info in objects.items()
@@ -45,7 +79,8 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).symlink_to(copy.absolute())
 
-    with writing(cache), lock_for(cache / "urls" / digest(url)):  # one process fetches; others wait
+    # One process fetches while the others wait. Where the lock is local, one on each machine does.
+    with writing(cache), lock_for(cache / "urls" / digest(url)):
         if missing := [(objects[name], copy) for name, copy in copies.items() if not copy.exists()]:
             size = sum(info["size"] for info, _ in missing)
             log.warning(f"Copying {size / 1e9:.2f} GB from {url} into {cache}. This happens once.")
@@ -56,27 +91,29 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
 
 
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
-    import fsspec
-
     scheme = url.partition("://")[0]
     if library := LIBRARIES.get(scheme):
         with needs(library, f"{scheme}://"):
             import_module(library)
     try:
-        system, top = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
-        found = system.find(top, detail=True)
+        if library == "aiohttp":
+            system, objects = import_module(f"{__name__}_http").list_objects(url, endings)
+        else:
+            system, top = url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+            found = system.find(top, detail=True)
+            objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}
     except ImportError as error:  # fsspec knows what the other schemes need
         raise UserError(f"{scheme}:// needs a library that is not installed. {error}") from error
     except Exception as error:  # each file system has its own kinds
         raise UserError(f"Cannot list {url}: {type(error).__name__}: {error}") from error
-    objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}
     objects = {
         name: info
         for name, info in objects.items()
         if name.lower().endswith(endings) and not any(map(is_clutter, name.split("/")))
     }
     if not objects:
-        raise UserError(f"{url} has no {endings[0]} files, or these credentials cannot see them.")
+        hidden = "its page lists none" if library == "aiohttp" else "these credentials see none"
+        raise UserError(f"{url} has no {endings[0]} files, or {hidden}. Give a folder's URL.")
     return system, objects
 
 
@@ -92,23 +129,29 @@ def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int
 
 def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path) -> None:
     """It continues whatever an earlier attempt left."""
-    unfinished, path = copy.with_suffix(".partial"), info["name"]
-    with open(unfinished, "ab") as file:
-        bar.update(file.tell())
-        while (start := file.tell()) < info["size"]:
-            if stop.is_set():
-                return
-            end = min(start + CHUNK, info["size"])
-            if not (chunk := persistently(system.cat_file, path, start=start, end=end)):
-                break
-            bar.update(file.write(chunk))
-            file.flush()
-        os.fsync(file.fileno())
-    now = persistently(system.info, path)
-    if unfinished.stat().st_size != info["size"] or version_of(now) != version_of(info):
-        unfinished.unlink()
-        raise UserError(f"{path} changed while it was being copied. Run the command again.")
-    unfinished.replace(copy)
+    path, size = info["name"], info["size"]
+    if copy.exists():  # another machine was quicker
+        bar.update(size)
+        return
+    with atomic(copy, resume=True) as unfinished:
+        unfinished.touch()
+        with open(unfinished, "r+b") as file:
+            bar.update(file.seek(0, os.SEEK_END))
+            while (start := file.tell()) < size:
+                if stop.is_set():
+                    raise CancelledError
+                end = min(start + CHUNK, size)
+                if not (chunk := persistently(system.cat_file, path, start=start, end=end)):
+                    break
+                if len(chunk) == size:  # a simple web server sends it all, whatever the range
+                    chunk = chunk[start:]
+                bar.update(file.write(chunk))
+                file.flush()
+            os.fsync(file.fileno())
+        now = persistently(system.info, path)
+        if unfinished.stat().st_size != size or version_of(now) != version_of(info):
+            unfinished.unlink()
+            raise UserError(f"{path} changed while it was being copied. Run the command again.")
 
 
 def persistently(request: Any, path: str, **options: Any) -> Any:

@@ -1,0 +1,51 @@
+"""A web server's folder pages, listed and read as an object store's are."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from urllib.parse import unquote
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+
+from feedline.data.sources.index import is_clutter
+
+THREADS = 8
+TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
+
+
+def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
+    """The file system, and each file's size and version by its name under `url`."""
+    top, _, query = url.partition("?")
+    system = HTTPFileSystem(
+        skip_instance_cache=True,
+        simple_links=False,
+        client_kwargs={"timeout": TIMEOUT},
+        headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
+        params=query or None,  # with every request, since it may be a token
+    )
+    links = {
+        name: link
+        for name, link in walk(system, top.rstrip("/") + "/")
+        if name.lower().endswith(endings)
+    }
+    with ThreadPoolExecutor(THREADS) as pool:  # a page gives no sizes
+        objects = dict(zip(links, pool.map(system.info, links.values())))
+    if unsized := [name for name, info in objects.items() if info["size"] is None]:
+        raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
+    return system, objects
+
+
+def walk(system: Any, folder: str) -> Iterator[tuple[str, str]]:
+    """Names and links. fsspec's own walk leaves out a folder that it fails to fetch."""
+    for link in system.ls(folder, detail=False):
+        relative = link.removeprefix(folder).removeprefix("./")
+        name = unquote(relative).removesuffix("/")
+        parts = name.split("/")
+        # A page also links to its parent, to other sites, and to itself in other orders.
+        if {"?", "#"} & set(relative) or not all(parts) or any(map(is_clutter, parts)):
+            continue
+        if relative.endswith("/"):
+            yield from ((f"{name}/{inner}", at) for inner, at in walk(system, folder + relative))
+        else:
+            yield name, folder + relative
