@@ -157,7 +157,7 @@ def shared_by_machine(size: int) -> mmap.mmap:
         raise UserError(f"Cannot create the shared cache: {os.strerror(ctypes.get_errno())}.")
     os.ftruncate(descriptor, size)
     paths = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
-    with open(paths[world.rank() - world.local_rank()], "r+b") as file:
+    with open(paths[world.local_ranks()[0]], "r+b") as file:
         memory = mmap.mmap(file.fileno(), size)
     world.gather(None)  # everyone has it
     os.close(descriptor)
@@ -167,12 +167,11 @@ def shared_by_machine(size: int) -> mmap.mmap:
 def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
     """The size for a cache on `device`. The ranks that share a host cache agree on it."""
     if device.type == "cpu":
-        first = world.rank() - world.local_rank()
-        free = min(world.gather(machine.free_memory())[first : first + world.local_size()])
+        everyones = world.gather(machine.free_memory())
+        free = min(everyones[rank] for rank in world.local_ranks())
         safe = free // 2  # the rest is for batches in flight, and for the files' page cache
     else:
-        sharing = math.ceil(world.local_size() / torch.cuda.device_count())
-        free = torch.cuda.mem_get_info(device)[0] // sharing
+        free = torch.cuda.mem_get_info(device)[0] // machine.Sharing.ranks_on_gpu
         safe = max(0, free - 3 * GB) * 3 // 4
     if budget_gb is None:
         return min(safe, needed * 3 // 2 + GB // 4)  # a margin, since `needed` is an estimate

@@ -3,8 +3,6 @@
 import gc
 import math
 import os
-import socket
-from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -18,7 +16,8 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-class Sharing:
+class Sharing:  # launch/cluster.py sets these, once the ranks have said what each can see
+    gpu, ranks_on_gpu = 0, 1
     cores: float | None = None  # this rank's part of those that it may run on
 
 
@@ -39,13 +38,6 @@ def quota() -> float:
 def cores() -> int:
     """The cores that this process may run on, or its CPU quota if that is smaller."""
     return math.ceil(min(len(allowed_cores()), quota()))
-
-
-def share_cores() -> None:
-    """All ranks must call it. A scheduler may already have bound each to cores of its own."""
-    everyone = world.gather((socket.gethostname(), allowed_cores()))
-    users = Counter(core for host, own in everyone if host == socket.gethostname() for core in own)
-    Sharing.cores = round(sum(1 / users[core] for core in allowed_cores()), 6)
 
 
 def cores_per_rank() -> int:

@@ -4,8 +4,7 @@ A single, plain process has no process group, and is rank 0 of 1. Everything her
 CPUs over gloo, so none of it waits for a GPU.
 """
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -15,6 +14,11 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 ALONE = ContextVar("alone", default=False)
+
+
+class Peers:
+    on_machine: Sequence[int] = ()  # the ranks there. launch/cluster.py asks them
+    group: Any = None  # one with no timeout. launch/watchdog.py decides when to stop waiting
 
 
 @contextmanager
@@ -39,20 +43,24 @@ def size() -> int:
     return dist.get_world_size() if in_group() else 1
 
 
+def local_ranks() -> Sequence[int]:
+    """Those on this rank's machine. A scheduler need not number them consecutively."""
+    return Peers.on_machine if in_group() and Peers.on_machine else [rank()]
+
+
 def local_rank() -> int:
-    """This rank's number among those on its machine."""
-    return int(os.environ["LOCAL_RANK"]) if local_size() > 1 else 0
+    return local_ranks().index(rank())
 
 
 def local_size() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_group() else 1
+    return len(local_ranks())
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
     values: list[Any] = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, Peers.group)
     return values
 
 
@@ -60,7 +68,7 @@ def from_rank_zero(function: Callable[[], T]) -> T:
     """Call `function` on rank 0 alone, and give every rank the result."""
     results: list[Any] = [function() if rank() == 0 else None]
     if size() > 1:
-        dist.broadcast_object_list(results, src=0)
+        dist.broadcast_object_list(results, 0, Peers.group)
     return results[0]
 
 

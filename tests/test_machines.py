@@ -1,5 +1,6 @@
 """No silent hang; and ranks that torchrun or a scheduler has set up in its own way."""
 
+import json
 import os
 import re
 import signal
@@ -10,27 +11,35 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from running import (
+    ONE_LEVEL,
     alive,
+    all_batches,
+    assert_same_batches,
     assert_same_weights,
     command,
     curve,
     family,
     finish,
     kill,
+    refusal,
     run,
     started,
     summary,
+    torchrun,
     wait_until,
     weights,
 )
 from test_nccl import SCRIPT
 
 from feedline import machine, world
+from feedline.data import cache
 from feedline.data.images import nvjpeg
 from feedline.errors import UserError
 from feedline.launch import cluster
@@ -136,23 +145,144 @@ def test_ranks_meet_afresh_whatever_an_earlier_attempt_left(monkeypatch):
             assert [each.add("count", 1) for each in pool.map(attempt, range(3))] == [1, 2, 3]
 
 
+def surveyed(monkeypatch, rank, hosts, cores=None, gpus=None):
+    """Become one rank of several. Each has a host, and may have cores and GPUs."""
+    cores, gpus = cores or [[0]] * len(hosts), gpus or [[]] * len(hosts)
+    store = dist.HashStore()
+    for other, host in enumerate(hosts):
+        store.set(f"resources/{other}", json.dumps([host, "None None", cores[other], gpus[other]]))
+    for name, value in {"RANK": rank, "WORLD_SIZE": len(hosts)}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(socket, "gethostname", lambda: hosts[rank])
+    monkeypatch.setattr(cluster, "resolves_to_loopback", lambda host: host == "localhost")
+    monkeypatch.setattr(cluster.gpus, "identities", lambda _: gpus[rank])
+    monkeypatch.setattr(machine, "allowed_cores", lambda: set(cores[rank]))
+    monkeypatch.setattr(machine, "Sharing", type("Sharing", (machine.Sharing,), {}))
+    monkeypatch.setattr(world.Peers, "on_machine", ())
+    monkeypatch.setattr(world, "in_group", lambda: True)
+    monkeypatch.setattr(world, "rank", lambda: rank)
+    return cluster.survey_machines(store, len(gpus[rank]))
+
+
 def test_a_name_that_resolves_to_loopback_is_explained(monkeypatch):
-    (store := dist.HashStore()).set("host/1", "other ")
-    monkeypatch.setattr(os, "environ", {"RANK": "0", "WORLD_SIZE": "2"})
-    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     with pytest.raises(UserError, match="Set GLOO_SOCKET_IFNAME"):
-        cluster.survey_machines(store)
+        surveyed(monkeypatch, 0, ["localhost", "other"])
 
 
 @pytest.mark.parametrize(("theirs", "expected"), [(range(8), 4), (range(8, 16), 8)])
 def test_cores_are_divided_only_where_ranks_share_them(theirs, expected, monkeypatch):
-    monkeypatch.setattr(machine, "allowed_cores", lambda: set(range(8)))
     monkeypatch.setattr(machine, "quota", lambda: 64)
-    monkeypatch.setattr(machine.Sharing, "cores", None)
-    monkeypatch.setattr(world, "local_size", lambda: 2)
-    monkeypatch.setattr(world, "gather", lambda mine: [mine, (mine[0], set(theirs)), ("far", {0})])
-    machine.share_cores()
+    surveyed(monkeypatch, 0, "aab", cores=[[*range(8)], [*theirs], [0]])
     assert machine.cores_per_rank() == expected
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpu", "ranks_on_gpu"),
+    [("AB CD AB CD", 1, 1), ("A C B D", 0, 1), ("A C A C", 0, 2), ("AB CD EF GH", 0, 1)],
+    ids=["all of a node's", "one for each task", "one for each node", "two for each task"],
+)
+def test_ranks_in_cyclic_order_learn_their_gpu(visible, gpu, ranks_on_gpu, monkeypatch):
+    surveyed(monkeypatch, 2, "abab", gpus=list(map(list, visible.split())))
+    assert (world.local_ranks(), world.local_rank(), machine.Sharing.gpu) == ([0, 2], 1, gpu)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (ranks_on_gpu * 7 * 10**9, 0))
+    assert cache.budget(torch.device("cuda", gpu), None, 10**12) == 3 * 10**9
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only there do ranks share a cache")
+def test_ranks_in_cyclic_order_share_a_cache_with_their_own_node(monkeypatch):
+    surveyed(monkeypatch, 2, "abab")
+    Path("rank 0").write_bytes(b"ours")
+    monkeypatch.setattr(world, "gather", lambda mine: ["rank 0", "elsewhere", mine, "elsewhere"])
+    assert cache.shared_by_machine(4)[:] == b"ours"
+    monkeypatch.setattr(world, "gather", lambda _: [800, 2, 600, 2])  # bytes of free memory
+    assert cache.budget(torch.device("cpu"), None, 10**12) == 300
+
+
+def test_restarts_that_would_begin_afresh_are_refused(tiny):
+    launcher = torchrun("--standalone", "--max-restarts=1")
+    output = command(*tiny, launcher=launcher, status=1)
+    assert "Add run_dir=" in output and not Path("runs").exists()
+
+
+IMPATIENT = """
+import datetime, os, time, torch.distributed as dist
+from feedline import world
+from feedline.launch import launcher, watchdog
+
+def copy_slowly(*_):
+    for _ in range(30 * world.rank()):
+        time.sleep(0.1 if os.path.exists("flowing") else 60)
+        with open("copy", "wb") as file:
+            file.write(bytes(1 << 17))
+    print(world.gather("here"))
+
+def setup(cfg, store, rank, size):
+    dist.init_process_group("gloo", None, datetime.timedelta(seconds=2), size, rank, store)
+
+watchdog.TICK, watchdog.IDLE_TICKS = 0.1, 15
+if __name__ == "__main__":
+    launcher.launch(copy_slowly, setup)
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts what a process writes")
+@pytest.mark.parametrize("flowing", [True, False])
+def test_ranks_wait_for_a_copy_while_it_makes_progress(flowing, tiny):
+    (script := Path("impatient.py").absolute()).write_text(IMPATIENT)
+    if flowing:
+        Path("flowing").touch()
+    output = command(*tiny, "nproc=2", script=script, status=int(not flowing))
+    assert ("['here', 'here']" if flowing else "none has made progress") in output
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "fix"),
+    [
+        ("set_device", "The NVIDIA driver on your system is too old", "Update the driver"),
+        ("set_stream", "CUDA error: no kernel image is available\nSearch for", "no code for this"),
+        ("set_device", "CUDA error: out of memory", "what is using it"),
+    ],
+)
+def test_a_gpu_that_pytorch_cannot_use_is_explained(function, error, fix, tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", Mock())
+    monkeypatch.setattr(cluster.gpus, "training_stream", Mock())
+    monkeypatch.setattr(torch.cuda, function, Mock(side_effect=RuntimeError(error)))
+    monkeypatch.setattr(torch, "set_num_threads", Mock())
+    first, second = refusal(*tiny, "device=auto").splitlines()
+    assert first.endswith(error.splitlines()[0]) and fix in second and "device=cpu" in second
+
+
+@pytest.mark.parametrize("status", [6, 7, 8])
+def test_a_failing_nvjpeg_is_named_once_and_asked_once_a_batch(
+    status, tiny, device, nvjpeg_calls, monkeypatch, capsys
+):
+    arguments = *tiny, "epochs=1", "loader=gpu_decode"
+    expected, calls, call = all_batches(*arguments, "loader=naive"), [], nvjpeg.call
+
+    def fail(files, _decoded):
+        calls.extend(files.rows["index"])
+        call("DecodeBatched")
+
+    monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID, nvjpeg.ENGINES])
+    monkeypatch.setattr(nvjpeg, "Decoder", lambda _: SimpleNamespace(decode=fail))
+    monkeypatch.setattr(nvjpeg, "library", lambda: Mock(nvjpegDecodeBatched=lambda: status))
+    nvjpeg.report.cache_clear()
+    assert_same_batches(all_batches(*arguments, f"device={device}"), expected, ONE_LEVEL)
+    assert len(calls) == 48 + 5
+    assert capsys.readouterr().out.count(f"failed with status {status}") == 1
+
+
+@pytest.mark.parametrize(("status", "said"), [(7, False), (8, True)])
+def test_only_a_gpu_without_engines_loses_them_in_silence(status, said, monkeypatch):
+    succeeding = "SetDeviceMemoryPadding", "SetPinnedMemoryPadding", "JpegStateCreate"
+    library = Mock(**{f"nvjpeg{name}.return_value": 0 for name in succeeding})
+    library.nvjpegCreateEx = lambda backend, *_: status * (backend == nvjpeg.ENGINES)
+    monkeypatch.setattr(nvjpeg, "library", lambda: library)
+    monkeypatch.setattr(nvjpeg, "report", report := Mock())
+    assert nvjpeg.backends(torch.device("cuda", 100 + status)) == [nvjpeg.HYBRID]
+    assert report.called == said
 
 
 def test_nvjpeg_running_out_of_memory_is_not_taken_for_a_bad_file(

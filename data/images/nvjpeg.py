@@ -22,17 +22,23 @@ from feedline.data.images.decode import fast_decoders, upright
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import Jpegs
 from feedline.data.transfer import wait_for_stream
+from feedline.logs import log
 
 HYBRID, ENGINES = 1, 3  # from nvjpeg.h: two backends,
 INTERLEAVED_RGB, FULL_CHROMA = 5, 0  # an output format and a subsampling,
-OUT_OF_MEMORY = 5  # and a status
+OUT_OF_MEMORY, ARCH_MISMATCH = 5, 7  # two statuses, and those that do not blame a file
+FAILURES = {1: "NOT_INITIALIZED", 6: "EXECUTION_FAILED", 7: "ARCH_MISMATCH", 8: "INTERNAL_ERROR"}
 DECODERS = {ENGINES: 2, HYBRID: 64}  # at most, per GPU
 USUAL_SIDE = 2500  # the engines' buffers start out large enough for this
 PADDING = 16 << 20  # other buffers grow in steps of this many bytes
 
 
 class Refusal(Exception):
-    """nvJPEG returned an error."""
+    """nvJPEG does not take a file, or the arguments."""
+
+
+class Failure(Exception):
+    """nvJPEG itself has failed. The arguments are its function and the status."""
 
 
 @cache
@@ -47,8 +53,18 @@ def call(name: str, *arguments: Any) -> None:
     """Without the GIL, as ctypes always does."""
     if (status := getattr(library(), f"nvjpeg{name}")(*arguments)) == OUT_OF_MEMORY:
         raise torch.OutOfMemoryError("The GPU ran out of memory while decoding JPEG files.")
+    if status in FAILURES:
+        raise Failure(name, status)
     if status:
         raise Refusal(f"nvjpeg{name} returned {status}")
+
+
+@cache  # so that each is said once
+def report(name: str, status: int) -> None:
+    log.warning(
+        f"nvjpeg{name} failed with status {status}, {FAILURES[status]}. Wherever that happens, a "
+        "slower decoder takes the files. Check that the driver and torchcodec suit this GPU."
+    )
 
 
 class Decoder:
@@ -104,13 +120,17 @@ def backends(device: torch.device) -> list[int]:
     """Those that work here. Many GPUs have no engines, and some builds of torchcodec no nvJPEG."""
     found = []
     for backend in (HYBRID, ENGINES) if device.type == "cuda" else ():
-        with suppress(OSError, AttributeError, Refusal), borrow(device, backend):
-            found.append(backend)
+        try:
+            with suppress(OSError, AttributeError, Refusal), borrow(device, backend):
+                found.append(backend)
+        except Failure as failure:
+            if (backend, failure.args[1]) != (ENGINES, ARCH_MISMATCH):  # a GPU without any
+                report(*failure.args)
     return found
 
 
 def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
-    """Upright images. A file that nvJPEG refuses despite its ordinary header is left out."""
+    """Upright images. A file that nvJPEG refuses is left out, and so are all if it fails."""
     if not len(files.rows):
         return Decoded.of({})
     decoded = files.room_on(device)
@@ -120,6 +140,9 @@ def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
     try:
         with borrow(device, backend) as decoder, record_function("decode"):
             decoder.decode(files, decoded)
+    except Failure as failure:
+        report(*failure.args)
+        return Decoded.of({})
     except Refusal:  # one such file fails the whole list: halve it to find the file
         halves = files.parts((len(files.rows) + 1) // 2) if len(files.rows) > 1 else []
         return Decoded.joined(decode(half, backend, device) for half in halves)

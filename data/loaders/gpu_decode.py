@@ -61,9 +61,10 @@ def decoding(dataset: Dataset, device: torch.device, workers: int, threads: int)
     backends = nvjpeg.backends(device) if has_jpegs and dataset.transform is None else []
     if device.type == "cuda" and dataset.transform is not None:
         log.info("augment.transform runs on the CPU, so the CPU decodes too.")
+    elif device.type == "cuda" and not has_jpegs:
+        log.info("There seem to be no JPEGs, so the CPU decodes.")
     elif device.type == "cuda" and not backends:
-        lack = "This torchcodec has no nvJPEG" if has_jpegs else "There seem to be no JPEGs"
-        log.info(f"{lack}, so the CPU decodes.")
+        log.warning("This torchcodec has no nvJPEG that works here, so the CPU decodes.")
     everyone = threads + max(workers, 1)
     with (
         Readers(dataset, everyone) as readers,

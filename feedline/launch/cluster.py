@@ -1,5 +1,6 @@
-"""How ranks that another program started find each other: under torchrun, or under SLURM's srun."""
+"""How ranks find each other under torchrun or SLURM's srun, and learn what they share."""
 
+import json
 import os
 import re
 import secrets
@@ -8,12 +9,26 @@ import time
 from collections import Counter
 from functools import cache
 from ipaddress import ip_address
+from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
+from omegaconf import DictConfig
 
+from feedline import machine, world
 from feedline.errors import UserError
+from feedline.launch import gpus
 from feedline.launch.rank import under_srun
+from feedline.logs import log
+
+
+class Resources(NamedTuple):
+    """What a rank tells the others about itself."""
+
+    host: str
+    node: str  # the launcher's number for it, since containers may all have one name
+    cores: list[int]
+    gpus: list[str]
 
 
 @cache
@@ -50,16 +65,46 @@ def meet() -> dist.Store:
     return fresh
 
 
-def survey_machines(store: dist.Store) -> None:
-    """Count this machine's ranks, if srun did not, and see that the others can reach it."""
+def check_restarts(cfg: DictConfig) -> None:
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if restarts and cfg.mode == "train" and not cfg.run_dir:
+        raise UserError(
+            f"With --max-restarts={restarts} and no run_dir, each restart would train from the "
+            "start, in a new folder. Add run_dir=FOLDER, on storage that every machine sees."
+        )
+
+
+def survey_machines(store: dist.Store, gpu_count: int = 0) -> int:
+    """Share out the machine's cores and GPUs. Returns how many ranks see the same GPUs as this."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    host, node = socket.gethostname(), os.environ.get("SLURM_NODEID", "")
-    store.set(f"host/{rank}", f"{host} {node}")
-    places = Counter(each.decode() for each in store.multi_get([f"host/{r}" for r in range(size)]))
-    if under_srun():
-        os.environ["LOCAL_WORLD_SIZE"] = str(places[f"{host} {node}"])
-    several = len({place.split(" ")[0] for place in places}) > 1
-    if several and "GLOO_SOCKET_IFNAME" not in os.environ and resolves_to_loopback(host):
+    node = f"{os.environ.get('SLURM_NODEID')} {os.environ.get('GROUP_RANK')}"
+    cores = sorted(machine.allowed_cores())
+    mine = Resources(socket.gethostname(), node, cores, gpus.identities(gpu_count))
+    store.set(f"resources/{rank}", json.dumps(mine))
+    replies = store.multi_get([f"resources/{other}" for other in range(size)])
+    everyone = [Resources(*json.loads(reply)) for reply in replies]
+    if any(each.host != mine.host for each in everyone):
+        check_reachable(mine.host)
+
+    local = [r for r, each in enumerate(everyone) if (each.host, each.node) == (mine.host, node)]
+    world.Peers.on_machine = local
+    # A scheduler may already have bound each rank to cores of its own, and to a GPU of its own.
+    users = Counter(core for each in everyone if each.host == mine.host for core in each.cores)
+    machine.Sharing.cores = round(sum(1 / users[core] for core in cores), 6)
+    rivals = [other for other, each in enumerate(everyone) if each.gpus == mine.gpus]
+    if gpu_count:
+        machine.Sharing.gpu = rivals.index(rank) % gpu_count
+        machine.Sharing.ranks_on_gpu = len(rivals[machine.Sharing.gpu :: gpu_count])
+    if rank == 0 and not set(local) <= set(rivals):  # see github.com/NVIDIA/nccl/issues/1066
+        log.warning(
+            "The ranks on this machine cannot see each other's GPUs. If NCCL fails for that "
+            "reason, give srun --gpus-per-node in place of --gpus-per-task."
+        )
+    return len(rivals)
+
+
+def check_reachable(host: str) -> None:
+    if "GLOO_SOCKET_IFNAME" not in os.environ and resolves_to_loopback(host):
         raise UserError(
             f"The name {host} resolves to a loopback address, at which the other machines cannot "
             "reach it. Set GLOO_SOCKET_IFNAME to the interface that leads to them, one of: "

@@ -19,7 +19,7 @@ from feedline.config import command_line
 from feedline.config.origin import Origin, find_origin
 from feedline.config.resolve import resolve
 from feedline.errors import Diverged
-from feedline.launch.failures import describe, reporting_to, stop_status
+from feedline.launch.failures import describe, stop_status
 from feedline.launch.rank import check_gpus, prepare, under_srun, usable_gpus
 from feedline.launch.signals import Stopped
 from feedline.training.acceleration import release_graphs
@@ -73,10 +73,9 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
 
 def start(entry: Entry, ddp_setup: Setup, cfg: DictConfig, sweep: Any) -> None:
     if dist.is_torchelastic_launched() or under_srun():
-        from feedline.launch import cluster
+        from feedline.launch import cluster, first_cause
 
-        with reporting_to(store := cluster.meet(), print_report=True):
-            cluster.survey_machines(store)
+        with first_cause.reporting_to(store := cluster.meet(), print_report=True):
             run_in_group(entry, ddp_setup, *command_line.checked(cfg, sweep), store)
         return
     cfg, last = command_line.checked(cfg, sweep)
@@ -93,13 +92,13 @@ def start(entry: Entry, ddp_setup: Setup, cfg: DictConfig, sweep: Any) -> None:
 def run_in_group(
     entry: Entry, ddp_setup: Setup, cfg: DictConfig, last: Checkpoint | None, store: dist.Store
 ) -> None:
-    from feedline.launch import watchdog
+    from feedline.launch import cluster, watchdog
 
-    if not under_srun():  # srun may show each task only its own GPU
-        check_gpus(cfg, int(os.environ["LOCAL_WORLD_SIZE"]))
+    cluster.check_restarts(cfg)
+    check_gpus(cfg, cluster.survey_machines(store, usable_gpus(cfg)))
     ddp_setup(cfg, store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     try:
-        with watchdog.watched():
+        with watchdog.watched(store):
             run(entry, cfg, last)
     except Diverged:
         leave_group()

@@ -2,13 +2,12 @@
 
 import multiprocessing
 import os
-from functools import cache
 
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 
-from feedline import machine, world
+from feedline import machine
 from feedline.data.workers import quiet_warnings
 from feedline.errors import UserError
 from feedline.logs import start_logging
@@ -39,7 +38,7 @@ def check_gpus(cfg: DictConfig, ranks: int) -> None:
     if 0 < (gpus := usable_gpus(cfg)) < ranks and cfg.backend != "gloo":
         raise UserError(
             f"{ranks} ranks need a GPU each, and this machine shows {gpus}. "
-            f"Use nproc={gpus}, or device=cpu, or backend=gloo to share."
+            f"Start {gpus} on it (nproc={gpus}), or use device=cpu, or backend=gloo to share."
         )
 
 
@@ -47,7 +46,6 @@ def prepare(cfg: DictConfig) -> torch.device:
     """Apply the settings that hold for the whole process, and return the rank's device."""
     start_logging()
     quiet_warnings()
-    machine.share_cores()
     WORKERS.start_method = cfg.start_method or DEFAULT_START_METHOD
     multiprocessing.set_start_method(WORKERS.start_method, force=True)  # for your own loaders too
 
@@ -58,19 +56,12 @@ def prepare(cfg: DictConfig) -> torch.device:
     torch.backends.cudnn.benchmark = not cfg.deterministic
     torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"
 
-    if not (gpus := usable_gpus(cfg)):
+    if not usable_gpus(cfg):
         # Half, since PyTorch's threads all wait for whichever shares its core with the loader.
         # It ignores loader.workers and OMP_NUM_THREADS, which would then change the rounding.
         torch.set_num_threads(max(1, machine.cores_per_rank() // 2))
         return torch.device("cpu")
     torch.set_num_threads(1)  # the cores are the loader's
-    device = torch.device("cuda", world.local_rank() % gpus)
-    torch.cuda.set_device(device)
-    torch.cuda.set_stream(training_stream(device))
-    return device
+    from feedline.launch import gpus
 
-
-@cache
-def training_stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot record a CUDA graph, and DDP keeps to the one it was built on."""
-    return torch.cuda.Stream(device)
+    return gpus.select(machine.Sharing.gpu)

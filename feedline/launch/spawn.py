@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from feedline.errors import Diverged, UserError
-from feedline.launch.failures import reporting_to
+from feedline.launch.first_cause import reporting_to
 from feedline.launch.signals import REPEAT_WINDOW, STOP_SIGNALS, Stopped
 from feedline.processes import exit_with_parent
 
