@@ -162,6 +162,7 @@ UNSURE_IS_YES = {"blank_as": 0, "minus_one_as": 1}
         ("a;b 1;-1 1;1.0 -1.0;-1 -1;1", {"targets": "multilabel"}, FLAGS),
         ("a;b 1.0; -1.0;1 ;0.0 0;-1", {"targets": "multilabel", **UNSURE_IS_YES}, FLAGS),
         ("y red_fox red\xa0fox red_fox\u200b fox", {}, ([1, 1, 1, 0], ["fox", "red fox"])),
+        ("label test valid test valid", {}, ([0, 1, 0, 1], ["test", "valid"])),
         ("y a b a_b b", {"targets": "classes"}, ([0, 2, 1, 2], ["a", "a b", "b"])),
         ("tags a b|a _ b", {"targets": "multilabel"}, FLAGS),
         ("tags a a_b _ b", {"targets": "multilabel"}, FLAGS),
@@ -424,6 +425,16 @@ def test_it_resumes_feeds_a_loader_and_scores_only_its_holdout(flat, tiny):
     source = table.splits(Path("flat").absolute(), None, True)["train"]
     with feedline.Loader(source, 12, image_size=16, device="cpu", workers=1) as loader:
         assert torch.equal(next(iter(loader))[0], all_batches(*arguments)[0].images)
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_test_rows_are_scored_at_the_end_if_they_have_labels(labelled, flat, tiny):
+    tests = [line for line in flat if line[2] == "Val"]
+    for line in tests:
+        line[1:] = line[1] * labelled, "Test"
+    result = summary(run(*tiny, *write([["file", "label", "set"], *flat]), "epochs=1"))
+    assert result["val"]["count"] == 6 and len(tests) == 5
+    assert (result.get("test") or {"count": 0})["count"] == len(tests) * labelled
 
 
 def test_a_group_stays_on_one_side(flat, tiny):

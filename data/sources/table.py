@@ -16,14 +16,18 @@ from feedline.data.sources import groups, split_names, table_splits
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
 from feedline.data.sources.holdout import choose, fill
 from feedline.data.sources.index import Files, Listing, composed, few
-from feedline.data.sources.splits import Key, Splits
+from feedline.data.sources.splits import Key, NoLabels, Splits
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
 from feedline.data.sources.tags import Tags
-from feedline.data.sources.targets import Meaning, holds_flags, read_targets, some_values
+from feedline.data.sources.targets import (
+    LABEL_NAMES,
+    Meaning,
+    holds_flags,
+    read_targets,
+    some_values,
+)
 from feedline.errors import UserError
 from feedline.logs import log
-
-LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 
 Column = keys.Text | int
 
@@ -66,7 +70,8 @@ def splits(
     paths = [Path(table)] if table else table_splits.tables_in(root)
     finder = FileFinder(root, Listing(EXTENSIONS), outside=True)
     sheets = [read_sheet(path, finder, encoding, delimiter, file_column) for path in paths]
-    sheet = stack(sheets := table_splits.with_labels(sheets, root))
+    sheets = table_splits.with_labels(sheets, root)
+    sheet = stack(sheets)
     sheet.refuse_long_rows()
     file = np.concatenate([each.files(finder, path_prefix) for each in sheets])  # one for each row
 
@@ -79,6 +84,7 @@ def splits(
     files_in = sheet.header[sheet.file_column]
     log.info(f"In {sheet.name}, the column {files_in} names files, and {few(names)} the targets.")
 
+    # The splits come before the targets, so that training never reads a test row's label.
     choice, parts = (train_split, val_split, test_split), []
     if split_at is None:
         refuse_unknown_files(sheet, file, finder)
@@ -96,11 +102,12 @@ def splits(
         sheet, file, role = sheet.subset(role != ""), file[role != ""], role[role != ""]
     refuse_unknown_files(sheet, file, finder)
     if all(some_values(sheet.columns[column], 2) == [""] for column in columns):
-        raise UserError(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
+        raise NoLabels(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
 
-    given = Meaning(targets, separator, blank_as, minus_one_as)
-    labels, classes = read_targets(sheet, columns, meaning := replace(given), classes, file)
-    settled = {key: value for key, value in asdict(meaning).items() if value != getattr(given, key)}
+    meaning = Meaning(targets, separator, blank_as, minus_one_as)
+    given = asdict(meaning)
+    labels, classes = read_targets(sheet, columns, meaning, classes, file)
+    settled = {key: value for key, value in asdict(meaning).items() if value != given[key]}
     if label_column is None:
         settled["label_column"] = names if names[1:] else names[0]
     rows, labels = one_row_a_file(sheet, file, labels)
@@ -124,7 +131,7 @@ def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
     free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
     free = [k for k in free if some_values(sheet.columns[k], 2) != [""]]  # not empty
     if not free:
-        raise UserError(f"{sheet.name} has no column with labels in it, beside the files' names.")
+        raise NoLabels(f"{sheet.name} has no column with labels in it, beside the files' names.")
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]
     if len(named) == 1:
         return [sheet.header[named[0]]]

@@ -9,7 +9,7 @@ from feedline.data.sources import split_names
 from feedline.data.sources.index import Names, few, is_clutter
 from feedline.data.sources.splits import Choice, role_of
 from feedline.data.sources.spreadsheet import Sheet, fold
-from feedline.data.sources.targets import some_values
+from feedline.data.sources.targets import LABEL_NAMES, some_values
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -47,7 +47,8 @@ def with_labels(sheets: list[Sheet], root: Path) -> list[Sheet]:
 
 def find_column(sheet: Sheet, key: split_names.ColumnKey, labels: Any) -> int | None:
     if key is None or isinstance(key, bool):
-        taken = {fold(name) for name in (sheet.header[sheet.file_column], *np.ravel(labels or []))}
+        labels = np.ravel(labels or list(LABEL_NAMES))  # Classes may be named valid and test.
+        taken = {fold(name) for name in (sheet.header[sheet.file_column], *labels)}
         values = (some_values(cells, split_names.ENOUGH_VALUES) for cells in sheet.columns)
         free = {name: each for name, each in zip(sheet.header, values) if fold(name) not in taken}
         key = split_names.find_column(free, key)

@@ -19,6 +19,7 @@ from feedline.logs import log
 with needs("pyarrow clevercsv", "Reading a table"):
     import pyarrow.compute as pc
 
+LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1}
 BLANK = {"", "NA", "N/A", "NaN", "nan", "NULL"}
 FAILED_FORMULA = r"^#(N/[ABD]|NV|[¡¿]?[\p{Lu}/0]+[!?])$"  # #N/A or #REF!, in several languages
