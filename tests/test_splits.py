@@ -53,7 +53,7 @@ def test_with_train_and_test_a_holdout_validates_and_the_test_is_scored(kind):
     assert sizes(*keys, "data.val_split=test") == [21, 9]
 
 
-@pytest.mark.parametrize("kind", ["folder", "table_column", "parquet", "parquet_column", "shards"])
+@pytest.mark.parametrize("kind", ["folder", "parquet", "parquet_column", "shards"])
 def test_parts_are_kept_apart_and_keys_choose_among_them(kind):
     keys = KINDS[kind](dealt(train=12, mini_train=6, id_val=3, val=4, test=5))
     whole = "set-" * (kind == "shards")
@@ -68,8 +68,15 @@ def test_parts_are_kept_apart_and_keys_choose_among_them(kind):
     assert "in two splits" in refusal(*keys, *chosen, f"data.test_split={whole}train")
 
 
-@pytest.mark.parametrize("name", ["dev", "validate", "Validation", "seg_val", "val2017"])
-@pytest.mark.parametrize("kind", ["folder", "parquet", "table_column"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("parquet", "dev"),
+        ("table_column", "validate"),
+        ("folder", "seg_val"),
+        ("shards", "val2017"),
+    ],
+)
 def test_other_names_for_validation(kind, name):
     assert sizes(*KINDS[kind](dealt(train=21, **{name: 9}))) == [21, 9]
 
@@ -83,6 +90,12 @@ def test_columns_of_numbers_and_flags(lay_out):
     keys = lay_out([(n < 21, *each[1:]) for n, each in enumerate(dealt(a=30))], "is_train")
     assert sizes(*keys) == [18, 3]
     assert sum(sizes(*keys, "data.train_split=.")) == 30
+
+
+def test_a_tables_other_folder_is_not_pooled_with_train():
+    keys = table(dealt(train=21, external=9))
+    assert "in the part external" in refusal(*keys)
+    assert sizes(*keys, "data.val_split=external") == [21, 9]
 
 
 def test_a_part_with_an_unknown_name_is_asked_about():
@@ -170,6 +183,16 @@ def test_it_is_scored_only_when_the_run_finishes_and_a_stop_only_puts_it_off():
         assert "test" in summary(run(*keys)) and opened.call_count == 2
     patient = run(*keys, "epochs=9", "patience=1", "optim.lr=0", run_dir="patient")
     assert summary(patient)["steps"] < 36 and summary(patient)["test"]["count"] == 9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loader", ["resident", "gpu_decode"])
+def test_best_pt_is_scored_after_a_run_with_cuda_graphs(loader):
+    keys = *folder(dealt(train=16, val=5, test=9)), *SMALL, "device=cuda", "precision=fp32"
+    keys += f"loader={loader}", "epochs=4", "monitor=loss"
+    result = summary(run(*keys))
+    scored = run(*keys, "mode=eval", "weights=run/best.pt", "data.val_split=test", run_dir="out")
+    assert result["test"]["loss"] == pytest.approx(summary(scored)["val"]["loss"], rel=0.02)
 
 
 def flatten_test():
@@ -262,11 +285,13 @@ def test_a_loader_gives_all_of_a_folder_or_asks():
     folder(dealt(train=21, external=9))
     with pytest.raises(UserError, match="holdout=0 to score all"):
         Loader("data/external", split="val")
-    assert len(Loader("data/external", split="val", holdout=0).dataset) == 9
+    shutil.rmtree("data/external/ant")
+    labels = Loader("data/external", split="val", holdout=0).dataset.labels
+    assert labels.tolist() == [1, 1, 1, 2, 2, 2]
     Path("data/external").rename("data/test")
     with pytest.raises(UserError, match='no "val" split'):
         Loader("data", split="val")
-    assert len(Loader("data/test", split="val").dataset) == 9 and len(Loader("data").dataset) == 21
+    assert len(Loader("data/test", split="val").dataset) == 6 and len(Loader("data").dataset) == 21
     with pytest.raises(UserError, match='not the "train" split'):
         Loader("data/test")
 

@@ -11,6 +11,7 @@ from feedline import keys
 from feedline.data.images.formats import COMMON, EXTENSIONS
 from feedline.data.sources.index import Files, Listing, Names, composed, few, loose_in, subfolders
 from feedline.data.sources.splits import WHOLE, Key, Splits, decide, split_folders
+from feedline.errors import UserError
 from feedline.logs import log
 
 
@@ -43,6 +44,8 @@ def splits(
         return open_folders(root, decide(names, root, training, choice), classes, holdout, index)
     from feedline.data.sources.holdout import from_class_folders
 
+    if val_labels and training:
+        raise UserError(f"data.val_labels is for a val/ beside a train/, and {root} has neither.")
     files = index(root, "train" if training else "val", classes)
     return from_class_folders(files, training, choice, holdout, finder.spell)
 

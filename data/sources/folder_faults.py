@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from feedline.data.sources.index import Listing, few, loose_in, subfolders
-from feedline.data.sources.splits import NoLabels
+from feedline.data.sources.splits import WHOLE, NoLabels, is_usual
 from feedline.errors import UserError
 
 ARRAYS = "Save each as a tensor, for data=tensors, or read them with a Dataset, for data=torch."
@@ -45,16 +45,16 @@ def check_classes(
     """Whether the subfolders that were `found` can really be the classes."""
     if not any(Listing(finder.extensions).walk(folder)):
         raise no_files(folder, finder.extensions)
-    list_hint = "" if training else " Or list their classes in data.val_labels=FILE."
+    hint = "" if training else " Or list their classes in data.val_labels=FILE."
     if not found:
-        raise NoLabels(
-            f"{folder} has no class folders. Put each file in {folder}/CLASS/.{list_hint}"
-        )
+        if training and is_usual(folder.name):
+            hint = f" If {folder.name} is itself a class, pass data.train_split={WHOLE}"
+        raise NoLabels(f"{folder} has no class folders. Put each file in {folder}/CLASS/.{hint}")
     unknown, first = sorted(set(found.values()) - set(classes)), folder / next(iter(found))
     if len(found) == 1 and (unknown or (len(classes) == 1 and only_folders(first, finder))):
         raise NoLabels(
             f"{folder} holds only {first.name}/, which is not a class. Try data.root={first}, or "
-            f"move the files into {folder}/CLASS/.{list_hint}"
+            f"move the files into {folder}/CLASS/.{hint}"
         )
     if unknown:
         raise UserError(

@@ -38,15 +38,14 @@ def by_name(source: Any, share: float, spell: Callable[[str], str] = composed) -
     return choose(source.names.as_bytes(spell), labels, share)
 
 
-def divide(source: Any, held: np.ndarray, drawn: bool = True) -> dict[str, Any]:
+def divide(source: Any, held: np.ndarray) -> dict[str, Any]:
     """`source` needs `subset`, as `Files` has it."""
     if not held.any():
         raise UserError("The data has one sample, or group, per class: too few to hold any out.")
-    if drawn:
-        log.info(
-            f"The data has no validation split, so {held.mean():.0%} of it is held out "
-            f"({held.sum():,} of {len(source):,} samples)."
-        )
+    log.info(
+        f"The data has no validation split, so {held.mean():.0%} of it is held out "
+        f"({held.sum():,} of {len(source):,} samples)."
+    )
     return {"train": source.subset(~held), "val": source.subset(held)}
 
 

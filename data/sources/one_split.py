@@ -48,21 +48,15 @@ def in_folder(root: Path, split: str, classes: list[str] | None, holdout: float 
     """`root` may also be one split's own folder, as ImageFolder takes it."""
     if names := split_folders(root, NO_KEYS):
         name, share = part_for(split, names, root, holdout)
-        files = indexed(root / name, names, classes, split)
-    elif (role := role_of(root.name)) and (names := split_folders(root.parent, NO_KEYS)):
-        share = (holdout or 0) if role == "train" else 0
-        if role == "train" and holdout is None and not any(map(role_of, set(names) - {root.name})):
-            share = USUAL_SHARE
-        if (role == "train") != (split == "train") and not share:
-            raise UserError(f'{root} is not the "{split}" split. Pass {root.parent}, or set split.')
-        files = indexed(root, names, classes, split)
+        files = indexed(root / name, split, classes)
     else:
-        files = by_class(root, classes, Listing(EXTENSIONS), split == "train")
-        if parts := in_paths(files.names, NO_KEYS, files.classes):
-            name, share = part_for(split, sorted(set(parts)), root, holdout)
+        files = indexed(root, split, classes)
+        parts = in_paths(files.names, NO_KEYS, files.classes)
+        if len(names := sorted(set(parts))) > 1:
+            name, share = part_for(split, names, root, holdout)
             files = files.subset(np.array(parts) == name)
         else:
-            share = share_of_unsplit(root, split, holdout)
+            share = share_of_own(root, split, holdout)
     if share and holdout is None:
         log.warning(f"{root} has no val/, so {share:.0%} is held out. holdout=0 uses it all.")
     return divide(files, by_name(files, share))[split] if share else files
@@ -82,20 +76,43 @@ def part_for(
     return found[0], share
 
 
-def share_of_unsplit(root: Path, split: str, holdout: float | None) -> float:
-    if holdout is not None:
+def share_of_own(root: Path, split: str, holdout: float | None) -> float:
+    """For a folder of classes. No two Loaders that leave `holdout` out may share a sample."""
+    role, others = role_of(root.name), set(map(role_of, beside(root)))
+    # A name such as blood_test is a split's only where another split lies beside it.
+    if not is_usual(root.name) and (role is None or not others - {role, None}):
+        role = None
+    if role in ("val", "test") and (holdout is None or "train" in others):
+        share, is_right = 0.0, split == "val"
+    elif holdout or (holdout == 0 and role != "train"):
         return holdout
-    if split == "train":
+    elif role == "train":
+        share = 0.0 if holdout == 0 or others & {"val", "test"} else USUAL_SHARE
+        is_right = split == "train" or bool(share)
+    elif split == "train":
         return USUAL_SHARE
-    if is_usual(root.name) or role_of(root.name) in ("val", "test"):
-        return 0
-    raise UserError(
-        f'{root} has no val/, so split="val" could mean all of it, or a share. Pass holdout=0 to '
-        f"score all of it. If you also train on it, give both Loaders holdout={USUAL_SHARE}."
-    )
+    else:
+        raise UserError(
+            f'{root} has no val/, so split="val" could mean all of it, or a share. Pass holdout=0 '
+            f"to score all of it. If you also train on it, give both Loaders holdout={USUAL_SHARE}."
+        )
+    if not is_right:
+        remedy = f"Pass {root.parent}" if others - {None} else "Give it a holdout"
+        raise UserError(f'{root} is not the "{split}" split. {remedy}, or set split.')
+    return share
 
 
-def indexed(folder: Path, beside: list[str], classes: list[str] | None, split: str) -> Files:
-    if classes is None and (train := suggested("train", beside)):  # the labels follow train/
-        classes = sorted(set(map(composed, subfolders(folder.parent / train[0]))))
+def beside(folder: Path) -> list[str]:
+    try:
+        return [name for name in subfolders(folder.parent) if name != folder.name]
+    except OSError:  # a user may be allowed into a folder, and not to list the one above it
+        return []
+
+
+def indexed(folder: Path, split: str, classes: list[str] | None) -> Files:
+    if classes is None and split == "val" and (train := suggested("train", beside(folder))):
+        trained_on = set(map(composed, subfolders(folder.parent / train[0])))
+        is_another_split = is_usual(folder.name) and role_of(folder.name) != "train"
+        if is_another_split or trained_on >= set(map(composed, subfolders(folder))):
+            classes = sorted(trained_on)  # the labels follow train/
     return by_class(folder, classes, Listing(EXTENSIONS), split == "train")

@@ -77,7 +77,8 @@ def in_paths(paths: Iterable[str], choice: Choice, classes: Collection[str] = ()
     roles = {name: role for name in counts if (role := role_of(name))}
     apart = {name for name, role in roles.items() if role != "train"}
     plain = set(filter(is_usual, apart))
-    if any(f"{part}/" in path for part, path in zip(parts, paths) if part in plain):
+    telling = set(filter(is_usual, counts)) if len(counts) > 1 else plain  # as a folder's name
+    if any(f"{part}/" in path for part, path in zip(parts, paths) if part in telling):
         return parts
     mostly = 2 * sum(counts[name] for name in roles) > len(parts)
     stated = mostly and (plain or (apart and "train" in roles.values()))

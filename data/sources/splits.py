@@ -6,13 +6,11 @@ paths or in a column. `decide` gives each part its role. See docs/splits.md.
 
 import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
 from feedline.data.sources.index import few, subfolders
 from feedline.errors import UserError
-from feedline.logs import log
 
 USUAL = {
     "train": ("train", "training"),
@@ -96,42 +94,22 @@ def decide(found: Iterable[str], where: object, training: bool, choice: Choice) 
         choice = None, choice[1], None  # the others cannot matter
     keys = dict(zip(USUAL, choice))
     names = [] if keys["train"] == WHOLE else sorted(set(found))
-    has = f"{where} has the parts {few(names, 12)}" if names else f"{where} states no split"
-    parts: dict[str, list[str]] = {}
-    for role, key in keys.items():
-        for each in as_list(key):
-            matches = [name for name in names if name == each or fnmatchcase(name, each)]
-            matches = matches or (suggested(each, names) if each in USUAL else [])
-            if len(matches) != 1 and "*" not in each:
-                raise UserError(f"data.{role}_split={each} must name one part, but {has}.")
-            parts[role] = sorted({*parts.get(role, []), *matches})
-        if as_list(key) and not parts[role]:
-            raise UserError(f"data.{role}_split={key} names no part: {has}.")
-    taken = [name for each in parts.values() for name in each]
-    if training and (twice := sorted({name for name in taken if taken.count(name) > 1})):
-        raise UserError(f"The data.*_split keys put {few(twice)} in two splits.")
+    if names == ["train", "val"] and choice == (None, None, None):
+        return Splits({"train": ["train"], "val": ["val"]}, training)
+    from feedline.data.sources.split_keys import check_roles, named_parts
 
-    for role in ("val", "test", "train"):
-        free = [name for name in names if name not in taken and role_of(name) == role]
-        if free and keys[role] in (None, EVERY):
-            likely = free if keys[role] else suggested(role, free)
-            if keys[role] or len(likely) == 1:
+    has = f"{where} has the parts {few(names, 12)}" if names else f"{where} states no split"
+    parts = named_parts(names, keys, has)
+    free = [name for name in names if not any(name in each for each in parts.values())]
+    for role in "val", "test", "train":
+        if keys[role] == EVERY and (likely := [name for name in free if role_of(name) == role]):
+            parts[role] = likely
+        elif keys[role] is None and (likely := suggested(role, free)):
+            is_needed = role != "test" if training else not parts
+            if len(likely) == 1:
                 parts[role] = likely
-            elif role != "test" if training else not parts:
+            elif is_needed:
                 raise UserError(f"{has}. Choose data.{role}_split from: {few(likely)}, or {EVERY}.")
-    unused = [name for name in names if not any(name in each for each in parts.values())]
-    if names and ("train" not in parts if training else not parts):
-        raise UserError(
-            f"{has}, and it is not plain which {'trains' if training else 'to score'}. Name them "
-            "with data.train_split, data.val_split and data.test_split.\n"
-            f"If they are not splits, pass data.train_split={WHOLE} to take the data as one."
-        )
-    unknown = [name for name in unused if role_of(name) != "test"]
-    if training and unknown and list(parts) == ["train"] and keys["val"] is None:
-        raise UserError(
-            f"{has}, and none is named val. Choose data.val_split from: {few(unknown)}. Or pass "
-            "data.val_split=false to validate on a share of the training split."
-        )
-    if training and unused:
-        log.info(f"Not used, in {where}: {few(unused)}. See data.val_split and data.test_split.")
+    if names:
+        check_roles(names, parts, keys["val"], has, training)
     return Splits(parts, training)
