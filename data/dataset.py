@@ -132,7 +132,7 @@ class Dataset:
                 if self.on_error != "skip":
                     raise UserError(
                         f"Cannot read {source.name(index)}: {error}\n"
-                        "Mend or remove it, or pass data.on_error=skip. mode=check lists them all."
+                        "Mend it, or pass data.on_error=skip. mode=check lists them all."
                     ) from error
             draw = plan.uniform(np.array([index]), 1, "stand-in", tries).item()
             attempt = int(draw * len(source))

@@ -14,7 +14,7 @@ from feedline.files import write_atomically
 FORMAT = 3
 KEYS = {"format", "model", "ema", "optimizer", "step", "config", "classes", "sample", "record"}
 RESERVED = KEYS - {"model", "ema", "optimizer"}  # no entry of train.py's state may have these names
-RESERVED |= {"param_groups", "train_size", "data", "on_gpu", "ranks", "stamp"}
+RESERVED |= {"param_groups", "train_size", "data", "on_gpu", "ranks", "stamp", "scheduler_class"}
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
 FOLDER_FLAG = 0x10  # of a zip member
 Checkpoint = dict[str, Any]

@@ -17,8 +17,7 @@ from torch import Tensor
 from feedline import checkpoint, world
 from feedline.config.nodes import updated
 from feedline.config.origin import Origin, as_trained
-from feedline.config.resolve import KEPT_BY_WEIGHTS, PIXEL_KEYS
-from feedline.config.saved import trusted
+from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
 from feedline.data.batch import Batch, Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content

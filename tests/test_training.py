@@ -159,10 +159,7 @@ def test_a_mistake_gets_a_few_lines(arguments, expected, tiny):
     assert expected in refusal(*tiny, *arguments.split())
 
 
-def test_a_mistyped_key_is_an_error_and_help_works(capsys):
-    with pytest.raises(SystemExit) as stop:
-        run("optim.learning_rate=1")
-    assert stop.value.code == 1 and "learning_rate" in capsys.readouterr().err
+def test_help_works(capsys):
     with pytest.raises(SystemExit) as stop:
         run("--help")
     assert stop.value.code == 0 and "gpu_decode" in capsys.readouterr().out

@@ -66,7 +66,7 @@ class Workload:
             self.spare = self.augment(
                 Batch(images.to(self.device), targets.to(self.device), {}), job
             )
-        for _ in range(acceleration.warm_up_steps(self.cfg, self.device)):
+        for _ in range(acceleration.warm_up_steps(self.device)):
             self.step(self.spare)
         return self.spare
 

@@ -8,7 +8,6 @@ from omegaconf import DictConfig
 from feedline import world
 from feedline.config.nodes import instantiate
 from feedline.config.origin import Origin
-from feedline.config.saved import trusted
 from feedline.logs import log
 
 AUTO_LR = 0.005  # times the size of the trained weights that a run starts from
@@ -17,9 +16,6 @@ SCRATCH_LR = 5e-4  # for random ones
 
 def peak_rate(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
     """Adam moves a weight by about `lr` a step, and one model's are ten times another's in size."""
-    if origin.resumed:
-        rate = origin.resumed["config"]["optim"]["lr"]
-        return trusted({"optim.lr": rate}, cfg, f"{cfg.run_dir}/last.pt")
     size = cfg.mode == "train" and world.from_rank_zero(lambda: size_of_weights(cfg, origin))
     if not size:
         return {"optim.lr": SCRATCH_LR}

@@ -11,19 +11,23 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline import keys
 from feedline.checkpoint import Checkpoint
-from feedline.config import schema
-from feedline.config.nodes import CONF, plain, typed_keys, updated
+from feedline.config import given, schema
+from feedline.config.nodes import CONF, flatten, plain, updated
 from feedline.config.origin import last_checkpoint
+from feedline.config.secrets import without_credentials, without_secret_values
 from feedline.errors import UserError
-from feedline.files import is_filled
-from feedline.logs import log
 
 COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started
+CREDENTIALS = (
+    "This URL has a password or a query, which would be saved with the run. Give the credentials "
+    "through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
+)
 PATHS = (
     "run_dir",
     "weights",
@@ -41,13 +45,16 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    try:  # now, since Hydra prints a sweep's arguments and saves them
-        for argument in sys.argv[1:]:
-            refuse_credentials(argument if argument.lstrip("+").startswith("data.root") else "")
-    except UserError as error:
-        sys.exit(f"Error: {error}")
+    if {"-m", "--multirun"} & set(sys.argv) and any(map(has_credentials, sys.argv)):
+        sys.exit(f"Error: {CREDENTIALS}")  # now, since Hydra saves a sweep's arguments
     sys.argv[1:] = map(quote_text, sys.argv[1:])
-    hydra.main(str(CONF), name, version_base="1.3")(main)()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
+    try:
+        hydra.main(str(CONF), name, version_base="1.3")(main)()
+    except (CompactHydraException, OmegaConfBaseException) as error:
+        from feedline.config.hints import explain
+
+        sys.exit(f"Error: {without_credentials(explain(error))}")
 
 
 def compose(*arguments: str) -> DictConfig:
@@ -83,12 +90,8 @@ def unquoted(override: str) -> str:
     return bare if quote_text(bare) == override else override
 
 
-def refuse_credentials(path: str) -> None:
-    if re.search(r"://[^/:]*:[^@]*@|https?://[^/]*@|://.*\?", path):
-        raise UserError(
-            "This URL has a password or a query, which would be saved with the run. Give the "
-            "credentials through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
-        )
+def has_credentials(text: str) -> bool:
+    return without_credentials(text) != text
 
 
 def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint | None]:
@@ -96,57 +99,76 @@ def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint 
 
     The copy has no ${...}, which a rank could not resolve.
     """
+    job = HydraConfig.get()
+    overrides: Any = OmegaConf.to_container(job.overrides.task)  # with each ${...} as typed
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
-        cfg = DictConfig(plain(cfg))
+        cfg = DictConfig(plain(cfg) | {"given": given.record(cfg, overrides)})
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
-    job = HydraConfig.get()
     keys.check(schema.Train, plain(cfg))
 
-    changes: dict[str, Any] = {"loader.name": job.runtime.choices["loader"]}
-    for key in PATHS:
-        if (path := OmegaConf.select(cfg, key)) is not None:
-            refuse_credentials(text := str(path))
-            if key == "data.root" and "://" in text:
-                changes[key] = text.rstrip("/")
-            else:
-                changes[key] = str(Path(os.path.expanduser(text)).absolute())
-    overrides = list(job.overrides.task)
+    choices = {k: v for k, v in job.runtime.choices.items() if not re.search("[/@]", k)}
+    changes = absolute_paths(cfg) | {"loader.name": choices["loader"], "choices": choices}
     if sweep:
         changes["run_dir"] = str(sweep.folder(changes.get("run_dir"), job.job.num, overrides))
     folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
-    typed = [unquoted(each) for each in overrides if not each.startswith("run_dir=")]
+    note_command(cfg, [*(f"--config-dir={folder}" for folder in own), *overrides])
+    check_keys_are_read(cfg)
+
+    if job.job.config_name != "config" and cfg.mode != "train":
+        raise UserError(f"mode={cfg.mode} is for train.py, not {job.job.config_name}.py.")
+    if job.job.config_name == "config" and (last := last_checkpoint(cfg)):
+        from feedline.config.inherit import for_resuming
+
+        return for_resuming(cfg, last), last
+    return with_folder_by_default(cfg), None
+
+
+def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
+    paths = {key: str(path) for key in PATHS if (path := OmegaConf.select(cfg, key)) is not None}
+    if any(map(has_credentials, paths.values())):
+        raise UserError(CREDENTIALS)
+    return {
+        key: path.rstrip("/") if "://" in path else str(Path(os.path.expanduser(path)).absolute())
+        for key, path in paths.items()
+    }
+
+
+def note_command(cfg: DictConfig, arguments: list[str]) -> None:
+    """For command.txt and the report."""
+    typed = [unquoted(without_credentials(a)) for a in arguments if not a.startswith("run_dir=")]
     program = os.environ.get("FEEDLINE_PROGRAM", "python train.py").split()
-    os.environ[COMMAND] = shlex.join([*program, *(f"--config-dir={d}" for d in own), *typed])
-
-    if job.job.config_name != "config":
-        if cfg.mode != "train":
-            raise UserError(f"mode={cfg.mode} is for train.py, not {job.job.config_name}.py.")
-        return cfg, None
-    if last := last_checkpoint(cfg):
-        from feedline.config.saved import continued
-
-        cfg = continued(cfg, last, overrides, list(job.runtime.choices))
-        keys.check(schema.Train, plain(cfg))
-    else:
-        check_root(cfg, overrides)
-    return cfg, last
+    os.environ[COMMAND] = shlex.join([*program, *map(without_secret_values, typed)])
 
 
-def check_root(cfg: DictConfig, overrides: list[str]) -> None:
-    """The default source draws its images wherever data.root points, even after a typing error."""
-    typed = typed_keys(overrides)
-    by_default = "data" not in typed and cfg.data._target_.endswith(".demo.splits")
-    if by_default and "data.root" in typed and cfg.mode not in ("predict", "export"):
-        if not is_filled(Path(cfg.data.root)):
-            raise UserError(
-                f"data.root={cfg.data.root} holds no data. Check the path, and add data=folder. "
-                "To have the demo images drawn there instead, add data=demo."
-            )
-        if cfg.image_size is None and cfg.mode == "train" and os.environ.get("RANK", "0") == "0":
-            log.warning("Without data=folder, the images are cropped to the demo's 32 pixels.")
+def check_keys_are_read(cfg: DictConfig) -> None:
+    """A `_target_` refuses an argument that it does not take. This is for all the other keys."""
+    unknown = set(cfg) - {*schema.Train.model_fields, *schema.CHECKED_ELSEWHERE}
+    for name, section in ("schedule", schema.Schedule), ("augment", schema.Augment):
+        unknown |= {f"{name}.{key!s}" for key in cfg[name] if key not in section.model_fields}
+    typed = set(cfg.given.typed) if cfg.mode == "train" else set()
+    if cfg.scheduler and (idle := typed & {f"schedule.{k}" for k in schema.Schedule.model_fields}):
+        raise UserError(f"scheduler replaces schedule, so nothing reads {min(idle)}. Leave it out.")
+    if doubtful := unknown | typed & set(schema.NOT_ALWAYS_READ) - set(cfg.given.interpolated):
+        from feedline.config.hints import check_read
+
+        check_read(cfg, sorted(map(str, doubtful)))
+
+
+def with_folder_by_default(cfg: DictConfig) -> DictConfig:
+    """With data.root and no `data`, the path is the user's own data, and not for demo images."""
+    typed = cfg.given.typed
+    if (
+        cfg.choices.data != "demo"
+        or "data.root" not in typed
+        or {"data", "data._target_"} & {*typed}
+    ):
+        return cfg
+    folder = flatten(OmegaConf.to_container(OmegaConf.load(CONF / "data/folder.yaml")), "data.")
+    changes = {key: value for key, value in folder.items() if key not in typed}
+    return updated(cfg, changes | {"choices.data": "folder"})

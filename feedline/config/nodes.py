@@ -79,11 +79,7 @@ def has_cache(loader: DictConfig) -> bool:
     return "budget_gb" in loader
 
 
-def typed_keys(overrides: list[str]) -> list[str]:
-    return [override.partition("=")[0].lstrip("+") for override in overrides]
-
-
-def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):  # the group itself too, which may be null in the other run

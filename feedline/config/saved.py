@@ -1,31 +1,42 @@
-"""Takes settings from a checkpoint, which may have come from anyone.
+"""Checks the settings of a checkpoint, which may have come from anyone.
 
 A checkpoint is data. It may choose among the code that conf/ or the command names for the same
 purpose, and it can name no other.
 """
 
+import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from feedline.checkpoint import Checkpoint
-from feedline.config.nodes import CONF, plain, typed_keys, updated
+from feedline.config.nodes import CONF, plain
+from feedline.config.secrets import WITHHELD
 from feedline.errors import UserError
 
-NEW_IN_RECIPES = "head_lr_scale", "layer_decay"  # a run that began without them stays without
+KEPT_BY_WEIGHTS = "model", "task", "image_size", "val_image_size", "augment"
+PIXEL_KEYS = "max_side", "background", "max_value"
 
 
 def trusted(
     settings: dict[str, Any], cfg: DictConfig, path: Path | str, also: Container[str] = ()
 ) -> dict[str, Any]:
     """`settings`, from the checkpoint at `path`, if they are safe to use."""
-    allowed = set(leaves(plain(cfg))) | set(leaves_in_conf(cfg))
-    for key, value in leaves(settings):
-        if "${" in value:
-            raise UserError(f"{path} has {key}={value}. Nothing in a checkpoint is interpolated.")
-        if key.endswith("._target_") and (key, value) not in allowed and value not in also:
+    own = set(leaves(plain(cfg)))
+    for key, value in sorted(set(leaves(settings)) - own):
+        is_code = key.endswith("._target_") and value not in also
+        # A reference in conf/ that has a default, as for a cache's folder, is to no secret.
+        is_usual = is_code or re.match(r"\$\{oc.env:\w+,", value)
+        if is_usual and (key, value) in leaves_in_conf(cfg):
+            continue
+        if "${" in value or value == WITHHELD:
+            given = "VALUE" if value == WITHHELD else value
+            raise UserError(
+                f"{path} has {key}={value}. Nothing in a checkpoint is interpolated, and it keeps "
+                f"no secret. If you trust that key, add '++{key}={given}' to the command."
+            )
+        if is_code:
             raise UserError(
                 f"{path} asks for {key}={value}, which neither conf/ nor the command names. A "
                 f"checkpoint cannot choose what code runs. If you trust that code, add "
@@ -55,33 +66,3 @@ def leaves_in_conf(cfg: DictConfig) -> Iterator[tuple[str, str]]:
             group = ".".join(file.parent.relative_to(folder).parts)
             tree = OmegaConf.to_container(OmegaConf.load(file))
             yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
-
-
-def continued(
-    cfg: DictConfig, saved: Checkpoint, overrides: list[str], groups: list[str]
-) -> DictConfig:
-    """The settings for continuing from `saved`, which is run_dir/last.pt.
-
-    A command that chooses a group describes a whole run, and so keeps its settings. Any other
-    takes the run's own, with its keys on top.
-    """
-    keys, last = typed_keys(overrides), Path(cfg.run_dir, "last.pt")
-    if any(key[0] == "~" or (key in groups and key != "loader") for key in keys):
-        kept = {key: saved["config"][key] for key in NEW_IN_RECIPES if key not in keys}
-        return updated(cfg, {key: value for key, value in kept.items() if value == 1})
-    settings = {key: value for key, value in saved["config"].items() if key != "conf_dirs"}
-    if settings.get("max_steps") == saved["step"]:  # that stop has been reached
-        settings["max_steps"] = None
-    settings |= {"mode": "train", "run_dir": cfg.run_dir}
-    if "loader" in keys:
-        del settings["loader"]
-    typed = {key: OmegaConf.select(cfg, key) for key in keys if not key.startswith("hydra")}
-    followers = {  # conf/ defines these by another key, which a saved copy no longer follows
-        "label_smoothing": "task.label_smoothing",
-        "augment.min_area": "augment.train.scale",
-        "augment.val_fraction": "augment.val.fraction",
-    }
-    for key in typed.keys() & followers.keys():
-        if followers[key] in dict(leaves(settings)):
-            typed.setdefault(followers[key], OmegaConf.select(cfg, followers[key]))
-    return updated(DictConfig(plain(cfg) | trusted(settings, cfg, last)), typed)

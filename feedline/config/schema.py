@@ -24,6 +24,8 @@ def files_in(folder: str) -> tuple[str, ...]:
 
 
 MODES = "train", *files_in("modes")
+CHECKED_ELSEWHERE = "predict", "export", "choices", "given", "conf_dirs"
+NOT_ALWAYS_READ = "label_smoothing", "augment.min_area", "augment.val_fraction"
 
 
 class Data(Node):
@@ -73,6 +75,7 @@ class Schedule(Keys):
 
 class Train(Keys):
     mode: Literal[MODES]  # type: ignore[valid-type]
+    accept_changed_data: bool
     weights: Text | None
     run_dir: Text | None
     epochs: Annotated[int, Field(ge=1, le=10**9)]

@@ -43,7 +43,7 @@ def replayed(train_step: Step, cfg: DictConfig) -> Step:
         raise refusal("with backend=gloo, its gradients pass through the host")
     if uses_the_step(train_step):
         raise refusal("it uses `step`, which would keep the value that it was recorded with")
-    return WholeStep(train_step, cfg)
+    return WholeStep(train_step)
 
 
 def uses_the_step(train_step: Step) -> bool:
@@ -53,8 +53,8 @@ def uses_the_step(train_step: Step) -> bool:
 
 
 class WholeStep:
-    def __init__(self, train_step: Step, cfg: DictConfig) -> None:
-        self.train_step, self.signature, self.cfg = train_step, inspect.signature(train_step), cfg
+    def __init__(self, train_step: Step) -> None:
+        self.train_step, self.signature = train_step, inspect.signature(train_step)
         self.runs, self.rates = 0, list[Tensor]()
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -64,7 +64,7 @@ class WholeStep:
         if not batch.images.is_cuda:
             return self.train_step(**given)
         self.runs += 1
-        to_go = warm_up_steps(self.cfg, batch.images.device) - self.runs
+        to_go = warm_up_steps(batch.images.device) - self.runs
         with self.rates_on_device(optimizer, batch.images.device):
             if to_go > 1:
                 return self.train_step(**given)

@@ -34,6 +34,7 @@ from feedline.training.trained import Trained, placeholder
 
 AT_ONCE = 16  # batches that stay on the device, so that the host seldom waits for it
 FILES = "predictions.csv", "per_class.csv", "confusion.csv", "embeddings.npy", "report.html"
+RECORDS = "metrics.jsonl", "summary.json", "command.txt"
 
 
 class PredictKeys(keys.Keys):
@@ -54,7 +55,7 @@ def run(
     if needs_classes and isinstance(dataset.example_target, Tensor):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
 
-    with claim_for_results(cfg, *FILES, "metrics.jsonl", "summary.json") as run_dir:
+    with claim_for_results(cfg, *FILES, *RECORDS) as run_dir:
         scores, shown = Scores(trained.task, None, cfg.data.max_skipped), list[Tensor]()
         writer = Tables(run_dir, dataset, cfg.data.root) if world.rank() == 0 else nullcontext()
         with Batches(cfg, plan, trained.augment) as batches, writer as tables:

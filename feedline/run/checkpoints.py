@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline import checkpoint, world
-from feedline.config.nodes import plain
 from feedline.config.origin import Origin
+from feedline.config.secrets import for_saving
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import describe_data
 from feedline.data.plan import Plan
@@ -105,9 +105,10 @@ class Checkpoints(ExitStack):
             "ema": ema and to_cpu(ema.state_dict()),
             "optimizer": to_cpu(optimizer.state_dict()["state"]),
             "param_groups": to_cpu(changed_settings(optimizer, self.configured)),
+            "scheduler_class": type(self.state.get("scheduler")).__name__,
             "step": self.history.step,
             "record": {k: v for k, v in asdict(self.history).items() if k not in History.UNSAVED},
-            "config": plain(self.cfg),
+            "config": for_saving(self.cfg),
             "data": self.data,
             **describe_samples(self.dataset),
         }

@@ -11,9 +11,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from feedline import checkpoint, world
 from feedline.config.command_line import COMMAND
+from feedline.config.secrets import for_saving
 from feedline.errors import UserError
 from feedline.files import write_atomically, writing
 
+FIRST_OUTPUTS = "config.yaml", "command.txt", "metrics.jsonl", "trace.json"
+OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", *FIRST_OUTPUTS
 WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
 
 
@@ -39,8 +42,8 @@ def claim(cfg: DictConfig) -> Iterator[Path]:
         yield folder
 
 
-def write_config(folder: Path | str, cfg: Any, name: str = "config.yaml") -> None:
-    write_atomically(Path(folder, name), OmegaConf.to_yaml(cfg).encode())
+def write_config(folder: Path | str, cfg: DictConfig, name: str = "config.yaml") -> None:
+    write_atomically(Path(folder, name), OmegaConf.to_yaml(for_saving(cfg)).encode())
 
 
 def write_command(folder: Path, keep: bool) -> None:
@@ -66,18 +69,18 @@ def check_unchanged(folder: Path, saved: checkpoint.Checkpoint | None) -> None:
     """`saved` is its last.pt, if it had one, as that was read before the folder was locked."""
     if checkpoint.stamp_of(folder / "last.pt") != (saved and saved["stamp"]):
         raise UserError(f"Another run is using {folder}. Stop it, or choose another run_dir.")
-    if not saved:
-        check_unused(folder)
-
-
-def check_unused(folder: Path) -> None:
-    """Before a fresh start. A run that failed before its first checkpoint may start again."""
-    if (folder / "best.pt").exists():
+    found = [name for name in OUTPUTS if (folder / name).exists()]
+    if "best.pt" in found and not saved:
+        advice = checkpoint.recovery_advice(folder)
+        raise UserError(f"{folder} has best.pt, but no last.pt. {advice}")
+    if job_in(folder / "config.yaml")[0] != "train":  # nothing says that a run wrote them
+        found = [name for name in found if name != "best.pt"]
+    elif saved:
+        found = []
+    else:  # a run that failed before its first checkpoint may start again
+        scored = "metrics.jsonl" in found and b'"val/' in (folder / "metrics.jsonl").read_bytes()
+        found = [name for name in found if scored or name not in FIRST_OUTPUTS]
+    if found:
         raise UserError(
-            f"{folder} has best.pt, but no last.pt. {checkpoint.recovery_advice(folder)}"
+            f"{folder} holds other results, such as {found[0]}. Choose another run_dir."
         )
-    config, metrics = folder / "config.yaml", folder / "metrics.jsonl"
-    ours = job_in(config)[0] == "train" or not (config.exists() or metrics.exists())
-    scored = metrics.exists() and b'"val/' in metrics.read_bytes()
-    if not ours or scored or (folder / "summary.json").exists():
-        raise UserError(f"{folder} holds other results, and no last.pt. Choose another run_dir.")

@@ -44,7 +44,7 @@ class Logger(ExitStack):
         super().__init__()
         self.cfg, self.dataset, self.plan, self.history = cfg, dataset, plan, history
         self.folder, self.start = Path(cfg.run_dir), history.step
-        self.meter = Meter(device, plan.batch_size, acceleration.warm_up_steps(cfg, device))
+        self.meter = Meter(device, plan.batch_size, acceleration.warm_up_steps(device))
         self.readings: list[Reading] = []
         self.scalars: dict[str, list[Tensor]] = defaultdict(list)  # since the last flush
         self.skipped: list[str] = []  # a name for each row that this rank has had to fill

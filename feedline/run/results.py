@@ -7,7 +7,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from feedline import world
-from feedline.config.nodes import plain
+from feedline.config.secrets import for_saving
 from feedline.errors import UserError
 from feedline.run.folder import claim, job_in, job_of, write_config
 
@@ -17,7 +17,7 @@ def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
     """`claim`, for a job that trains nothing, and will write the files with these names."""
 
     def begin() -> None:
-        first, job = job_in(folder / "config.yaml"), job_of(plain(cfg))
+        first, job = job_in(folder / "config.yaml"), job_of(for_saving(cfg))
         if first[0] == "train" or any((folder / n).exists() for n in ("last.pt", "best.pt")):
             raise UserError(f"{folder} holds a training run. Choose another run_dir, or none.")
         shared = first != job and (folder / "config.yaml").exists()

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from itertools import chain, repeat
+from os.path import relpath
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from torch.optim import Optimizer
 
 from feedline.checkpoint import Checkpoint
-from feedline.config.nodes import flatten, plain
+from feedline.config.nodes import flatten
+from feedline.config.secrets import for_saving
 from feedline.data.dataset import Dataset
 from feedline.data.sources.layout import few
 from feedline.errors import UserError
+from feedline.files import write_atomically
 from feedline.logs import log
-from feedline.run.folder import write_config
 from feedline.training.optimizer import Settings, weights_of
 from feedline.training.state import SHARED, put_back, saved_entry
 
@@ -31,13 +33,15 @@ FIXED = (
 HARMLESS = (
     *("run_dir", "max_steps", "loader", "nproc", "data.root", "model.static", "conf_dirs"),
     *("log_every", "checkpoint_every", "report", "profile", "stall_timeout", "start_method"),
+    *("choices", "weights", "accept_changed_data"),
 )
 
 
 def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkpoint) -> None:
     """`data` is from `describe_data`."""
     folder = Path(cfg.run_dir)
-    before, now = flatten(saved["config"]), flatten(plain(cfg))
+    earlier = for_saving(cfg, saved["config"])
+    before, now = flatten(earlier), flatten(for_saving(cfg))
     fixed: tuple[str, ...] = FIXED
     if cfg.scheduler:  # its saved state has the first rate and, for OneCycleLR, the run's length
         fixed += ("optim.lr", *["epochs"] * cfg.scheduler._target_.endswith("OneCycleLR"))
@@ -48,26 +52,51 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
     if saved["classes"] != dataset.classes:
         odd = sorted(set(saved["classes"]) ^ set(dataset.classes))
         conflicts.append(f"the classes differ: {few(odd) or 'they are in another order'}")
+    if not same_weights(before, now):
+        conflicts.append(f"it began with weights={before['weights']}, not {now['weights']}")
+    if conflicts:
+        raise UserError(
+            f"{folder} holds a different run:\n  " + "\n  ".join(conflicts[:6]) + "\n"
+            "Leave those keys out, or choose another run_dir.\n"
+            f"To start a new run from its weights, add weights={folder / 'last.pt'}"
+        )
+    if other_data := data_conflicts(dataset, data, saved, same_kind="data._target_" not in changed):
+        if not cfg.accept_changed_data:
+            raise UserError(
+                f"{folder} holds a run on other data:\n  " + "\n  ".join(other_data) + "\n"
+                "If you have added or removed files on purpose, add accept_changed_data=true. The "
+                "run then goes on from its step, in a new order. Otherwise choose another run_dir."
+            )
+        changed |= dict(zip(other_data, other_data))
+    for note in changed.values():
+        log.info(f"Note: {note}.")
+    if changed:  # config.yaml is about to be replaced
+        name = f"config.until_step_{saved['step']}.yaml"
+        write_atomically(folder / name, OmegaConf.to_yaml(earlier).encode())
+
+
+def same_weights(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """They may have moved together with the run's folder."""
+    if not before["weights"] or not now["weights"] or before["weights"] == now["weights"]:
+        return before["weights"] == now["weights"]
+    return relpath(before["weights"], before["run_dir"]) == relpath(now["weights"], now["run_dir"])
+
+
+def data_conflicts(
+    dataset: Dataset, data: dict[str, Any], saved: Checkpoint, same_kind: bool
+) -> list[str]:
+    """Names are compared only for the same kind of source, since shards have other names."""
+    conflicts = []
     if saved["train_size"] != (size := len(dataset.sources["train"])):
         conflicts.append(f"there were {saved['train_size']} training samples, and now {size}")
     elif saved["data"]:
-        same_kind = before["data._target_"] == now["data._target_"]  # shards have other names
         for split in "train", "val":
             conflicts += data_changes(split, saved["data"][split], data[split], same_kind)
     elif not saved["record"]["skipped"]:  # format 1 has only the count
         count, size = saved["record"]["val"].get("count"), len(dataset.sources["val"])
         if count not in (None, size):
             conflicts.append(f"there were {count} val samples, and now {size}")
-    if conflicts:
-        raise UserError(
-            f"{folder} holds a different run:\n  " + "\n  ".join(conflicts[:6]) + "\n"
-            "Repeat its settings (see its config.yaml) and its data, or choose another run_dir.\n"
-            f"To start a new run from its weights, add weights={folder / 'last.pt'}"
-        )
-    for note in changed.values():
-        log.info(f"Note: {note}.")
-    if changed:  # config.yaml is about to be replaced
-        write_config(cfg.run_dir, saved["config"], f"config.until_step_{saved['step']}.yaml")
+    return conflicts
 
 
 def data_changes(
@@ -102,6 +131,11 @@ def is_under(key: str, sections: tuple[str, ...]) -> bool:
 
 def restore(state: dict[str, Any], entry_of: Callable[[str], Any], saved: Checkpoint) -> None:
     """The large parts are taken out of `saved`, which frees their memory."""
+    before, now = saved.get("scheduler_class", "WarmupThenDecay"), type(state.get("scheduler"))
+    if before != now.__name__:  # PyTorch's schedulers take each other's state without a word
+        raise UserError(
+            f"The run's scheduler was {before}, and is now {now.__name__}. Choose another run_dir."
+        )
     state["model"].load_state_dict(saved.pop("model"))
     put_back(state.get("ema"), saved.pop("ema"))
     restore_optimizer(state["optimizer"], saved.pop("optimizer"), saved["param_groups"])

@@ -1,7 +1,7 @@
 """predictions.csv and embeddings.npy, which are written as the rows come."""
 
 import io
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -29,7 +29,8 @@ class Tables(ExitStack):
     def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
         if name not in self.files:
             partial = self.enter_context(atomic(self.folder / name))
-            self.files[name] = self.enter_context(open(partial, mode, **options))  # noqa: SIM115
+            self.files[name] = file = open(partial, mode, **options)  # noqa: SIM115
+            self.callback(close_quietly, file)
         return self.files[name]
 
     def add(self, columns: Columns) -> None:
@@ -72,6 +73,12 @@ class Tables(ExitStack):
         rows = [(name, seen, round(100 * hits / seen, 2)) for name, seen, hits in named if seen]
         if rows:
             write_csv(self.folder / "per_class.csv", [("class", "count", "top1"), *rows])
+
+
+def close_quietly(file: IO[Any]) -> None:
+    """Each write was flushed, so a full disk has already been reported."""
+    with suppress(OSError):
+        file.close()
 
 
 def append_to_npy(file: IO[bytes], rows: np.ndarray, total: int) -> None:

@@ -17,7 +17,7 @@ from feedline.logs import log
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 EAGER_RUNS = 2  # before a recording: cuDNN searches in the first, and the second is inspected
-DDP_TIMED_STEPS = 10  # DDP times its first steps with events that a graph cannot hold
+DDP_TIMED_STEPS = 10  # DDP times its first steps, and waits for the GPU in each
 GRAPHS: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # all that have been recorded
 
 
@@ -41,12 +41,11 @@ def accelerate_step(train_step: Step, cfg: DictConfig) -> Step:
     return replayed(train_step, cfg)  # type: ignore[return-value]
 
 
-def warm_up_steps(cfg: DictConfig, device: torch.device) -> int:
-    """Those that are slow for reasons that pass. The last one on a GPU records any graph."""
+def warm_up_steps(device: torch.device) -> int:
+    """Those that are slow for reasons that pass. Any graph has been recorded by the last."""
     if device.type != "cuda":
         return 1
-    under_ddp = cfg.cuda_graph is True and torch.distributed.is_initialized()
-    return EAGER_RUNS + DDP_TIMED_STEPS * under_ddp + 1
+    return EAGER_RUNS + DDP_TIMED_STEPS * torch.distributed.is_initialized() + 1
 
 
 def release_graphs() -> None:

@@ -91,7 +91,7 @@ def state_of(name: str, entry: Any) -> Any:
     if not is_plain(state):
         raise UserError(
             f'state["{name}"], a {type(entry).__name__}, cannot be saved. A checkpoint holds only '
-            "tensors, numbers, strings, lists and dicts, so give it a state_dict() of those."
+            "tensors, numbers, strings, lists and dicts, so use those, or give it a state_dict()."
         )
     return state
 

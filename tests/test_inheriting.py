@@ -1,0 +1,150 @@
+"""What the command gives is obeyed or refused, and the rest comes from the checkpoint."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from photos import make_folder
+from PIL import Image
+from running import assert_same_weights, configure, curve, edited, refusal, run, summary, weights
+
+from feedline.__main__ import main
+
+HERE = "device=cpu", "loader.workers=0"
+OWN = "augment.mean=0.3", "augment.std=0.1", "augment.interpolation=bicubic", "model.width=4"
+OWN += "data.max_side=40", "data.background=[0,0,0]", "val_image_size=20"
+
+
+def settings(folder):
+    return weights(folder, key="config")
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "data=folder", "model=small optim=sgd", "experiment=finetune"]
+)
+def test_a_resumed_run_keeps_every_key_that_is_left_unset(keys, tiny):
+    recipe = "experiment=finetune", "model=small", "model.pretrained=false", "optim=sgd"
+    first = *tiny, *recipe, *OWN, "optim.lr=0.03", "clip_grad=0.1", "label_smoothing=0.2"
+    run(*first, "max_steps=3")
+    root = [key for key in tiny if "root" in key and keys]
+    assert_same_weights(run(*keys.split(), *root), run(*first, run_dir="unbroken"))
+
+
+def test_another_choice_of_a_group_is_obeyed_or_refused(tiny, capsys):
+    run(*tiny, "max_steps=1")
+    assert settings(run("optim=nesterov", "max_steps=2"))["optim"]["nesterov"]
+    assert "optim.nesterov was False, and is now True" in capsys.readouterr().out
+    assert "model._target_ was" in refusal("model=resnet9")
+    assert "batch_size was 12" in refusal("experiment=cifar10", *tiny[:2], "batch_size=6")
+
+
+@pytest.mark.parametrize("crops", ["augment.val_fraction=0.5", "augment=fit"])
+def test_weights_bring_their_model_and_preprocessing_to_a_new_run(crops, tiny):
+    first = run(*tiny, *OWN, crops, "max_steps=3", run_dir="first")
+    same_data = [key for key in tiny if "image_size" not in key]
+    second = run(*same_data, "weights=first/last.pt", "optim.lr=0", "max_steps=1")
+    assert summary(second)["val"] == pytest.approx(summary(first)["val"])
+    assert settings(second)["augment"]["train"] == settings(first)["augment"]["train"]
+
+    keys = "augment=flip", "augment.std=0.5", "image_size=24", "max_steps=1"
+    third = settings(run(*same_data, "weights=first/last.pt", *keys, run_dir="third"))
+    assert (third["augment"]["mean"], third["augment"]["std"]) == (0.3, 0.5)
+    assert (third["val_image_size"], third["augment"]["train"]["fraction"]) == (24, 1)
+
+
+def test_scoring_obeys_a_typed_key_and_takes_the_rest_from_the_checkpoint(tiny):
+    for path in make_folder(Path("eight"), 12, 6).rglob("*.jpg"):
+        gray = np.asarray(Image.open(path).convert("L"))
+        (deep := Path("twelve", *path.parts[1:]).with_suffix(".png")).parent.mkdir(
+            0o777, True, True
+        )
+        Image.fromarray(gray).save(path, "PNG")
+        Image.fromarray(np.rint(gray / 255 * 4095).astype(np.uint16)).save(deep)
+    trained = summary(run(*tiny, *OWN, "data.root=eight"))["val"]
+
+    def scores(*keys):
+        shutil.rmtree("out", ignore_errors=True)
+        return summary(run("mode=eval", "weights=run/last.pt", *HERE, *keys, run_dir="out"))["val"]
+
+    assert scores() == pytest.approx(trained)
+    assert scores("data.root=twelve", "data.max_value=4095") == pytest.approx(trained)
+    for key in "data.root=twelve", "image_size=32", "augment.mean=0.9", "augment=fit":
+        assert scores(key)["loss"] != pytest.approx(trained["loss"], rel=1e-6), key
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [("model=resnet9", "do not fit"), ("model.width=8", "do not fit"), ("data.classes=c", "order")],
+)
+def test_scoring_refuses_what_it_cannot_obey(key, said, tiny):
+    Path("c").write_text("cat\nbee\nant")
+    run(*tiny, "max_steps=1")
+    assert said in refusal(*tiny, "mode=eval", "weights=run/last.pt", key, run_dir="out")
+
+
+def test_other_weights_on_a_resume_are_refused(tiny):
+    for name in "a", "b":
+        run(*tiny, "max_steps=1", run_dir=name)
+    run(*tiny, "weights=a/last.pt", "max_steps=1")
+    assert "it began with weights=" in refusal(*tiny, "weights=b/last.pt")
+    assert settings(run(*tiny))["weights"].endswith("a/last.pt")
+
+
+def test_a_run_can_go_on_without_a_bad_file(tiny, photos):
+    root = shutil.copytree(photos, Path("data"))
+    run(*tiny, "data.root=data", "max_steps=4")
+    (bad := root / "train/bee/001.jpg").write_bytes(b"")
+    assert "001.jpg" in refusal("epochs=3")
+    bad.unlink()
+    fix = next(word for word in refusal("epochs=3").split() if word.startswith("accept"))
+    assert summary(run("epochs=3", fix.rstrip(".")))["steps"] == 9
+    assert [step for step, _ in curve("run", "train/loss")] == list(range(1, 10))
+    (root / "train/bee/004.jpg").unlink()
+    assert "other data" in refusal("epochs=4")
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("lr=0.5", "Did you mean optim.lr?"),
+        ("+lr=0.5", "Nothing reads lr. Did you mean optim.lr?"),
+        ("+schedule.momentum=0.5", "optim.momentum"),
+        ("epoch=3", "Did you mean epochs?"),
+        ("data.table=a.csv", "belongs to data=table"),
+        ("optim.learning_rate=1", "There is no key optim.learning_rate."),
+        ("augment=flip augment.min_area=0.5", "Nothing reads augment.min_area"),
+        ("task=regression label_smoothing=0.1", "Nothing reads label_smoothing"),
+        ("+scheduler._target_=a.b schedule.decay=step", "nothing reads schedule.decay"),
+    ],
+)
+def test_a_key_that_would_have_no_effect_is_refused(keys, said, tiny):
+    assert said in refusal(*tiny, *keys.split())
+
+
+def test_an_added_key_is_named_unless_something_reads_it(tiny, capsys):
+    keys = *tiny, "max_steps=1", "+schedule.floor=0.1", "+lr=0.02", "+rate=0.3"
+    script = edited(" step += 1\n", " step += 1; print(cfg.lr)\n")
+    run(*keys, "optim.lr=${rate}", script=script)
+    assert capsys.readouterr().err == "Warning: no code seems to read the key schedule.floor.\n"
+
+
+def test_a_mistyped_command_is_pointed_to_the_doctor(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["feedline", "docter", "mine.py"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("FEEDLINE_PROGRAM", "")
+    with pytest.raises(SystemExit, match="Did you mean `feedline doctor`"):
+        main()
+
+
+def test_a_root_alone_means_a_folder_of_ones_own(photos):
+    assert configure(f"data.root={photos}").image_size == 224
+    assert "is not a folder" in refusal("data.root=mistyped") and not Path("mistyped").exists()
+
+
+def test_another_scheduler_in_the_script_is_refused_on_a_resume(tiny):
+    run(*tiny, "max_steps=1")
+    built = "make_scheduler(cfg, optimizer, plan.steps_per_epoch)"
+    script = edited(built, "torch.optim.lr_scheduler.StepLR(optimizer, 2)")
+    assert "WarmupThenDecay, and is now StepLR" in refusal(*tiny, script=script)

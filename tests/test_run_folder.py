@@ -1,0 +1,141 @@
+"""A run's folder holds no secret, and a run overwrites only what it wrote."""
+
+import errno
+import os
+import tarfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from running import assert_same_weights, refusal, run, summary
+from test_checkpoints import tamper
+
+from feedline.config.secrets import without_credentials
+
+SECRET = "madeUp0123"
+KEYS = "data=torch", "data.train._target_=test_run_folder.Private", "batch_size=4", "epochs=2"
+KEYS += "device=cpu", "loader.workers=0", "report=true"
+
+
+class Private(torch.utils.data.Dataset):
+    def __init__(self, **given):
+        assert SECRET in str(given)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return torch.full((3, 16, 16), index * 9, dtype=torch.uint8), index % 2
+
+
+def assert_nowhere(capsys):
+    assert SECRET not in "".join(capsys.readouterr())
+    files = [path for path in Path().glob("*run*/**/*") if path.is_file()]
+    assert files and not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "+data.train.login=${oc.env:MINE}",
+        "+data.train.headers=['Bearer ${oc.env:MINE}']",
+        "+mine=${oc.env:MINE}|+data.train.login=${mine}",
+        f"+data.train.hf_token={SECRET}",
+        f"+data.train.options={{password:{SECRET}}}",
+        f"+data.train.url='https://me:{SECRET}@127.0.0.1/a'",
+        f"+data.train.url='s3://bucket/a?signature={SECRET}'",
+    ],
+)
+def test_a_secret_is_in_no_file_and_no_log_and_the_run_resumes(given, monkeypatch, capsys):
+    monkeypatch.setenv("MINE", SECRET)
+    arguments = *KEYS, *given.split("|")
+    run(*arguments, "max_steps=2", "report=false")
+    assert_same_weights(run(*arguments), run(*arguments, "report=false", run_dir="unbroken"))
+    run(*arguments, "mode=eval", "weights=run/last.pt", "report=false", run_dir="scored_run")
+    assert_nowhere(capsys)
+
+
+def test_a_checkpoint_cannot_read_the_environment_but_names_the_key_to_repeat(monkeypatch):
+    monkeypatch.setenv("MINE", SECRET)
+    run(*KEYS, "+data.train.login=${oc.env:MINE}", "max_steps=2", "report=false")
+    code = f"++{KEYS[1]}"
+    fix = next(word for word in refusal(code).split() if word.startswith("'++"))
+    assert summary(run(code, fix.strip("'")))["steps"] == 10
+
+
+def test_a_secret_in_an_earlier_checkpoint_is_not_passed_on(monkeypatch, capsys):
+    monkeypatch.setenv("MINE", SECRET)
+    arguments = *KEYS, "+data.train.login=${oc.env:MINE}", "report=false"
+    run(*arguments, "max_steps=2")
+    tamper("data.train.login", SECRET)
+    run(*arguments, "epochs=3")
+    assert_nowhere(capsys)
+
+
+def test_a_seed_from_the_environment_is_still_compared(tiny, monkeypatch):
+    arguments = *tiny, "seed='${oc.decode:${oc.env:MINE}}'"
+    monkeypatch.setenv("MINE", "1")
+    run(*arguments, "max_steps=1")
+    monkeypatch.setenv("MINE", "2")
+    assert "seed was 1, and is now 2" in refusal(*arguments)
+
+
+def test_a_signed_mirror_is_used_and_not_saved(tiny, photos, monkeypatch, capsys):
+    with tarfile.open("set.tgz", "w:gz") as tar:
+        tar.add(photos, "set")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
+    handler = partial(SimpleHTTPRequestHandler, directory=Path.cwd())
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"data.url='http://127.0.0.1:{server.server_port}/NAME.tgz?sig={SECRET}'"
+        keys = *tiny, "data=imagenette", "data.root=fetched", "data.md5=null"
+        message = refusal(*keys, url)
+        assert summary(run(*keys, url.replace("NAME", "set")))["steps"] == 8
+        server.shutdown()
+    assert "404" in message and SECRET not in message
+    assert_nowhere(capsys)
+
+
+@pytest.mark.parametrize(
+    ("url", "bare"),
+    [
+        ("https://me:a/b+c@host/x?y=1", "https://host/x"),
+        ("https://token@host:80/x", "https://host:80/x"),
+        ("http://host:80/x@2/y", "http://host:80/x@2/y"),
+        ("hf://datasets/me/set@main", "hf://datasets/me/set@main"),
+    ],
+)
+def test_a_url_loses_its_credentials_and_nothing_else(url, bare):
+    assert without_credentials(url) == bare
+
+
+@pytest.mark.parametrize("name", ["report.html", "confusion.csv", "command.txt", "config.yaml"])
+def test_a_file_of_the_users_own_is_never_overwritten(name, tiny):
+    run(*tiny, "max_steps=1", run_dir="trained")
+    Path("run").mkdir()
+    Path("run", name).write_text("mine")
+    assert name in refusal(*tiny, "report=true")
+    if name != "config.yaml":  # beside one, a job that trains nothing writes config.eval.yaml
+        assert name in refusal(*tiny, "mode=eval", "weights=trained/last.pt", "report=true")
+    Path("trained/last.pt").rename("run/last.pt")
+    assert name in refusal(*tiny, "report=true")
+    assert Path("run", name).read_text() == "mine"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs /dev/full")
+@pytest.mark.parametrize("name", ["tfevents", "predictions.csv", "embeddings.npy"])
+def test_a_full_disk_gets_a_message(name, tiny, monkeypatch, capsys):
+    run(*tiny, "max_steps=1", run_dir="trained")
+    real = open
+    monkeypatch.setattr(
+        "builtins.open",
+        lambda path, *a, **k: real("/dev/full" if name in str(path) else path, *a, **k),
+    )
+    scoring = "mode=predict", "weights=trained/last.pt", "predict.embeddings=true"
+    message = refusal(*tiny, *scoring * (name != "tfevents"))
+    assert "Cannot write" in message and os.strerror(errno.ENOSPC) in message
+    assert "Traceback" not in capsys.readouterr().err
