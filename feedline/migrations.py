@@ -46,6 +46,8 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
     if config["loader"].pop("max_side", None):
         log.info("This run had loader.max_side, which is gone. data.max_side serves every loader.")
     config["data"] = config["data"] | split_keys(config["data"], checkpoint["data"])
+    if config["data"]["_target_"].endswith(".table.splits") and config["data"]["targets"] == "auto":
+        config["data"]["targets"] = "classes" if checkpoint["classes"] else "regression"
     state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
     return checkpoint | state | {"config": config}
 

@@ -265,7 +265,8 @@ def test_a_classes_file_is_read_however_it_was_saved(text, encoding, root):
     for split in "train", "val":  # as macOS stores it
         (root / split / "bee").rename(root / split / unicodedata.normalize("NFD", "abeille né"))
     Path("classes.txt").write_bytes(text.encode(encoding))
-    val = sources("data.classes=classes.txt")["val"]
+    named = ["data.encoding=cp1252"] * (encoding == "cp1252")
+    val = sources("data.classes=classes.txt", *named)["val"]
     assert val.classes == ["cat", "abeille né", "ant"]
     assert val.labels.tolist() == [1, 2, 0]
 

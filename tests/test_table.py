@@ -437,6 +437,13 @@ def test_test_rows_are_scored_at_the_end_if_they_have_labels(labelled, flat, tin
     assert (result.get("test") or {"count": 0})["count"] == len(tests) * labelled
 
 
+def test_lists_of_labels_are_flags_to_the_rest_of_a_run(flat, tiny, capsys):
+    tags = ([name, label + "|rare" * (split == "Train"), split] for name, label, split in flat)
+    keys = write([["file", "tags", "split"], *tags])
+    assert "Add task=multilabel" in refusal(*tiny, *keys, "data.targets=multilabel")
+    assert "validation has no sample of rare" in capsys.readouterr().out
+
+
 def test_a_group_stays_on_one_side(flat, tiny):
     patient = {line[0]: f"p{number // 3}" for number, line in enumerate(flat)}
     keys = write([["file", "label", "patient"], *([*line[:2], patient[line[0]]] for line in flat)])

@@ -26,6 +26,7 @@ def splits(
     train_split: Key = None,
     val_split: Key = None,
     test_split: Key = None,
+    encoding: keys.Text | None = None,
 ) -> Splits:
     """`listing=1` finds files as the first release did, so that its runs keep their samples."""
     finder = Listing(COMMON, spell=str) if listing == 1 else Listing(EXTENSIONS)
@@ -37,7 +38,7 @@ def splits(
         if split == "val" and val_labels:
             from feedline.data.sources.flat import by_list  # here: it needs pyarrow
 
-            return by_list(folder, Path(val_labels), classes, finder)
+            return by_list(folder, Path(val_labels), classes, finder, encoding)
         return by_class(folder, classes, finder, split == "train")
 
     if names := split_folders(root, choice):

@@ -70,8 +70,8 @@ def quote_text(argument: str) -> str:
     key, _, value = argument.partition("=")
     is_column = key.lstrip("+").startswith("data.") and key.endswith("_column")
     sweeping = "," in value and {"-m", "--multirun"} & set(sys.argv)
-    is_text = is_column or key.lstrip("+") in PATHS
-    if not is_text or sweeping or re.match(r"""['"]|null$|$""", value):
+    is_text = is_column or key.lstrip("+") in (*PATHS, "data.path_prefix")
+    if not is_text or sweeping or re.match(r"""['"]|null$|false$|$""", value):
         return argument
     if not (is_column and value[0] + value[-1] == "[]"):
         return f"{key}={quoted(value)}"

@@ -36,7 +36,7 @@ def pretrained_classes(cfg: DictConfig, about: dict[str, Any]) -> list[str]:
     if not (outputs := about["num_classes"]):
         raise UserError("These weights have no head. Train one first: freeze_backbone=true.")
     if cfg.data.classes:
-        classes = read_classes(Path(cfg.data.classes))
+        classes = read_classes(Path(cfg.data.classes), cfg.data.get("encoding"))
     else:
         subset = infer_imagenet_subset(about)
         classes = about.get("label_names") or (ImageNetInfo(subset).label_names() if subset else [])

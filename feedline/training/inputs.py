@@ -1,6 +1,7 @@
 """From the configuration to the data set, its augmentation and the plan."""
 
 from dataclasses import replace
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from omegaconf import DictConfig
 
 from feedline import world
-from feedline.config.nodes import instantiate, loader_named, plain, updated
+from feedline.config.nodes import instantiate, loader_named, plain, target_of, updated
 from feedline.config.origin import INFERENCE, Origin
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.augment.stages import Augment
@@ -102,8 +103,10 @@ def make_sources(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
         raise UserError("data.root may be a URL only for data=shards and data=parquet.")
     root = cfg.data.root if is_url else Path(cfg.data.root)
     options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
+    takes_encoding = "encoding" in signature(target_of(cfg.data)).parameters
+    without = NOT_FOR_THE_SOURCE if takes_encoding else (*NOT_FOR_THE_SOURCE, "encoding")
     try:
-        sources = instantiate(cfg.data, without=NOT_FOR_THE_SOURCE, **options)
+        sources = instantiate(cfg.data, without=without, **options)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
     for split, source in sources.items():  # a source of the user's own may have overlooked these
@@ -124,7 +127,7 @@ def classes_of(cfg: DictConfig, origin: Origin) -> list[str] | None:
         return origin.classes
     from feedline.data.sources.classes import read_classes
 
-    return read_classes(Path(cfg.data.classes))
+    return read_classes(Path(cfg.data.classes), cfg.data.get("encoding"))
 
 
 def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:

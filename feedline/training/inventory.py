@@ -38,8 +38,8 @@ def announce(dataset: Dataset, balance: str | None) -> None:
 
 def not_validated(dataset: Dataset) -> list[str]:
     """The classes that no validation sample has, if the source lists its labels."""
-    labels = getattr(dataset.sources["val"], "labels", None)
-    if not isinstance(labels, np.ndarray) or labels.dtype.kind == "f":
+    labels = getattr(dataset.sources["val"], "labels", np.zeros(0))
+    if not isinstance(getattr(labels, "dtype", None), np.dtype) or labels.dtype.kind == "f":
         return []
     present = set(np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0)))
     return [name for number, name in enumerate(dataset.classes) if number not in present]

@@ -122,8 +122,8 @@ def from_targets(dataset: Dataset, label_smoothing: Share) -> Task:
     """task=auto."""
     if not isinstance(dataset.example_target, Tensor):
         return classification(dataset, label_smoothing)
-    labels = getattr(dataset.survey.source, "labels", None)
-    if isinstance(labels, np.ndarray) and labels.dtype == np.uint8:
+    labels: Any = getattr(dataset.survey.source, "labels", None)
+    if getattr(labels, "dtype", None) == np.uint8:
         raise UserError(f"The images have {labels.shape[1]} yes-or-no labels. Add task=multilabel.")
     return regression(dataset)
 
