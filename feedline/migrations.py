@@ -46,10 +46,25 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
     if config["loader"].pop("max_side", None):
         log.info("This run had loader.max_side, which is gone. data.max_side serves every loader.")
     config["data"] = config["data"] | split_keys(config["data"], checkpoint["data"])
+    if was_windows_text(config["data"]):
+        config["data"]["encoding"] = "cp1252"
     if config["data"]["_target_"].endswith(".table.splits") and config["data"]["targets"] == "auto":
         config["data"]["targets"] = "classes" if checkpoint["classes"] else "regression"
     state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
     return checkpoint | state | {"config": config}
+
+
+def was_windows_text(keys: dict[str, Any]) -> bool:
+    """Earlier releases took a file that is not Unicode for Windows-1252."""
+    paths = [Path(keys[key]) for key in ("table", "val_labels", "classes") if keys.get(key)]
+    if keys.get("table", "") is None:
+        paths += Path(keys["root"]).glob("*.[cCtT][sS][vV]")
+    for content in (path.read_bytes() for path in paths if path.is_file()):
+        try:
+            content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+        except UnicodeDecodeError:
+            return True
+    return False
 
 
 def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, Any]:

@@ -56,8 +56,9 @@ def test_eval_needs_only_val_and_reports_each_file_and_class(chances, photos):
     assert summary("three")["skipped"] == result["skipped"]
 
 
-def test_eval_with_no_data_named_asks_for_some(tiny, photos):
-    run(*tiny, "max_steps=1")
+def test_eval_with_no_data_named_and_the_runs_own_gone_asks_for_some(tiny, photos):
+    run(*tiny, f"data.root={shutil.copytree(photos, 'gone')}", "max_steps=1")
+    shutil.rmtree("gone")
     assert "data=folder data.root=PATH" in refusal(*USE, "mode=eval", run_dir="scored")
     assert rows(run(*USE, "mode=eval", f"data.root={photos}", run_dir="scored"))
 

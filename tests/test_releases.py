@@ -86,6 +86,19 @@ def test_a_run_keeps_the_splits_that_it_began_with(name):
     assert "test" not in finished
 
 
+def test_a_stored_run_on_a_windows_table_still_opens():
+    for name in "photos", "tables":
+        shutil.copytree(RELEASES[1] / name, name)
+    table, saved = Path("tables/amounts.csv"), RELEASES[1] / "runs/amounts"
+    table.write_bytes(table.read_text().replace("\n", ",né\n").encode("cp1252"))
+    shutil.copytree(saved / "stopped", "run")
+    content = torch.load("run/last.pt", weights_only=True)
+    content["config"]["data"]["table"] = str(table.absolute())
+    torch.save(content, "run/last.pt")
+    run(*(saved / "keys.txt").read_text().split())
+    torch.testing.assert_close(weights("run"), weights(saved, "finished.pt"), atol=1e-4, rtol=0)
+
+
 def fork(page):
     """A copy of the project, with the files of a docs/extending.md. Returns the page's commands."""
     shutil.copy(REPO / "train.py", ".")

@@ -2,7 +2,7 @@
 
 CUDA_DEVICE_MAX_CONNECTIONS=32 python tools/measure_own_loop.py PATH     where PATH holds train/
 
-Its DataLoader is tuned. With --untuned it is as people first write it: a patient for the doctor.
+Its DataLoader is tuned. With --untuned it is as people first write it, for the doctor to diagnose.
 """
 
 import argparse

@@ -15,8 +15,7 @@ from feedline.checkpoint import Checkpoint
 from feedline.config import given, schema
 from feedline.config.nodes import flatten, plain, updated
 from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, leaves, trusted
-from feedline.data.sources.classes import read_classes
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -25,7 +24,8 @@ OF_ONE_COMMAND = "mode", "run_dir", "conf_dirs", "accept_changed_data"
 # These `data` keys say where the files are and how those lie, so they suit no other data.root.
 OF_THE_FILES = (
     *("root", "table", "val_labels", "url", "md5", "train", "val", "on_error", "listing"),
-    *("file_column", "split_column", "group_column"),
+    *("test", "encoding", "delimiter", "path_prefix", "file_column", "group_column"),
+    *("split_column", "train_split", "val_split", "test_split"),
 )
 TELLING_KEYS = "_target_", "name", "nesterov", "flip"  # these tell the stock options apart
 
@@ -46,11 +46,8 @@ def for_resuming(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
 
 def for_using(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
     """Under mode=eval, predict or export."""
-    if cfg.data.classes and read_classes(Path(cfg.data.classes)) != saved["classes"]:
-        raise UserError(
-            f"data.classes={cfg.data.classes} differs from the classes that the model was trained "
-            f"on, which are {few(saved['classes'])}, in that order. Leave it out."
-        )
+    if cfg.data.classes:
+        check_classes(cfg, saved["classes"])
     config, fresh = saved["config"], chosen_anew(cfg, saved["config"])
     theirs = {key: config[key] for key in KEPT_BY_WEIGHTS}
     theirs["data"] = {key: config["data"][key] for key in PIXEL_KEYS}
@@ -65,6 +62,16 @@ def for_using(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
     if cfg.image_size not in (None, config["image_size"]) and "image_size" in cfg.given.typed:
         theirs["val_image_size"] = None
     return combined(cfg, theirs, fresh, cfg.weights)
+
+
+def check_classes(cfg: DictConfig, trained_on: list[str]) -> None:
+    from feedline.data.sources.classes import read_classes
+
+    if read_classes(Path(cfg.data.classes), cfg.data.get("encoding")) != trained_on:
+        raise UserError(
+            f"data.classes={cfg.data.classes} differs from the classes that the model was trained "
+            f"on, which are {few(trained_on)}, in that order. Leave it out."
+        )
 
 
 def for_starting(cfg: DictConfig, saved: Checkpoint) -> DictConfig:

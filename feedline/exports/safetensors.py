@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from feedline.config.nodes import instantiate, plain
+from feedline.config.nodes import instantiate
+from feedline.config.secrets import for_saving
 from feedline.errors import UserError, message_of
 from feedline.exports import Converted, Export
 from feedline.logs import log
@@ -58,7 +59,7 @@ def timm_config(export: Export) -> dict[str, Any]:
     about, original = export.about, network.pretrained_cfg
     left_out = OUR_KEYS | PRETRAINING_KEYS
     options = dict(getattr(network, "pretrained_model_args", {}))  # of a model from a hub
-    options |= {k: v for k, v in plain(export.cfg.model).items() if k not in left_out}
+    options |= {k: v for k, v in for_saving(export.cfg)["model"].items() if k not in left_out}
     options |= {"in_chans": export.shape[0]}
     options.pop("num_classes", None)
     if fixed := original.get("fixed_input_size", False):  # its weights depend on the size
