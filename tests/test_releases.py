@@ -81,7 +81,7 @@ def test_a_run_keeps_the_splits_that_it_began_with(name):
     shutil.copy(FIXTURES / f"splits/{name}.pt", "run/last.pt")
     scored = run(*keys, *SMALL, "mode=eval", "weights=run/last.pt", run_dir="scored")
     assert summary(scored)["val"] == pytest.approx(expected[name]["scored"], abs=1e-3)
-    finished = summary(run(keys[1]))
+    finished = summary(run(*keys, *SMALL))
     assert finished["val"] == pytest.approx(expected[name]["finished"], abs=1e-3)
     assert "test" not in finished
 

@@ -89,7 +89,7 @@ def test_columns_of_numbers_and_flags(lay_out):
     shutil.rmtree("data")
     keys = lay_out([(n < 21, *each[1:]) for n, each in enumerate(dealt(a=30))], "is_train")
     assert sizes(*keys) == [18, 3]
-    assert sum(sizes(*keys, "data.train_split=.")) == 30
+    assert sum(sizes(*keys, "data.split_column=false")) == 30
 
 
 def test_a_tables_other_folder_is_not_pooled_with_train():
@@ -232,6 +232,18 @@ def test_scoring_says_when_the_samples_chose_the_model(capsys):
     assert "test" not in summary(run(*keys, "data.val_split=test"))
     run(*keys, "mode=eval", "weights=run/best.pt", "data.root=data/test", run_dir="out")
     assert "no fair test" in capsys.readouterr().out and summary("out")["val"]["count"] == 9
+
+
+def test_the_labels_of_a_flat_val_are_never_given_to_a_flat_test():
+    samples = dealt(train=21, val=3)
+    keys = *folder(samples[:21]), *SMALL, "data.val_labels=labels.csv"
+    for split in "val", "test":
+        folder([(split, *each[1:]) for each in samples[21:]], "{part}/{number}")
+    lines = (f"{n}{path.suffix},{label}" for n, (_, label, path) in enumerate(samples[21:]))
+    Path("labels.csv").write_text("\n".join(lines))
+    assert summary(run(*keys)).keys() & {"val", "test"} == {"val"}
+    scoring = "mode=eval", "weights=run/best.pt", "data.val_split=test"
+    assert "has no class folders" in refusal(*scoring, run_dir="out")
 
 
 def test_pack_and_check_keep_the_test_split_apart(capsys):

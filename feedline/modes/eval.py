@@ -13,7 +13,7 @@ import torch
 from omegaconf import DictConfig
 
 from feedline.checkpoint import Checkpoint
-from feedline.config.nodes import plain, updated
+from feedline.config.nodes import updated
 from feedline.config.origin import Origin
 from feedline.data.fingerprint import relative_name
 from feedline.data.sources import Source
@@ -29,6 +29,9 @@ SPLIT_KEYS = "train_split", "val_split", "test_split", "split_column"
 
 
 def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+    typed = set(cfg.given.typed) & {"data.val_split", "data.val_labels"}
+    if typed == {"data.val_split"} and cfg.data.get("val_labels"):
+        cfg = updated(cfg, {"data.val_labels": None})  # the run's labels may be another folder's
     sources, saved = as_the_run_had_it(cfg, origin) or labelled(cfg, origin), origin.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
@@ -48,11 +51,10 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
 
 
 def runs_keys(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
-    """How the model's run named its splits, but for any key that has been given another value."""
+    """How the model's run named its splits, but for any key that the command gives."""
     then = origin.trained["config"]["data"] if origin.trained else {}
-    now = plain(cfg.data)
-    keys = (key for key in SPLIT_KEYS if key in now and then.get(key) is not None)
-    return {f"data.{key}": then[key] for key in keys if now[key] in (None, then[key])}
+    keys = {f"data.{key}": then.get(key) for key in SPLIT_KEYS if key in cfg.data}
+    return {k: value for k, value in keys.items() if value is not None and k not in cfg.given.typed}
 
 
 def as_the_run_had_it(cfg: DictConfig, origin: Origin) -> dict[str, Source] | None:

@@ -15,7 +15,7 @@ from feedline.checkpoint import Checkpoint
 from feedline.config.nodes import flatten
 from feedline.config.secrets import for_saving
 from feedline.data.dataset import Dataset
-from feedline.data.sources.layout import few
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.files import write_atomically
 from feedline.logs import log
