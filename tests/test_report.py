@@ -3,6 +3,7 @@
 import shlex
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -85,7 +86,8 @@ def test_other_tasks_get_their_own_pictures(task, expected, flat, tiny):  # noqa
     assert expected in page.texts and "Confusion matrix" not in page.texts and "figure" in page.tags
 
 
-def test_a_report_that_cannot_be_written_costs_no_result(tiny, capsys):
-    Path("run/report.html/taken").mkdir(parents=True)
+def test_a_report_that_cannot_be_written_costs_no_result(tiny, capsys, monkeypatch):
+    full_disk = Mock(side_effect=OSError("No space left on device"))
+    monkeypatch.setattr("feedline.report.page.write_atomically", full_disk)
     assert summary(run(*tiny, "report=true"))["steps"] == 8
     assert "There is no report, but the results are whole" in capsys.readouterr().out
