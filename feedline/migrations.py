@@ -7,8 +7,8 @@ from typing import Any
 
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
-from feedline.data.sources.split_names import in_file_names
-from feedline.data.sources.splits import EVERY, USUAL, WHOLE
+from feedline.data.sources.split_paths import in_file_names
+from feedline.data.sources.splits import EVERY, NO_KEYS, USUAL, WHOLE
 from feedline.errors import UserError
 from feedline.logs import log, silenced
 
@@ -90,7 +90,7 @@ def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, A
     val = data["held_out"].split("\0") if data["held_out"] else val
     if kind in ("parquet", "shards"):  # FILE:ROW or FILE:KEY
         files = [re.sub(r"(?is)(\.parquet|\.tar):.*", r"\1", name) for name in train + val]
-        parts = in_file_names(files, (None, None, None))
+        parts = in_file_names(files, NO_KEYS)
     else:
         parts = [name.partition("/")[0] for name in train + val]
     taken = {"train": set(parts[: len(train)]), "val": set(parts[len(train) :])}

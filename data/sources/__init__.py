@@ -4,7 +4,7 @@ Each file here has `splits(root, classes, training, ...)`, which returns the sou
 "val", and "train" too if `training`.
 """
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from PIL.Image import Image
@@ -14,6 +14,7 @@ from feedline.data.batch import Target
 from feedline.errors import UserError
 
 Content = bytes | Tensor | Image
+SplitKey = str | int | list[str | int] | Literal[False] | None  # data.val_split and its like
 
 
 class Source(Protocol):

@@ -4,15 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline.data.sources.cells import FileFinder, numbers
-from feedline.data.sources.index import Files, Listing, few
+from feedline.data.sources.cells import FileFinder, numbers, pc
+from feedline.data.sources.index import Files, Listing
 from feedline.data.sources.spreadsheet import Sheet, read_sheet
+from feedline.data.sources.targets import from_names
 from feedline.errors import UserError
-from feedline.extras import needs
-
-with needs("pyarrow clevercsv", "Reading a table"):
-    import pyarrow as pa
-    import pyarrow.compute as pc
 
 BOXES = r"^(n\d{8})( \d+){4}.*"  # LOC_val_solution.csv follows the class with boxes
 
@@ -34,21 +30,17 @@ def by_list(
     sheet.columns = [pc.replace_substring_regex(c, BOXES, r"\1") for c in sheet.columns]
     column = class_column(sheet, found >= 0, classes or [])
     rows = (found >= 0) & numbers(pc.not_equal(sheet.columns[column], ""))
-
-    classes = classes or sorted(sheet.columns[column].filter(rows).unique().to_pylist())
-    given = numbers(
-        pc.index_in(sheet.columns[column], pa.array(classes, pa.string())).fill_null(-1)
-    )
-    sheet.refuse(rows & (given < 0), column, f"name none of the classes, which are {few(classes)}")
-    labels = np.full(len(files.names), -1)
-    labels[found[rows]] = given[rows]
-    torn = found[rows][labels[found[rows]] != given[rows]]
-    sheet.refuse(np.isin(found, torn), sheet.file_column, "give one file different classes")
-    for index in np.flatnonzero(labels < 0)[:1].tolist():
+    sheet, found = sheet.subset(rows), found[rows]
+    for index in np.setdiff1d(range(len(files.names)), found)[:1].tolist():
         raise UserError(
             f"{labels_file} gives 0 classes for {folder / files.names[index]}. "
             f"It needs one line such as: {files.names[index]},CLASS"
         )
+    given, classes = from_names(sheet, column, classes)
+    labels = np.zeros(len(files.names), int)
+    labels[found] = given
+    torn = found[labels[found] != given]
+    sheet.refuse(np.isin(found, torn), sheet.file_column, "give one file different classes")
     return Files(str(folder), files.names, labels, classes)
 
 

@@ -1,16 +1,15 @@
 """The ImageNet layout: ROOT/train/CLASS/*.jpg and ROOT/val/CLASS/*.jpg."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from feedline import keys
 from feedline.data.images.formats import COMMON, EXTENSIONS
+from feedline.data.sources import SplitKey
 from feedline.data.sources.index import Files, Listing, Names, composed, few, loose_in, subfolders
-from feedline.data.sources.splits import WHOLE, Key, Splits, decide, split_folders
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -23,15 +22,15 @@ def splits(
     holdout: keys.Holdout = 0.1,
     val_labels: keys.Text | None = None,
     listing: Literal[1, 2] = 2,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
     encoding: keys.Text | None = None,
-) -> Splits:
+) -> dict[str, Files]:
     """`listing=1` finds files as the first release did, so that its runs keep their samples."""
     finder = Listing(COMMON, spell=str) if listing == 1 else Listing(EXTENSIONS)
     if listing == 1 and training and "train" not in map(str.lower, os.listdir(root)):
-        train_split = WHOLE
+        train_split = "."
     choice = train_split, val_split, test_split
 
     def index(folder: Path, split: str, classes: list[str] | None) -> Files:
@@ -41,32 +40,15 @@ def splits(
             return by_list(folder, Path(val_labels), classes, finder, encoding)
         return by_class(folder, classes, finder, split == "train")
 
-    if names := split_folders(root, choice):
-        return open_folders(root, decide(names, root, training, choice), classes, holdout, index)
-    from feedline.data.sources.holdout import from_class_folders
+    is_plain = root.is_dir() and subfolders(root) == ["train", "val"]
+    if training and is_plain and choice == (None, None, None):
+        train = index(root / "train", "train", classes)
+        return {"train": train, "val": index(root / "val", "val", train.classes)}
+    from feedline.data.sources.folder_splits import open_root, split_folders
 
-    if val_labels and training:
+    if val_labels and training and not split_folders(root, choice):
         raise UserError(f"data.val_labels is for a val/ beside a train/, and {root} has neither.")
-    files = index(root, "train" if training else "val", classes)
-    return from_class_folders(files, training, choice, holdout, finder.spell)
-
-
-def open_folders(
-    root: Path, found: Splits, classes: list[str] | None, share: float, index: Callable[..., Any]
-) -> Splits:
-    """`index(folder, split, classes)` gives the source of one folder."""
-    share = 0 if "val" in found.wanted else share
-    for split, names in found.wanted.items():
-        sources = []
-        for name in names:
-            sources.append(index(root / name, split, classes))
-            classes = sources[0].classes  # the others follow the labels of train/
-        found[split] = sources[0]
-        if sources[1:] or share:
-            from feedline.data.sources.holdout import from_split_folders
-
-            found.update(from_split_folders(root, sources, split, share))
-    return found
+    return open_root(root, classes, training, choice, holdout, index, finder.spell)
 
 
 def by_class(folder: Path, classes: list[str] | None, finder: Listing, training: bool) -> Files:

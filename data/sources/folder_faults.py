@@ -18,6 +18,11 @@ REMEDIES = {
 }
 
 
+def require_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+
+
 def no_files(folder: Path, extensions: tuple[str, ...], otherwise: str = "") -> UserError:
     """For a folder with no file of the kind that is wanted. It names the kinds that are there."""
     finder = Listing(extensions)

@@ -13,12 +13,12 @@ from PIL import Image
 
 from feedline import keys
 from feedline.data.batch import Target
-from feedline.data.sources import Content
+from feedline.data.sources import Content, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import few
-from feedline.data.sources.split_names import PLAIN_TYPES, decide_rows, find_column, in_column
-from feedline.data.sources.splits import WHOLE, Key, NoLabels, Splits, as_list
+from feedline.data.sources.split_columns import as_text, find_in_arrow, in_column
+from feedline.data.sources.splits import WHOLE, NoLabels, Splits, as_list, decide_rows
 from feedline.data.sources.tensors import as_image, as_target
 from feedline.errors import UserError
 from feedline.logs import log
@@ -154,9 +154,9 @@ def splits(
     holdout: keys.Holdout = 0.1,
     test: dict[str, Any] | None = None,
     split_column: keys.Text | Literal[False] | None = None,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
 ) -> Splits:
     """`train`, `val` and `test` each have a `_target_` to call, and its arguments."""
     others = {name: node for name, node in {"val": val, "test": test}.items() if node}
@@ -167,7 +167,7 @@ def splits(
     names = [*(parts or ["train"]), *others] if parts or others or as_list(val_split) else []
     sources = decide_rows(names, "The Dataset", training, (train_split, val_split, test_split))
 
-    for split, own in (sources.wanted or {"train" if training else "val": []}).items():
+    for split, own in sources.wanted.items():
         if (apart := others.keys() & own) and own[1:]:
             raise UserError(f"data.{min(apart)} cannot be joined to another part. Name it alone.")
         source = FromTorch(
@@ -195,18 +195,14 @@ def splits(
 def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
     """Each row's part, if it is a Hugging Face Dataset with a split column."""
     features = getattr(dataset, "features", None) if hasattr(dataset, "column_names") else None
-    features = features if isinstance(features, Mapping) and key is not False else {}
+    features = features if isinstance(features, Mapping) else {}
 
     def cells(name: str) -> list[str]:
-        names = dict(enumerate(getattr(features[name], "names", [])))  # a ClassLabel's
-        column = dataset.with_format("arrow", columns=[name])[:][name].to_pylist()
-        return [str(names.get(cell, cell)) for cell in column]
+        column = dataset.with_format("arrow", columns=[name])[:][name]
+        return as_text(column, getattr(features[name], "names", []))
 
-    if isinstance(key, str) and key not in features:
-        raise UserError(f"Choose data.split_column from: {', '.join(features) or 'no columns'}.")
-    kinds = {name: str(getattr(kind, "pa_type", "")) for name, kind in features.items()}
-    plain = [name for name, kind in kinds.items() if kind.startswith(PLAIN_TYPES)]
-    header = key if isinstance(key, str) else find_column({n: set(cells(n)) for n in plain})
+    types = {name: getattr(feature, "pa_type", "") for name, feature in features.items()}
+    header = find_in_arrow(types, cells, key)
     return in_column(header, cells(header)) if header else []
 
 

@@ -27,13 +27,16 @@ def read_groups(sheet: Sheet, column: int) -> tuple[list[str], np.ndarray]:
     return [values[k].casefold() for k in firsts], groups[rows]
 
 
-def refuse_divided(sheet: Sheet, roles: np.ndarray, files: np.ndarray, column: int | None) -> None:
-    """Neither a file nor a group may be in two splits. `roles` has each row's, or "" for none."""
+def refuse_divided(
+    sheet: Sheet, rows_of: dict[str, np.ndarray], files: np.ndarray, column: int | None
+) -> None:
+    """Neither a file nor a group may be in two splits. `rows_of` has a mask for each split."""
     kinds = {"name a file": (sheet.file_column, files)}
     if column is not None:
         kinds["belong to a group"] = column, read_groups(sheet, column)[1]
-    for (kind, (shown, owner)), (one, other) in product(kinds.items(), combinations(USUAL, 2)):
-        both = np.isin(owner, owner[roles == one]) & np.isin(owner, owner[roles == other])
+    pairs = combinations([split for split in USUAL if split in rows_of], 2)
+    for (kind, (shown, owner)), (one, other) in product(kinds.items(), pairs):
+        both = np.isin(owner, owner[rows_of[one]]) & np.isin(owner, owner[rows_of[other]])
         sheet.refuse(both & (owner >= 0), shown, f"{kind} that is in {one} and in {other}")
 
 

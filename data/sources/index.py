@@ -10,9 +10,10 @@ import sys
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
+from typing import Any, Self
 from unicodedata import normalize
 
 import numpy as np
@@ -68,13 +69,14 @@ class Names:
 
 
 @dataclass
-class Files:
-    """A source of image files, each with a class or with a row of numbers."""
+class Listed:
+    """What sources that have a name for each sample share. They add `read`."""
 
     folder: str
     names: Names  # relative to the folder
-    labels: np.ndarray  # [N] class numbers, or [N, K]
+    labels: Any  # an array of [N] class numbers, or [N, K]
     classes: list[str]
+    settled: dict[str, Any] = field(default_factory=dict, kw_only=True)  # keys that the data chose
 
     def __len__(self) -> int:
         return len(self.names)
@@ -83,16 +85,20 @@ class Files:
         name = self.names[index]
         return name if name.startswith("/") else f"{self.folder}/{name}"
 
+    def target(self, index: int) -> Target:
+        label = self.labels[index]
+        return int(label) if self.labels.ndim == 1 else torch.tensor(label).float()
+
+    def subset(self, chosen: np.ndarray) -> Self:
+        labels = None if self.labels is None else self.labels[chosen]
+        return replace(self, names=self.names.take(np.flatnonzero(chosen)), labels=labels)
+
+
+class Files(Listed):
+    """A source of image files, each with a class or with a row of numbers."""
+
     def read(self, index: int) -> tuple[bytes, Target]:
-        return read_file(self.name(index)), target_in(self.labels, index)
-
-    def subset(self, chosen: np.ndarray) -> "Files":
-        names = self.names.take(np.flatnonzero(chosen))
-        return Files(self.folder, names, self.labels[chosen], self.classes)
-
-
-def target_in(labels: np.ndarray, index: int) -> Target:
-    return int(labels[index]) if labels.ndim == 1 else torch.tensor(labels[index]).float()
+        return read_file(self.name(index)), self.target(index)
 
 
 def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:
@@ -180,9 +186,3 @@ def loose_in(folder: Path, finder: Listing) -> list[str]:
     """The samples directly in `folder`, outside its subfolders."""
     names = (name for name in os.listdir(folder) if name.lower().endswith(finder.extensions))
     return sorted(name for name in names if not is_clutter(name) and (folder / name).is_file())
-
-
-def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[str]:
-    """The files of these kinds. It logs how many others there are."""
-    yield from (listing := Listing(extensions)).walk(folder)
-    listing.report(folder)

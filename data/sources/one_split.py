@@ -9,14 +9,14 @@ import numpy as np
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources import Source
 from feedline.data.sources.folder import by_class
+from feedline.data.sources.folder_splits import split_folders
 from feedline.data.sources.holdout import by_name, choose, divide
 from feedline.data.sources.index import Files, Listing, composed, few, subfolders
-from feedline.data.sources.split_names import in_paths
-from feedline.data.sources.splits import is_usual, role_of, split_folders, suggested
+from feedline.data.sources.split_paths import in_paths
+from feedline.data.sources.splits import NO_KEYS, is_usual, role_of, suggested
 from feedline.errors import UserError
 from feedline.logs import log
 
-NO_KEYS = None, None, None
 USUAL_SHARE = 0.1
 
 

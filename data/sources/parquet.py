@@ -7,7 +7,7 @@ images are copied once, end to end, into a plain file that is read by position.
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,12 +16,12 @@ from tqdm import tqdm
 
 from feedline import keys
 from feedline.data.batch import Target
-from feedline.data.sources import remote
+from feedline.data.sources import SplitKey, remote
 from feedline.data.sources.holdout import by_name, divide
-from feedline.data.sources.index import Names, read_file, target_in
+from feedline.data.sources.index import Listed, Names, read_file
 from feedline.data.sources.parquet_columns import find_columns, opened, read_labels, row_count
 from feedline.data.sources.parquet_splits import find_rows
-from feedline.data.sources.splits import WHOLE, Key, NoLabels, Splits
+from feedline.data.sources.splits import WHOLE, NoLabels, Splits
 from feedline.errors import UserError
 from feedline.extras import needs
 from feedline.files import atomic, lock_for, writing
@@ -34,33 +34,20 @@ ROWS_AT_ONCE, THREADS = 32, 4
 
 
 @dataclass
-class Converted:
-    folder: str
-    names: Names  # FILE:ROW
+class Converted(Listed):
+    """Its names are FILE:ROW."""
+
     copies: list[str]
     places: np.ndarray  # [N, 3]: which copy, and the image's start and length in it
-    labels: np.ndarray
-    classes: list[str]
-    settled: dict[str, Any] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return f"{self.folder}/{self.names[index]}"
 
     def read(self, index: int) -> tuple[bytes, Target]:
         copy, start, length = self.places[index].tolist()
         if not length:
             raise ValueError("its row holds no bytes. Write the file with its images embedded")
-        return read_file(self.copies[copy], start, length), target_in(self.labels, index)
+        return read_file(self.copies[copy], start, length), self.target(index)
 
     def subset(self, chosen: np.ndarray) -> "Converted":
-        """`chosen` is a mask, or indices."""
-        rows = np.arange(len(self))[chosen]
-        return replace(
-            self, names=self.names.take(rows), places=self.places[rows], labels=self.labels[rows]
-        )
+        return replace(super().subset(chosen), places=self.places[chosen])
 
 
 @keys.checked
@@ -74,9 +61,9 @@ def splits(
     holdout: keys.Holdout = 0.1,
     cache_dir: keys.Text = "~/.cache/feedline",
     split_column: keys.Text | Literal[False] | None = None,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
 ) -> Splits:
     cache, choice = Path(cache_dir).expanduser(), (train_split, val_split, test_split)
     folder = remote.local(root, (".parquet",), cache)
@@ -123,7 +110,7 @@ def open_split(
     order = np.lexsort([np.concatenate(keys)[rows], *([labels] if labels.ndim == 1 else [])])
     rows, images = rows[order], [str(copy / "images") for copy in copies]
     return Converted(
-        root, names.take(rows), images, np.vstack(places)[rows], labels[order], classes
+        root, names.take(rows), labels[order], classes, images, np.vstack(places)[rows]
     )
 
 

@@ -1,23 +1,30 @@
 """The parts of Parquet files: named by their paths, and perhaps by a column."""
 
-from itertools import chain, compress, repeat, takewhile
+from functools import partial
+from itertools import chain, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from feedline.data.sources.index import few
 from feedline.data.sources.parquet_columns import class_names, opened, row_count
-from feedline.data.sources.split_names import (
-    PLAIN_TYPES,
+from feedline.data.sources.split_columns import (
     ColumnKey,
-    decide_rows,
-    files_in,
-    find_column,
+    as_text,
+    find_in_arrow,
     in_column,
-    in_file_names,
-    masks,
+    refuse_conflict,
 )
-from feedline.data.sources.splits import USUAL, Choice, Splits, decide, role_of, suggested
+from feedline.data.sources.split_paths import files_in, in_file_names
+from feedline.data.sources.splits import (
+    USUAL,
+    Choice,
+    Splits,
+    decide,
+    decide_rows,
+    role_of,
+    suggested,
+)
 from feedline.errors import UserError
 
 
@@ -31,25 +38,33 @@ def find_rows(
     files = dict(zip((folder / name for name in names), parts or repeat("train")))
     # A test file is a test split whatever it holds, and need not even be readable.
     looked_at = [path for path, part in files.items() if role_of(part) != "test"]
-    header, cells = split_cells(looked_at, column)
-    if all(role_of(cell) == role_of(files[path]) for path in cells for cell in set(cells[path])):
-        splits, rows = decide(parts, folder, training, choice), {}  # no column says any more
-        for split, chosen in masks(splits, parts, len(names)).items():
-            rows[split] = {path: np.ones(row_count(path), bool) for path in compress(files, chosen)}
-        return splits, rows, header
+    header = None
+    if looked_at:
+        types = {each.name: each.type for each in opened(looked_at[0]).schema_arrow}
+        header = find_in_arrow(types, partial(cells_of, looked_at[0]), column)
 
     # A column divides train/, but does not bring in mini_train/, which may repeat its rows.
-    divided = {name for role in USUAL for name in suggested(role, set(files.values()))}
-    by_row = {
-        path: cells[path] if path in cells and (part in divided or not role_of(part)) else [part]
-        for path, part in files.items()
-    }
-    where = f"{folder}, with its column {header} (data.split_column=false ignores that),"
-    splits = decide_rows([*chain(*by_row.values())], where, training, choice)
-    rows = {}
-    for split, own in splits.wanted.items():
-        found = {path: np.isin(each, own) for path, each in by_row.items()}
-        rows[split] = {p: np.resize(mask, row_count(p)) for p, mask in found.items() if mask.any()}
+    by_row, is_divided = {path: [part] for path, part in files.items()}, False
+    usual = {name for role in USUAL for name in suggested(role, set(files.values()))}
+    for path in looked_at:
+        part = files[path]
+        is_used = part in usual or not role_of(part)
+        if header and is_used and header in opened(path).schema_arrow.names:
+            cells = in_column(header, cells_of(path, header))
+            if column is None:
+                refuse_conflict(header, cells, [part] * len(cells))
+            if [role_of(cell) for cell in set(cells)] != [role_of(part)]:
+                by_row[path], is_divided = cells, True
+    if is_divided:
+        where = f"{folder}, with its column {header} (data.split_column=false ignores that),"
+        splits = decide_rows([*chain(*by_row.values())], where, training, choice)
+    else:
+        splits = decide(parts, folder, training, choice)
+    rows: dict[str, dict[Path, np.ndarray]] = {split: {} for split in splits.wanted}
+    for path, own in by_row.items():
+        split_of_row = splits.of_rows(own, len(own))
+        for split in rows.keys() & set(split_of_row):
+            rows[split][path] = np.resize(split_of_row == split, row_count(path))
     return splits, rows, header
 
 
@@ -60,24 +75,5 @@ def refuse_several(folder: Path, names: list[str]) -> None:
         raise UserError(f"{folder} holds several data sets. Add one to data.root: {few(subsets)}.")
 
 
-def split_cells(paths: list[Path], key: ColumnKey) -> tuple[str | None, dict[Path, list[str]]]:
-    """The split column's header; and each row's part, in the files that have that column."""
-    if key is False or not paths:
-        return None, {}
-    schema, header = opened(paths[0]).schema_arrow, key if isinstance(key, str) else None
-    if header is None:
-        plain = [each.name for each in schema if str(each.type).startswith(PLAIN_TYPES)]
-        header = find_column({name: set(as_text(paths[0], name)) for name in plain})
-    elif header not in schema.names:
-        raise UserError(f"Choose data.split_column from: {', '.join(schema.names)}.")
-    cells = {}
-    for path in paths:
-        if header and header in opened(path).schema_arrow.names:
-            cells[path] = in_column(header, as_text(path, header))
-    return header, cells
-
-
-def as_text(path: Path, column: str) -> list[str]:
-    names = dict(enumerate(class_names(path).get(column, [])))  # a ClassLabel stores numbers
-    cells = opened(path).read([column])[column].to_pylist()
-    return ["" if cell is None else str(names.get(cell, cell)) for cell in cells]
+def cells_of(path: Path, column: str) -> list[str]:
+    return as_text(opened(path).read([column])[column], class_names(path).get(column, []))

@@ -12,18 +12,18 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from feedline import keys, machine, world
-from feedline.data.sources import remote, tar_index
+from feedline.data.sources import SplitKey, remote, tar_index
 from feedline.data.sources.classes import (
     MAX_CLASSES,
     check_label,
     numbered_classes,
-    numbers_disagree,
     read_classes,
+    refuse_unclear_numbers,
 )
 from feedline.data.sources.holdout import by_name, divide
 from feedline.data.sources.index import Names, few, read_file
-from feedline.data.sources.split_names import files_in, in_file_names, masks
-from feedline.data.sources.splits import Key, NoLabels, Splits, decide
+from feedline.data.sources.split_paths import files_in, in_file_names
+from feedline.data.sources.splits import NoLabels, Splits, decide
 from feedline.errors import UserError
 
 EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
@@ -72,9 +72,9 @@ def splits(
     index_dir: keys.Text | None = None,
     cache_dir: keys.Text = "~/.cache/feedline",
     holdout: keys.Holdout = 0.1,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
 ) -> Splits:
     given = str(root)
     root = remote.local(root, (*EXTENSIONS, "classes.txt"), Path(cache_dir).expanduser())
@@ -82,20 +82,18 @@ def splits(
     names, choice = files_in(root, EXTENSIONS), (train_split, val_split, test_split)
     parts = in_file_names(names, choice)
     sources = decide(parts, root, training, choice)
-    for split, chosen in masks(sources, parts, len(names)).items():
-        sources[split] = load([root / name for name in compress(names, chosen)], cache)
+    for split in sources.wanted:
+        own = compress(names, sources.of_rows(parts, len(names)) == split)
+        sources[split] = load([root / name for name in own], cache)
     if (root / "classes.txt").exists():
         packed = read_classes(root / "classes.txt")
         if classes and classes != packed:
             for source in sources.values():
                 renumber(source, packed, classes, root)
         classes = classes or packed
-    elif classes and not training and numbers_disagree(classes):
-        raise UserError(
-            f"The model's classes are named {few(classes)}, so a class number in these "
-            "shards could be a name, or a place in that list. List the shards' classes, in the "
-            f"order of their numbers, in {root / 'classes.txt'}."
-        )
+    elif classes and not training:
+        remedy = f"List the shards' classes, in the order of their numbers, in {root}/classes.txt."
+        refuse_unclear_numbers(classes, "these shards", remedy)
     largest = int(next(iter(sources.values())).places["label"].max())
     for source in sources.values():
         source.classes = classes or numbered_classes(largest, root)

@@ -1,16 +1,21 @@
 """Decides, for every source, what trains, what validates and what is kept for the test.
 
-A source finds the names of its data's parts: its folders or, with split_names.py, the words in its
-paths or in a column. `decide` gives each part its role. See docs/splits.md.
+A source finds the names of its data's parts: its folders (folder_splits.py), words in its paths
+(split_paths.py) or a column (split_columns.py). `decide` gives each part its role.
+See docs/splits.md.
 """
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, Literal
+from fnmatch import fnmatchcase
+from typing import Any
 
-from feedline.data.sources.index import few, subfolders
+import numpy as np
+
+from feedline.data.sources import SplitKey
+from feedline.data.sources.index import few
 from feedline.errors import UserError
+from feedline.logs import log
 
 USUAL = {
     "train": ("train", "training"),
@@ -23,8 +28,9 @@ FILLERS = re.compile(r"([\W_\d]|set|data|images|split)+$")
 WHOLE = "."  # as data.train_split: nothing in the data states a split
 EVERY = "every"  # as any of the keys: all of the parts whose names suggest that role
 
-Key = str | int | list[str | int] | Literal[False] | None
-Choice = tuple[Key, Key, Key]  # data.train_split, data.val_split and data.test_split
+Choice = tuple[SplitKey, SplitKey, SplitKey]  # data.train_split, val_split and test_split
+NO_KEYS = None, None, None
+AS_ONE = f"pass data.train_split={WHOLE} to take the data as one."
 
 
 class NoLabels(UserError):
@@ -45,12 +51,20 @@ class Splits(dict[str, Any]):
     @property
     def wanted(self) -> dict[str, list[str]]:
         """The parts to open for each source. Training with no "val" needs a holdout."""
+        parts = self.parts or {"train": [WHOLE]}
         if self.training:
-            return {role: self.parts[role] for role in ("train", "val") if role in self.parts}
-        return {"val": self.parts[self.scored]} if self.scored else {}
+            return {role: parts[role] for role in ("train", "val") if role in parts}
+        return {"val": parts[self.scored or "train"]}
+
+    def of_rows(self, parts: list[str], count: int) -> np.ndarray:
+        """For each of `count` rows or files, "train" or "val", or "" if it is not to be read."""
+        if not self.parts:
+            return np.full(count, "train" if self.training else "val")
+        split_of = {name: split for split, names in self.wanted.items() for name in names}
+        return np.array([split_of.get(part, "") for part in parts])
 
 
-def as_list(key: Key) -> list[str]:
+def as_list(key: SplitKey) -> list[str]:
     """The names, or the patterns, that a key gives."""
     given = key if isinstance(key, list) else [key]
     return [str(name) for name in given if name not in (None, WHOLE, EVERY) and name is not False]
@@ -76,28 +90,12 @@ def suggested(role: str, names: Iterable[str]) -> list[str]:
     return [n for n in found if n.lower() in USUAL[role]] or [*filter(is_usual, found)] or found
 
 
-def split_folders(root: Path, choice: Choice) -> list[str]:
-    """The folders in `root`, if they are splits. Classes may be named train, or valid, too."""
-    if not root.is_dir():
-        raise UserError(f"data.root={root} is not a folder.")
-    names = [] if choice[0] == WHOLE and not as_list(choice[1]) else subfolders(root)
-    if len({role_of(name) for name in names if is_usual(name)}) > 1:
-        return names
-    from feedline.data.sources.split_names import are_splits
-
-    return names if are_splits(root, names, choice) else []
-
-
 def decide(found: Iterable[str], where: object, training: bool, choice: Choice) -> Splits:
     """`found` has the parts' names. It is empty for data that states no split."""
     if not training and as_list(choice[1]):
         choice = None, choice[1], None  # the others cannot matter
     keys = dict(zip(USUAL, choice))
     names = [] if keys["train"] == WHOLE else sorted(set(found))
-    if names == ["train", "val"] and choice == (None, None, None):
-        return Splits({"train": ["train"], "val": ["val"]}, training)
-    from feedline.data.sources.split_keys import check_roles, named_parts
-
     has = f"{where} has the parts {few(names, 12)}" if names else f"{where} states no split"
     parts = named_parts(names, keys, has)
     free = [name for name in names if not any(name in each for each in parts.values())]
@@ -113,3 +111,57 @@ def decide(found: Iterable[str], where: object, training: bool, choice: Choice) 
     if names:
         check_roles(names, parts, keys["val"], has, training)
     return Splits(parts, training)
+
+
+def decide_rows(parts: list[str], where: object, training: bool, choice: Choice) -> Splits:
+    """`decide`, where `parts` has each row's part. No row is left out on a guess."""
+    odd = sorted(name for name in set(parts) if not role_of(name))
+    if training and odd and choice[0] != WHOLE and not any(map(as_list, choice)):
+        raise UserError(
+            f"{where} has {parts.count(odd[0]):,} sample(s) in the part {odd[0]}, which is not "
+            "train, val or test. Name the parts to use with data.train_split, data.val_split and "
+            f"data.test_split, from: {few(sorted(set(parts)), 12)}.\n"
+            f"If they are not splits, {AS_ONE}"
+        )
+    return decide(parts, where, training, choice)
+
+
+def named_parts(names: list[str], keys: dict[str, SplitKey], has: str) -> dict[str, list[str]]:
+    """By role. A role's own name also finds a part that suggests it, as test finds Testing."""
+    parts: dict[str, list[str]] = {}
+    for role, key in keys.items():
+        for each in as_list(key):
+            matches = [name for name in names if name == each or fnmatchcase(name, each)]
+            matches = matches or (suggested(each, names) if each in USUAL else [])
+            if len(matches) != 1 and "*" not in each:
+                raise UserError(f"data.{role}_split={each} must name one part, but {has}.")
+            parts[role] = sorted({*parts.get(role, []), *matches})
+        if as_list(key) and not parts[role]:
+            raise UserError(f"data.{role}_split={key} names no part: {has}.")
+    taken = [name for each in parts.values() for name in each]
+    if twice := sorted({name for name in taken if taken.count(name) > 1}):
+        raise UserError(f"The data.*_split keys put {few(twice)} in two splits.")
+    return parts
+
+
+def check_roles(
+    names: list[str], parts: dict[str, list[str]], val_key: SplitKey, has: str, training: bool
+) -> None:
+    """Refuse if the parts that were given no role may be the ones that are needed."""
+    if "train" not in parts if training else not parts:
+        raise UserError(
+            f"{has}, and it is not plain which {'trains' if training else 'to score'}. Name them "
+            "with data.train_split, data.val_split and data.test_split.\n"
+            f"If they are not splits, {AS_ONE}"
+        )
+    unused = [name for name in names if not any(name in each for each in parts.values())]
+    unknown = [name for name in unused if role_of(name) != "test"]
+    if unknown and list(parts) == ["train"] and val_key is None:
+        raise UserError(
+            f"{has}, and none is named val. Choose data.val_split from: {few(unknown)}. Or pass "
+            "data.val_split=false to validate on a share of the training split."
+        )
+    if training and unused:
+        log.info(f"Not used: {few(unused)}. See data.val_split and data.test_split.")
+    if training and "test" in parts:
+        log.info(f"The split {few(parts['test'])} is left alone until the run has finished.")

@@ -1,7 +1,7 @@
 """data=table: image files under a folder, labelled by a table. See docs/data.md."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from itertools import compress
 from operator import add
 from pathlib import Path
@@ -12,35 +12,19 @@ from pydantic import Field
 
 from feedline import keys
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources import groups, split_names, table_splits
+from feedline.data.sources import SplitKey, groups, split_columns, table_splits
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
+from feedline.data.sources.folder_faults import require_folder
 from feedline.data.sources.holdout import choose, fill
 from feedline.data.sources.index import Files, Listing, composed, few
-from feedline.data.sources.splits import Key, NoLabels, Splits
+from feedline.data.sources.splits import NoLabels, Splits, decide_rows
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
 from feedline.data.sources.tags import Tags
-from feedline.data.sources.targets import (
-    LABEL_NAMES,
-    Meaning,
-    holds_flags,
-    read_targets,
-    some_values,
-)
+from feedline.data.sources.targets import LABEL_NAMES, Meaning, any_value, holds_flags, read_targets
 from feedline.errors import UserError
 from feedline.logs import log
 
 Column = keys.Text | int
-
-
-@dataclass
-class TableFiles(Files):
-    """`settled` has the keys that give the labels their meaning, where the cells chose them."""
-
-    settled: dict[str, Any] = field(default_factory=dict)
-
-    def subset(self, chosen: np.ndarray) -> "TableFiles":
-        names = self.names.take(np.flatnonzero(chosen))
-        return replace(self, names=names, labels=self.labels[chosen])
 
 
 @keys.checked
@@ -61,12 +45,11 @@ def splits(
     encoding: keys.Text | None = None,
     delimiter: Literal["comma", "semicolon", "tab", "space"] | None = None,
     path_prefix: keys.Text | None = None,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
 ) -> Splits:
-    if not root.is_dir():
-        raise UserError(f"data.root={root} is not a folder.")
+    require_folder(root)
     paths = [Path(table)] if table else table_splits.tables_in(root)
     finder = FileFinder(root, Listing(EXTENSIONS), outside=True)
     sheets = [read_sheet(path, finder, encoding, delimiter, file_column) for path in paths]
@@ -93,15 +76,16 @@ def splits(
         parts = table_splits.by_place(placed, where, root, columns[0], choice)
     if split_at is not None:
         header, by_place = sheet.header[split_at], parts
-        parts = split_names.in_column(header, sheet.columns[split_at].to_pylist())
-        split_names.refuse_conflict(header, list(compress(parts, file >= 0)), by_place)
-    sources, role = split_names.by_row(parts, len(file), sheet.name, training, choice)
+        parts = split_columns.in_column(header, sheet.columns[split_at].to_pylist())
+        split_columns.refuse_conflict(header, list(compress(parts, file >= 0)), by_place)
+    sources = decide_rows(parts, sheet.name, training, choice)
+    role = sources.of_rows(parts, len(file))
     if sources.parts:
-        roles = split_names.roles_of_rows(parts, sources.parts)
-        groups.refuse_divided(sheet, roles, file, group_at)
+        rows_of = {split: np.isin(parts, own) for split, own in sources.parts.items()}
+        groups.refuse_divided(sheet, rows_of, file, group_at)
         sheet, file, role = sheet.subset(role != ""), file[role != ""], role[role != ""]
     refuse_unknown_files(sheet, file, finder)
-    if all(some_values(sheet.columns[column], 2) == [""] for column in columns):
+    if not any(any_value(sheet.columns[column]) for column in columns):
         raise NoLabels(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
 
     meaning = Meaning(targets, separator, blank_as, minus_one_as)
@@ -113,7 +97,7 @@ def splits(
     rows, labels = one_row_a_file(sheet, file, labels)
     if unlisted := len(finder.names) - len(rows):
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
-    files = TableFiles(str(root), finder.names.take(file[rows]), labels, classes, settled)
+    files = Files(str(root), finder.names.take(file[rows]), labels, classes, settled=settled)
 
     def draw() -> np.ndarray:
         if group_at is None:
@@ -129,7 +113,7 @@ def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
     if given is not None:
         return list(map(str, given if isinstance(given, list) else [given]))
     free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
-    free = [k for k in free if some_values(sheet.columns[k], 2) != [""]]  # not empty
+    free = [k for k in free if any_value(sheet.columns[k])]
     if not free:
         raise NoLabels(f"{sheet.name} has no column with labels in it, beside the files' names.")
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.sources import split_names
+from feedline.data.sources import split_columns
 from feedline.data.sources.index import Names, few, is_clutter
+from feedline.data.sources.split_paths import in_paths
 from feedline.data.sources.splits import Choice, role_of
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.data.sources.targets import LABEL_NAMES, some_values
@@ -45,13 +46,13 @@ def with_labels(sheets: list[Sheet], root: Path) -> list[Sheet]:
     return [sheet for sheet in sheets if sheet not in odd]
 
 
-def find_column(sheet: Sheet, key: split_names.ColumnKey, labels: Any) -> int | None:
+def find_column(sheet: Sheet, key: split_columns.ColumnKey, labels: Any) -> int | None:
     if key is None or isinstance(key, bool):
         labels = np.ravel(labels or list(LABEL_NAMES))  # Classes may be named valid and test.
         taken = {fold(name) for name in (sheet.header[sheet.file_column], *labels)}
-        values = (some_values(cells, split_names.ENOUGH_VALUES) for cells in sheet.columns)
+        values = (some_values(cells, split_columns.ENOUGH_VALUES) for cells in sheet.columns)
         free = {name: each for name, each in zip(sheet.header, values) if fold(name) not in taken}
-        key = split_names.find_column(free, key)
+        key = split_columns.find_column(free, key)
     return None if key is None else sheet.column_named(key, "data.split_column")
 
 
@@ -60,7 +61,7 @@ def by_place(sheet: Sheet, files: Names, root: Path, labels: int, choice: Choice
 
     val.csv may list files in train/. But train.csv does not make those in test/ training files.
     """
-    by_path = split_names.in_paths(files, choice, some_values(sheet.columns[labels], 10_000))
+    by_path = in_paths(files, choice, some_values(sheet.columns[labels], 10_000))
     own = [part_of(path, root) for path in sheet.paths]
     if by_path:
         own = [name if role_of(name) != "train" else "" for name in own]

@@ -8,16 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.sources.cells import numbers
+from feedline.data.sources.cells import numbers, pc
 from feedline.data.sources.index import few
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.data.sources.tags import Tags
 from feedline.errors import UserError
-from feedline.extras import needs
 from feedline.logs import log
-
-with needs("pyarrow clevercsv", "Reading a table"):
-    import pyarrow.compute as pc
 
 LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1}

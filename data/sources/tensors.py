@@ -8,23 +8,23 @@ import io
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from feedline import keys, world
 from feedline.data.batch import Target
 from feedline.data.images.formats import MAX_PIXELS
+from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, numbers_disagree
-from feedline.data.sources.folder import by_class, open_folders
+from feedline.data.sources.folder import by_class
 from feedline.data.sources.folder_faults import no_files
-from feedline.data.sources.holdout import from_class_folders
-from feedline.data.sources.index import Listing, Names, few, read_file
-from feedline.data.sources.splits import Key, Splits, decide, split_folders
+from feedline.data.sources.folder_splits import open_root
+from feedline.data.sources.index import Listed, Listing, Names, few, read_file
+from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -32,20 +32,11 @@ EXTENSIONS = (".pt", ".pth")
 
 
 @dataclass
-class Tensors:
-    folder: str
-    names: Names
+class Tensors(Listed):
+    """`labels` come from the class folders if the files are bare tensors, or else are None."""
+
     image_key: str | int | None
     target_key: str | int | None
-    classes: list[str]
-    labels: np.ndarray | None = None  # from the class folders, if the files are bare tensors
-    settled: dict[str, Any] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return f"{self.folder}/{self.names[index]}"
 
     def read(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.open(index)
@@ -57,10 +48,6 @@ class Tensors:
         if isinstance(target, int) and self.classes:
             check_label(target, self.classes)
         return as_image(image), target
-
-    def subset(self, chosen: np.ndarray) -> "Tensors":
-        labels = None if self.labels is None else self.labels[chosen]
-        return replace(self, names=self.names.take(np.flatnonzero(chosen)), labels=labels)
 
     def open(self, index: int) -> tuple[Any, Any]:
         """The image and the target (None for a bare tensor), as they were saved."""
@@ -83,18 +70,17 @@ def splits(
     image_key: str | int | None = None,
     target_key: str | int | None = None,
     holdout: keys.Holdout = 0.1,
-    train_split: Key = None,
-    val_split: Key = None,
-    test_split: Key = None,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
 ) -> Splits:
     def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
-        source = Tensors(str(folder), Names(finder.walk(folder)), image_key, target_key, [])
+        source = Tensors(str(folder), Names(finder.walk(folder)), None, [], image_key, target_key)
         target = first_target(source)
         if target is None:
             files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
-            source.names, source.labels, source.classes = files.names, files.labels, files.classes
-            return source
+            return replace(source, names=files.names, labels=files.labels, classes=files.classes)
         finder.report(folder)
         source.settled = keys_in(source)
         if isinstance(target, int):
@@ -107,11 +93,7 @@ def splits(
             source.classes = classes or []
         return source
 
-    choice = train_split, val_split, test_split
-    if names := split_folders(root, choice):
-        return open_folders(root, decide(names, root, training, choice), classes, holdout, index)
-    whole = index(root, "train" if training else "val", classes)
-    return from_class_folders(whole, training, choice, holdout)
+    return open_root(root, classes, training, (train_split, val_split, test_split), holdout, index)
 
 
 def keys_in(source: Tensors) -> dict[str, Any]:

@@ -9,23 +9,15 @@ from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
-from feedline.data.sources.index import Names, read_file, walk
+from feedline.data.sources.folder_faults import no_files
+from feedline.data.sources.index import Listed, Listing, Names, read_file
 from feedline.errors import UserError
 
 
 @dataclass
-class Unlabelled:
-    folder: Path
-    names: Names
+class Unlabelled(Listed):
     load: Callable[[str], bytes | Tensor]
     placeholder: Target
-    classes: list[str]
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def name(self, index: int) -> str:
-        return f"{self.folder}/{self.names[index]}"
 
     def read(self, index: int) -> tuple[bytes | Tensor, Target]:
         return self.load(self.name(index)), self.placeholder
@@ -43,10 +35,12 @@ def in_folder(
         from feedline.data.sources import tensors
 
         extensions, load = tensors.EXTENSIONS, partial(tensors.read_image, key=image_key)
-    if not len(names := Names(walk(root, extensions) if root.is_dir() else [root.name])):
-        kind = "tensor" if of_tensors else "image"
-        raise UserError(f"{root} has no {kind} files. Check data and data.root.")
-    return Unlabelled(root if root.is_dir() else root.parent, names, load, placeholder, classes)
+    finder = Listing(extensions)
+    if not (names := Names(finder.walk(root) if root.is_dir() else [root.name])):
+        raise no_files(root, extensions, "Check data and data.root.")
+    finder.report(root)
+    folder = root if root.is_dir() else root.parent
+    return Unlabelled(str(folder), names, None, classes, load, placeholder)
 
 
 @dataclass

@@ -32,10 +32,11 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     typed = set(cfg.given.typed) & {"data.val_split", "data.val_labels"}
     if typed == {"data.val_split"} and cfg.data.get("val_labels"):
         cfg = updated(cfg, {"data.val_labels": None})  # the run's labels may be another folder's
-    sources, saved = as_the_run_had_it(cfg, origin) or labelled(cfg, origin), origin.trained
+    sources, saved = open_data(cfg, origin), origin.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
-    if names := getattr(sources, "wanted", {}).get("val"):
+    role = getattr(sources, "scored", None)  # A source of the user's own names no parts.
+    if names := getattr(sources, "parts", {}).get(role):
         log.info(f"Scoring the split {few(names)}. data.val_split=NAME scores another.")
     if "val_split" in cfg.data:  # for summary.json and the report
         cfg = updated(cfg, {"data.val_split": names[0] if names and not names[1:] else names})
@@ -50,34 +51,23 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     predict.run(cfg, origin, device, sources)
 
 
-def runs_keys(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
-    """How the model's run named its splits, but for any key that the command gives."""
-    then = origin.trained["config"]["data"] if origin.trained else {}
-    keys = {f"data.{key}": then.get(key) for key in SPLIT_KEYS if key in cfg.data}
-    return {k: value for k, value in keys.items() if value is not None and k not in cfg.given.typed}
-
-
-def as_the_run_had_it(cfg: DictConfig, origin: Origin) -> dict[str, Source] | None:
-    """The run's names serve on data that has them. They never choose to score all of other data."""
-    if not origin.trained or not (keys := runs_keys(cfg, origin)):
-        return None
-    try:
-        sources: Any = open_with(cfg, origin, keys)
-    except UserError:
-        return None
-    saved, stated = origin.trained["data"], getattr(sources, "scored", None) in ("val", "test")
-    if stated or not saved or Finder(sources["val"]).is_the_runs(saved):
-        return sources
-    return None
+def open_data(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
+    """The run's names for its splits serve on any data that has them, such as a moved copy."""
+    saved = origin.trained
+    then = saved["config"]["data"] if saved else {}
+    keys = {f"data.{k}": then[k] for k in SPLIT_KEYS if k in cfg.data and then.get(k) is not None}
+    keys = {key: value for key, value in keys.items() if key not in cfg.given.typed}
+    if saved and keys:
+        with suppress(UserError):
+            sources = labelled(updated(cfg, keys), origin)
+            is_stated = getattr(sources, "scored", None) in ("val", "test")
+            if is_stated or not saved["data"] or Finder(sources["val"]).is_the_runs(saved["data"]):
+                return sources
+    return labelled(updated(cfg, dict.fromkeys(keys)), origin)
 
 
 def labelled(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
-    return open_with(cfg, origin, dict.fromkeys(runs_keys(cfg, origin)))
-
-
-def open_with(cfg: DictConfig, origin: Origin, keys: dict[str, Any]) -> dict[str, Source]:
     """A test split with no labels is passed over, unless it was asked for."""
-    cfg = updated(cfg, keys)
     try:
         return make_sources(cfg, origin)
     except NoLabels as error:
