@@ -50,6 +50,9 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
         config["data"]["encoding"] = "cp1252"
     if config["data"]["_target_"].endswith(".table.splits") and config["data"]["targets"] == "auto":
         config["data"]["targets"] = "classes" if checkpoint["classes"] else "regression"
+    if config["data"]["_target_"].endswith(".tensors.splits"):
+        has_list = bool(config["data"].get("classes"))
+        config["data"]["class_numbers"] = "places" if has_list else None
     state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
     return checkpoint | state | {"config": config}
 

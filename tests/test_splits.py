@@ -319,3 +319,49 @@ def test_a_loaders_holdout_is_disjoint_from_its_training_samples(form):
     )
     assert (len(train), len(val), len(train | val)) == (15, 6, 21)
     assert not any("/test/" in name.removeprefix(str(Path.cwd())) for name in train | val)
+
+
+def test_a_split_inside_train_is_no_class():
+    keys = folder(dealt(**{"train": 18, "train/test": 6, "val": 6}))
+    assert "train/test holds the classes" in refusal(*keys)
+
+
+def test_a_parquet_column_neither_empties_nor_pools_the_validation_file():
+    keys = parquet(dealt(val=6, id_val=4), "split")
+    Path("data/data/train-00000-of-00001.parquet").rename("data/data/val.parquet")
+    parquet(dealt(train=20), "split")
+    assert sizes(*keys) == [20, 6]
+    shutil.copy("data/data/train-00000-of-00001.parquet", "data/data/val.parquet")
+    assert "has train for samples whose path says val" in refusal(*keys)
+
+
+def test_a_parquet_column_is_found_where_each_file_holds_one_part():
+    for number, samples in enumerate([dealt(train=20), dealt(val=7)]):
+        keys = parquet(samples, "origin")
+        Path("data/data/train-00000-of-00001.parquet").rename(f"data/data/{number}.parquet")
+    assert sizes(*keys) == [20, 7]
+
+
+def test_an_empty_parquet_label_is_no_class():
+    samples = [(part, label.replace("bee", ""), path) for part, label, path in dealt(train=30)]
+    assert sources_of(*parquet(samples))["train"].classes == ["ant", "cat"]
+
+
+def test_data_that_the_model_has_seen_is_scored_only_on_request():
+    run(*folder(dealt(train=21, val=9)), *SMALL, "max_steps=1")
+    for split in "train", "val":
+        shutil.copytree(f"data/{split}", "pooled", dirs_exist_ok=True)
+    scoring = *SMALL, "mode=eval", "weights=run/last.pt", "data.root=pooled"
+    assert "21 of the 21 training files" in refusal(*scoring, run_dir="out")
+    assert summary(run(*scoring, "data.val_split=.", run_dir="out"))["val"]["count"] == 30
+
+
+def test_a_tensors_number_may_be_a_name_or_a_place():
+    samples = dealt(train=21, val=9)
+    Path("classes.txt").write_text("2\n0\n1")
+    keys = *tensors(samples), "data.classes=classes.txt"
+    assert "data.class_numbers" in refusal(*keys)
+    saved = [CLASSES.index(label) for _, label, _ in samples[21:]]
+    for meaning, expected in ("places", saved), ("names", [(k + 1) % 3 for k in saved]):
+        val = sources_of(*keys, f"data.class_numbers={meaning}")["val"]
+        assert [val.read(k)[1] for k in range(9)] == expected

@@ -526,3 +526,51 @@ def test_amounts_are_learnt_scored_and_exported_in_their_own_units(flat, tiny):
     )
     outputs = program.module()(all_batches(*tiny, *keys)[-1].images)
     np.testing.assert_allclose(outputs.detach()[:, 0], predicted, atol=0.1)
+
+
+@pytest.mark.parametrize("form", ["{}/_classes.csv", "data/{}/metadata.csv"])
+def test_the_tables_of_an_export_are_found(form):
+    for part in "train", "valid", "test":
+        names = [f"{k}.jpg" for k in range(4)]
+        for name in names:
+            save(photo(0, 9, 9), Path("data", form.format(part)).with_name(name))
+        labelled(names, form.format(part))
+    Path("data/sample_submission.csv").write_text("file,label\n0.jpg,a")
+    folders = {s: {Path(name).parent.name for name in own} for s, own in opened().items()}
+    assert folders == {"train": {"train"}, "val": {"valid"}}
+
+
+def test_folds_do_not_reach_into_the_test_table(parts):
+    for part in "train", "test":
+        for name in parts[part]:
+            labelled([name], f"{part}.csv", ("file", "label", "fold"), [int(name[-5]) // 2 * 1.0])
+    found = opened(split_column="fold", train_split=0, val_split=1)
+    assert found["train"] | found["val"] == parts["train"]
+
+
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [
+        *((header, "01") for header in ("Split (official)", "dataSplit", "train_test")),
+        *((header, "01") for header in ("train", "test", "valid")),
+        ("set", ("tr", "te")),
+        ("group", ("trainval", "test")),
+    ],
+)
+def test_a_column_that_may_state_a_split_is_asked_about(header, values, parts):
+    for name in parts["train"]:
+        labelled([name], "labels.csv", ("file", "label", header), [values[int(name[-5]) // 2]])
+    with pytest.raises(UserError, match=r"data\.split_column"):
+        opened(file_column="file")
+    assert set.union(*opened(file_column="file", split_column=False).values()) == parts["train"]
+
+
+def test_one_column_of_findings_obeys_the_keys(four):
+    text = "file,Edema\n001,1.0\n007,\n7,-1.0\né b,0.0"
+    assert read(text, **UNSURE_IS_YES) == ([1, 0, 1, 0], ["0", "1"])
+    with pytest.raises(UserError, match=r"-1 beside 0.*data\.minus_one_as"):
+        read(text)
+    with pytest.raises(UserError, match=r"blank Edema: line 3.*\n.*data\.blank_as"):
+        read(text, targets="classes")
+    with pytest.raises(UserError, match=r"blank y: line 3 \('null'\)"):
+        read("file,y\n001,cat\n007,null")

@@ -54,6 +54,10 @@ def splits(
 def by_class(folder: Path, classes: list[str] | None, finder: Listing, training: bool) -> Files:
     """Index a folder that has a subfolder for each class."""
     found = {name: composed(name) for name in sorted(subfolders(folder), key=finder.spell)}
+    if training and not classes and any(n.lower().startswith(("val", "test")) for n in found):
+        from feedline.data.sources.folder_faults import refuse_split_among_classes
+
+        refuse_split_among_classes(folder, list(found))
     classes = classes or sorted(set(found.values()))
     if len(found) < 2 or not set(found.values()) <= set(classes):
         from feedline.data.sources.folder_faults import check_classes

@@ -68,5 +68,14 @@ def check_classes(
         )
 
 
+def refuse_split_among_classes(folder: Path, names: list[str]) -> None:
+    for name in filter(is_usual, names):
+        if inside := sorted(set(subfolders(folder / name)) & set(names) - {name}):
+            raise UserError(
+                f"{folder / name} holds the classes {few(inside)}, as a split does. Move it beside "
+                f"{folder.name}/ or, if it is a class, list the classes in data.classes=FILE."
+            )
+
+
 def only_folders(folder: Path, finder: Listing) -> bool:
     return bool(subfolders(folder)) and not loose_in(folder, finder)

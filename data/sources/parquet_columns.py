@@ -119,7 +119,9 @@ def as_classes(
             refuse_unclear_numbers(classes, where, "Give the column class names, as a ClassLabel.")
         names = names or classes or numbered_classes(max(values), path)
         values = [None if v < 0 else names[v] if v < len(names) else f"number {v}" for v in values]
-    classes = classes or names or sorted(values)
+    elif "" not in (classes or []):
+        values = [value or None for value in values]
+    classes = classes or names or sorted(filter(None, values))
     numbers = {name: number for number, name in enumerate(classes)}
     if unknown := [value for value in values if value is not None and value not in numbers]:
         raise UserError(f"{where} has labels that are not among the classes: {few(unknown)}.")

@@ -9,6 +9,8 @@ import numpy as np
 from feedline.data.sources.index import few
 from feedline.data.sources.parquet_columns import class_names, opened, row_count
 from feedline.data.sources.split_columns import (
+    ENOUGH_VALUES,
+    NAMED_BY,
     ColumnKey,
     as_text,
     find_in_arrow,
@@ -41,7 +43,7 @@ def find_rows(
     header = None
     if looked_at:
         types = {each.name: each.type for each in opened(looked_at[0]).schema_arrow}
-        header = find_in_arrow(types, partial(cells_of, looked_at[0]), column)
+        header = find_in_arrow(types, partial(some_values, looked_at), column)
 
     # A column divides train/, but does not bring in mini_train/, which may repeat its rows.
     by_row, is_divided = {path: [part] for path, part in files.items()}, False
@@ -56,7 +58,7 @@ def find_rows(
             if [role_of(cell) for cell in set(cells)] != [role_of(part)]:
                 by_row[path], is_divided = cells, True
     if is_divided:
-        where = f"{folder}, with its column {header} (data.split_column=false ignores that),"
+        where = str(folder) + NAMED_BY.format(header)
         splits = decide_rows([*chain(*by_row.values())], where, training, choice)
     else:
         splits = decide(parts, folder, training, choice)
@@ -73,6 +75,15 @@ def refuse_several(folder: Path, names: list[str]) -> None:
     above = (takewhile(lambda part: not role_of(part), name.split("/")[:-1]) for name in names)
     if len(subsets := sorted(set(map("/".join, above)))) > 1:
         raise UserError(f"{folder} holds several data sets. Add one to data.root: {few(subsets)}.")
+
+
+def some_values(paths: list[Path], column: str) -> set[str]:
+    """From all of the files if need be, since each may hold just one part."""
+    values: set[str] = set()
+    for path in paths:
+        if len(values) < ENOUGH_VALUES and column in opened(path).schema_arrow.names:
+            values.update(cells_of(path, column))
+    return values
 
 
 def cells_of(path: Path, column: str) -> list[str]:

@@ -68,17 +68,18 @@ def splits(
     log.info(f"In {sheet.name}, the column {files_in} names files, and {few(names)} the targets.")
 
     # The splits come before the targets, so that training never reads a test row's label.
-    choice, parts = (train_split, val_split, test_split), []
+    choice, parts, where = (train_split, val_split, test_split), [], sheet.name
     if split_at is None:
         refuse_unknown_files(sheet, file, finder)
     if split_column is None or split_column is False:
-        placed, where = sheet.subset(file >= 0), finder.names.take(file[file >= 0])
-        parts = table_splits.by_place(placed, where, root, columns[0], choice)
+        placed, found = sheet.subset(file >= 0), finder.names.take(file[file >= 0])
+        parts = table_splits.by_place(placed, found, root, columns[0], choice)
     if split_at is not None:
         header, by_place = sheet.header[split_at], parts
-        parts = split_columns.in_column(header, sheet.columns[split_at].to_pylist())
+        parts = table_splits.by_column(sheet, split_at, root)
         split_columns.refuse_conflict(header, list(compress(parts, file >= 0)), by_place)
-    sources = decide_rows(parts, sheet.name, training, choice)
+        where += split_columns.NAMED_BY.format(header)
+    sources = decide_rows(parts, where, training, choice)
     role = sources.of_rows(parts, len(file))
     if sources.parts:
         rows_of = {split: np.isin(parts, own) for split, own in sources.parts.items()}

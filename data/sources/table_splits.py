@@ -19,9 +19,10 @@ SUFFIXES = ".csv", ".tsv", ".jsonl"
 
 def tables_in(root: Path) -> list[Path]:
     """The only table; or one for each split, such as train.csv or train/metadata.csv."""
-    for pattern in "*", "*/metadata.*":
+    for pattern in "*", "*/metadata.*", "*/*", "*/*/metadata.*":
         found = (path for path in root.glob(pattern) if path.suffix.lower() in SUFFIXES)
-        if tables := sorted(p for p in found if not is_clutter(p.relative_to(root).parts[0])):
+        found = (path for path in found if not any(map(is_clutter, path.relative_to(root).parts)))
+        if tables := sorted(path for path in found if path.stem != "sample_submission"):
             break
     if len(tables) != 1 and not 0 < len(tables) == len({part_of(t, root) for t in tables} - {""}):
         has = few([str(t.relative_to(root)) for t in tables]) or "no .csv, .tsv or .jsonl file"
@@ -31,7 +32,7 @@ def tables_in(root: Path) -> list[Path]:
 
 def part_of(table: Path, root: Path) -> str:
     """The name, of the table or of its folder in `root`, that suggests a split."""
-    names = table.stem, table.parent.name if table.parent.parent == root else ""
+    names = table.stem, table.parent.name if root in table.parent.parents else ""
     return next(filter(role_of, names), "")
 
 
@@ -54,6 +55,15 @@ def find_column(sheet: Sheet, key: split_columns.ColumnKey, labels: Any) -> int 
         free = {name: each for name, each in zip(sheet.header, values) if fold(name) not in taken}
         key = split_columns.find_column(free, key)
     return None if key is None else sheet.column_named(key, "data.split_column")
+
+
+def by_column(sheet: Sheet, column: int, root: Path) -> list[str]:
+    """Each row's part. A column of folds divides train.csv, and leaves test.csv beside it whole."""
+    parts = split_columns.in_column(sheet.header[column], sheet.columns[column].to_pylist())
+    for number, path in enumerate(sheet.paths if sheet.paths[1:] else []):
+        if role_of(name := part_of(path, root)) == "test":
+            parts = [name if k == number else part for part, k in zip(parts, sheet.tables)]
+    return parts
 
 
 def by_place(sheet: Sheet, files: Names, root: Path, labels: int, choice: Choice) -> list[str]:

@@ -17,7 +17,7 @@ from feedline.logs import log
 
 LABEL_NAMES = {"label", "labels", "class", "classes", "target", "targets", "category", "tags"}
 FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "-1": -1}
-BLANK = {"", "NA", "N/A", "NaN", "nan", "NULL"}
+BLANK = {"", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null"}
 FAILED_FORMULA = r"^#(N/[ABD]|NV|[¡¿]?[\p{Lu}/0]+[!?])$"  # #N/A or #REF!, in several languages
 NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 LIST_OR_AMOUNT = r"[|;,]|^\[.*\]$|^\W*\d+\.\d+\D*$"  # such as a|b, ['a'], $1.50 or 1.5 kg
@@ -69,19 +69,27 @@ def read_targets(
     for column in columns:
         refuse_failed_formulas(sheet, column)
     if meaning.targets == "auto":
-        meaning.targets = guess_kind(sheet, columns, classes)
+        meaning.targets = guess_kind(sheet, columns, meaning, classes)
     if meaning.targets == "regression":
         return np.column_stack([as_numbers(sheet, column) for column in columns]), []
     if meaning.targets == "classes":
         if len(columns) > 1:
             return from_one_hot(sheet, columns, meaning, classes)
+        if (meaning.blank_as, meaning.minus_one_as) != (None, None):
+            flags = from_flags(sheet, columns, meaning, None)[0][:, 0]
+            labels, classes = as_classes({"0": 1, "1": 1}, classes)
+            fault = f"name none of the classes, which are {few(classes)}"
+            sheet.refuse(labels[flags] < 0, columns[0], fault)
+            return labels[flags], classes
         return from_names(sheet, columns[0], classes)
     if len(columns) == 1 and (meaning.separator or not holds_flags(sheet.columns[columns[0]])):
         return from_lists(sheet, columns[0], meaning, classes, files)
     return from_flags(sheet, columns, meaning, classes)
 
 
-def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> str:
+def guess_kind(
+    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+) -> str:
     """It answers only where the cells leave no doubt."""
     names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
     if len(columns) > 1:
@@ -91,6 +99,13 @@ def guess_kind(sheet: Sheet, columns: list[int], classes: list[str] | None) -> s
                 "if each row has exactly one yes."
             )
         return "regression"
+    held = set(map(spelling, some_values(cells, MOST_RATINGS)))
+    is_whole = all(re.fullmatch(r"-1|\d+|", value) for value in held)
+    if not classes and meaning.minus_one_as is None and is_whole and {"-1", "0"} <= held:
+        raise UserError(
+            f"{names} has -1 beside 0, which often marks a row with no sure label. Remove those "
+            "rows, or add data.minus_one_as=0 or 1, task=classification or task=regression."
+        )
     if classes or holds_flags(cells):
         return "classes"
     values = cells.unique()
@@ -151,7 +166,8 @@ def as_classes(counts: dict[str, int], classes: list[str] | None) -> Targets:
 def from_names(sheet: Sheet, column: int, given: list[str] | None) -> Targets:
     values, rows = distinct(sheet.columns[column])
     is_blank = np.array([value in BLANK and value not in (given or []) for value in values])
-    sheet.refuse(is_blank[rows], column, f"have a blank {sheet.header[column]}")
+    advice = "If a blank means 0 or 1, set data.blank_as." * holds_flags(sheet.columns[column])
+    sheet.refuse(is_blank[rows], column, f"have a blank {sheet.header[column]}", advice)
     labels, classes = as_classes(dict(zip(values, np.bincount(rows))), given)
     sheet.refuse(labels[rows] < 0, column, f"name none of the classes, which are {few(classes)}")
     seen: dict[tuple[str, ...], str] = {}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from feedline import keys, world
 from feedline.data.batch import Target
 from feedline.data.images.formats import MAX_PIXELS
 from feedline.data.sources import SplitKey
-from feedline.data.sources.classes import check_label, numbered_classes, numbers_disagree
+from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.folder import by_class
 from feedline.data.sources.folder_faults import no_files
 from feedline.data.sources.folder_splits import open_root
@@ -37,6 +37,7 @@ class Tensors(Listed):
 
     image_key: str | int | None
     target_key: str | int | None
+    by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
 
     def read(self, index: int) -> tuple[Tensor, Target]:
         image, target = self.open(index)
@@ -46,8 +47,14 @@ class Tensors(Listed):
             return as_image(image), int(self.labels[index])
         target = as_target(target)
         if isinstance(target, int) and self.classes:
+            target = self.label_named(target) if self.by_name else target
             check_label(target, self.classes)
         return as_image(image), target
+
+    def label_named(self, number: int) -> int:
+        if str(number) not in self.classes:
+            raise ValueError(f"its class is {number}, which is not among {few(self.classes)}")
+        return self.classes.index(str(number))
 
     def open(self, index: int) -> tuple[Any, Any]:
         """The image and the target (None for a bare tensor), as they were saved."""
@@ -73,6 +80,7 @@ def splits(
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
+    class_numbers: Literal["names", "places"] | None = None,
 ) -> Splits:
     def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
@@ -85,10 +93,10 @@ def splits(
         source.settled = keys_in(source)
         if isinstance(target, int):
             source.classes = count_classes(source) if classes is None else classes
-            if numbers_disagree(source.classes):
-                log.warning(
-                    f"Targets count from 0 in this list, and are not names: {few(source.classes)}"
-                )
+            source.by_name = class_numbers == "names"
+            if class_numbers is None:
+                remedy = "Set data.class_numbers=names, or places to count from 0 in that list."
+                refuse_unclear_numbers(source.classes, f"the files of {folder}", remedy)
         elif training and split == "val":  # the mismatch is reported with the files' names
             source.classes = classes or []
         return source

@@ -6,6 +6,7 @@ the model was trained on, only the samples that its run held out are scored. See
 
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from feedline.config.origin import Origin
 from feedline.data.fingerprint import relative_name
 from feedline.data.sources import Source
 from feedline.data.sources.index import Files, few
-from feedline.data.sources.splits import NoLabels
+from feedline.data.sources.splits import WHOLE, NoLabels, role_of
 from feedline.data.survey import checksum
 from feedline.errors import UserError
 from feedline.logs import log
@@ -41,9 +42,11 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
     if "val_split" in cfg.data:  # for summary.json and the report
         cfg = updated(cfg, {"data.val_split": names[0] if names and not names[1:] else names})
     files: Any = sources["val"]
+    is_chosen = bool(typed or role in ("val", "test") or role_of(Path(cfg.data.root).name))
+    is_chosen |= "val_split" not in cfg.data  # Such a source returns its own validation split.
     if saved and getattr(files, "folder", None) and hasattr(files, "subset"):
         if saved["data"]:
-            sources["val"] = unseen(files, saved)
+            sources["val"] = unseen(files, saved, is_chosen)
         elif files.folder == cfg.data.root:
             from feedline.migrations import held_out_in_format_1
 
@@ -125,7 +128,8 @@ class Finder:
         return len(self.files) == data["train"]["size"] + data["val"]["size"]
 
 
-def unseen(files: Files, saved: Checkpoint) -> Files:
+def unseen(files: Files, saved: Checkpoint, is_chosen: bool) -> Files:
+    """`is_chosen` says that the user or the data named these samples as a split."""
     finder, data = Finder(files), saved["data"]
     held_out, probes = data["held_out"], data["train"]["probes"]
     if finder.count(data["val"]["probes"]) > len(data["val"]["probes"]) / 2:
@@ -142,8 +146,11 @@ def unseen(files: Files, saved: Checkpoint) -> Files:
         )
         return files.subset(np.isin(np.arange(len(files)), present))
     if found := finder.count(probes):
-        log.info(
-            f"Warning: the model was trained on files in this folder ({found} of {len(probes)} "
-            "that were tried are here), so these scores flatter it."
-        )
+        seen = f"{found} of the {len(probes)} training files that were tried are in {files.folder}"
+        if not is_chosen:
+            raise UserError(
+                f"{seen}, so its scores would flatter the model. Give data that the model has not "
+                f"seen, or add data.val_split={WHOLE} to score all of this."
+            )
+        log.info(f"Warning: the model has seen this data, so these scores flatter it. {seen}.")
     return files
