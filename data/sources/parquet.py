@@ -9,7 +9,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -19,18 +19,18 @@ from feedline.data.batch import Target
 from feedline.data.sources import SplitKey, remote
 from feedline.data.sources.holdout import by_name, divide
 from feedline.data.sources.index import Listed, Names, read_file
-from feedline.data.sources.parquet_columns import find_columns, opened, read_labels, row_count
+from feedline.data.sources.parquet_columns import (
+    batches_of,
+    find_columns,
+    read_labels,
+    row_count,
+)
 from feedline.data.sources.parquet_splits import find_rows
 from feedline.data.sources.splits import WHOLE, NoLabels, Splits
-from feedline.errors import UserError
-from feedline.extras import needs
 from feedline.files import atomic, lock_for, writing
 from feedline.logs import log
 
-with needs("pyarrow", "Reading Parquet"):
-    import pyarrow as pa
-
-ROWS_AT_ONCE, THREADS = 32, 4
+THREADS = 4
 
 
 @dataclass
@@ -148,11 +148,3 @@ def convert(path: Path, copy: Path, column: str, bar: tqdm) -> None:
             os.fsync(out.fileno())
         index = partial / "index.npz"
         np.savez(index, lengths=np.array(lengths, np.int64), paths=np.array(names, "S"))
-
-
-def batches_of(path: Path, column: str) -> Any:
-    try:
-        for batch in opened(path).iter_batches(ROWS_AT_ONCE, columns=[column], use_threads=False):
-            yield batch[0].to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error

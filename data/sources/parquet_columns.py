@@ -15,6 +15,7 @@ with needs("pyarrow", "Reading Parquet"):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+ROWS_AT_ONCE = 32
 LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
@@ -27,6 +28,14 @@ def opened(path: Path) -> Any:
 
 def row_count(path: Path) -> int:
     return opened(path).metadata.num_rows
+
+
+def batches_of(path: Path, column: str) -> Any:
+    try:
+        for batch in opened(path).iter_batches(ROWS_AT_ONCE, columns=[column], use_threads=False):
+            yield batch[0].to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def class_names(path: Path) -> dict[str, list[str]]:

@@ -54,7 +54,7 @@ def find_rows(
         if header and is_used and header in opened(path).schema_arrow.names:
             cells = in_column(header, cells_of(path, header))
             if column is None:
-                refuse_conflict(header, cells, [part] * len(cells))
+                refuse_conflict(header, cells, repeat(part))
             if [role_of(cell) for cell in set(cells)] != [role_of(part)]:
                 by_row[path], is_divided = cells, True
     if is_divided:

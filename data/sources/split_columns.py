@@ -1,7 +1,7 @@
 """The part that each row is in, as a column of a table, a Parquet file or a Dataset states it."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline.data.sources.index import few
@@ -78,7 +78,7 @@ def in_column(header: str, cells: Sequence[str]) -> list[str]:
     return [names[cell] for cell in cells]
 
 
-def refuse_conflict(header: str, by_column: list[str], by_path: list[str]) -> None:
+def refuse_conflict(header: str, by_column: Iterable[str], by_path: Iterable[str]) -> None:
     """For a column that the user did not name. It may divide train/, and change nothing else."""
     for cell, part in sorted(set(zip(by_column, by_path))):
         if role_of(part) in ("val", "test") and role_of(cell) != role_of(part):

@@ -77,7 +77,7 @@ def splits(
     if split_at is not None:
         header, by_place = sheet.header[split_at], parts
         parts = table_splits.by_column(sheet, split_at, root)
-        split_columns.refuse_conflict(header, list(compress(parts, file >= 0)), by_place)
+        split_columns.refuse_conflict(header, compress(parts, file >= 0), by_place)
         where += split_columns.NAMED_BY.format(header)
     sources = decide_rows(parts, where, training, choice)
     role = sources.of_rows(parts, len(file))

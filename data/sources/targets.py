@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.sources.cells import numbers, pc
+from feedline.data.sources.cells import numbers, pa, pc
 from feedline.data.sources.index import few
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.data.sources.tags import Tags
@@ -76,11 +76,8 @@ def read_targets(
         if len(columns) > 1:
             return from_one_hot(sheet, columns, meaning, classes)
         if (meaning.blank_as, meaning.minus_one_as) != (None, None):
-            flags = from_flags(sheet, columns, meaning, None)[0][:, 0]
-            labels, classes = as_classes({"0": 1, "1": 1}, classes)
-            fault = f"name none of the classes, which are {few(classes)}"
-            sheet.refuse(labels[flags] < 0, columns[0], fault)
-            return labels[flags], classes
+            flags, _ = from_flags(sheet, columns, meaning, None)
+            sheet.columns[columns[0]] = pa.chunked_array([flags[:, 0].astype(str)])
         return from_names(sheet, columns[0], classes)
     if len(columns) == 1 and (meaning.separator or not holds_flags(sheet.columns[columns[0]])):
         return from_lists(sheet, columns[0], meaning, classes, files)
