@@ -15,10 +15,10 @@ from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 
 from cookbook import lab
-from feedline import machine
+from feedline import memory
 from feedline.benchmark.timing import Stopwatch, Workload
 from feedline.config.command_line import compose
-from feedline.config.nodes import has_cache, loader_named
+from feedline.config.loaders import has_cache, loader_named
 from feedline.config.origin import Origin, find_origin
 from feedline.config.resolve import resolve
 from feedline.data.batch import Batch
@@ -83,7 +83,7 @@ class Rig(Workload):
             filling = self.plan.steps_per_epoch if has_cache(loader) else 0
             watch.run(filling + PREFETCH * loader.workers + 2, train=False)
             yield watch
-        machine.release_memory()
+        memory.release_memory()
 
     def fed_by(self, batches: Iterable[Batch]) -> AbstractContextManager[Stopwatch]:
         """Any other endless supply of batches."""

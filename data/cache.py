@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from feedline import machine, world
+from feedline import machine, memory, world
 from feedline.data.admission import Admission
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded, row_type
@@ -167,7 +167,7 @@ def shared_by_machine(size: int) -> mmap.mmap:
 def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
     """The size for a cache on `device`. The ranks that share a host cache agree on it."""
     if device.type == "cpu":
-        everyones = world.gather(machine.free_memory())
+        everyones = world.gather(memory.free_memory())
         free = min(everyones[rank] for rank in world.local_ranks())
         safe = free // 2  # the rest is for batches in flight, and for the files' page cache
     else:

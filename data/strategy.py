@@ -2,7 +2,7 @@
 
 import torch
 
-from feedline import machine
+from feedline import memory
 from feedline.data.dataset import Dataset
 from feedline.data.sources.index import Files
 
@@ -11,7 +11,7 @@ CACHE_SHARE = 0.25  # of a rank's part of the free host memory
 
 def cache_room(ranks_on_machine: int) -> float:
     """The bytes that a rank's cache may take unasked."""
-    return CACHE_SHARE * machine.free_memory() / ranks_on_machine
+    return CACHE_SHARE * memory.free_memory() / ranks_on_machine
 
 
 def suited(dataset: Dataset, device: torch.device, room: float) -> str:

@@ -1,10 +1,8 @@
 """What this process may really use. In a container, that is less than the machine has."""
 
-import gc
 import math
 import os
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -43,30 +41,6 @@ def cores() -> int:
 def cores_per_rank() -> int:
     mine = Sharing.cores or len(allowed_cores()) / world.local_size()
     return max(1, int(min(mine, quota() / world.local_size())))
-
-
-def free_memory() -> int:
-    """Bytes of host memory that can still be taken, within any container's limit."""
-    free = [psutil.virtual_memory().available]
-    for limit, used, *words in chain(
-        cgroup_files("memory", "memory.max", "memory.current", "memory.stat"),
-        cgroup_files("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
-    ):
-        if limit.isdigit():  # cached files count as used, but make way when memory is needed
-            stat = dict(zip(words[::2], map(int, words[1::2])))
-            kinds = "active_file", "inactive_file"
-            files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
-            free.append(int(limit) - int(used) + files)
-    return max(0, min(free))
-
-
-def release_memory() -> None:
-    """Return the GPU and pinned memory that PyTorch keeps for reuse."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        torch._C._host_emptyCache()  # torch 2.11 has no public name for it
 
 
 def name_of(device: torch.device) -> str:

@@ -14,7 +14,8 @@ from omegaconf import DictConfig
 from PIL import Image
 from torch import Tensor
 
-from feedline import checkpoint, world
+from feedline import world
+from feedline.checkpoint import reading
 from feedline.config.nodes import updated
 from feedline.config.origin import Origin, as_trained
 from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
@@ -125,7 +126,7 @@ def load(
 ) -> Predictor:
     """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
     path = Path(path).expanduser().absolute()
-    content = checkpoint.load(path)
+    content = reading.load(path)
     saved = content["config"]
     kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
     kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}

@@ -10,6 +10,7 @@ from photos import make_folder
 from PIL import Image
 from running import assert_same_weights, configure, curve, edited, refusal, run, summary, weights
 
+import bench
 from feedline.__main__ import main
 
 HERE = "device=cpu", "loader.workers=0"
@@ -117,6 +118,11 @@ def test_a_run_can_go_on_without_a_bad_file(tiny, photos):
         ("augment=flip augment.min_area=0.5", "Nothing reads augment.min_area"),
         ("task=regression label_smoothing=0.1", "Nothing reads label_smoothing"),
         ("+scheduler._target_=a.b schedule.decay=step", "nothing reads schedule.decay"),
+        ("schedule.step_epochs=1", "without schedule.decay=step"),
+        ("mode=check augment=fit augment.val_fraction=0.5", "Nothing reads augment.val_fraction"),
+        ("export.formats=[onnx]", "Add mode=export"),
+        ("mode=check predict.top_k=2", "Add mode=predict"),
+        ("mode=export +export.top_k=2", "Did you mean predict.top_k?"),
     ],
 )
 def test_a_key_that_would_have_no_effect_is_refused(keys, said, tiny):
@@ -148,3 +154,33 @@ def test_another_scheduler_in_the_script_is_refused_on_a_resume(tiny):
     built = "make_scheduler(cfg, optimizer, plan.steps_per_epoch)"
     script = edited(built, "torch.optim.lr_scheduler.StepLR(optimizer, 2)")
     assert "WarmupThenDecay, and is now StepLR" in refusal(*tiny, script=script)
+
+
+def test_a_key_is_refused_if_what_is_inherited_does_not_read_it(tiny):
+    scheduler = "+scheduler._target_=torch.optim.lr_scheduler.ConstantLR"
+    run(*tiny, "augment=fit", scheduler, "max_steps=1")
+    assert "nothing reads schedule.decay" in refusal(scheduler, "schedule.decay=step")
+    starting = *tiny, "weights=run/last.pt", "augment.min_area=0.5"
+    assert "Nothing reads augment.min_area" in refusal(*starting, run_dir="next")
+
+
+def test_repeating_a_group_keeps_the_keys_that_it_refers_to(tiny):
+    run(*tiny, "augment.min_area=0.5", "max_steps=1")
+    resumed = settings(run("augment=crop", "loader=pinned", "max_steps=2"))
+    assert (resumed["augment"]["train"]["scale"], resumed["loader"]["workers"]) == ([0.5, 1], 0)
+
+
+def test_an_inherited_choice_is_not_taken_for_the_default_one(tiny):
+    run(*tiny, "augment=fit", "max_steps=1", run_dir="first")
+    run(*tiny, "weights=first/last.pt", "max_steps=1")
+    assert "augment.train._target_ was" in refusal("augment=crop")
+
+
+def test_the_benchmark_refuses_a_loader_that_it_would_not_read(tiny):
+    assert "loaders=naive" in refusal(*tiny, "loader=naive", script=bench)
+
+
+def test_a_script_that_exits_keeps_its_status(tiny):
+    with pytest.raises(SystemExit) as stop:
+        run(*tiny, script=edited(" step += 1\n", " raise SystemExit(0)\n"))
+    assert stop.value.code == 0

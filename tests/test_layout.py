@@ -17,6 +17,7 @@ LAYERS = [
     "keys",
     "world",
     "machine",
+    "memory",
     "logs",
     "files",
     "processes",

@@ -13,7 +13,7 @@ import torch
 from running import assert_same_weights, refusal, run, summary
 from test_checkpoints import tamper
 
-from feedline.config.secrets import without_credentials
+from feedline.data.urls import without_credentials
 
 SECRET = "madeUp0123"
 KEYS = "data=torch", "data.train._target_=test_run_folder.Private", "batch_size=4", "epochs=2"
@@ -139,3 +139,80 @@ def test_a_full_disk_gets_a_message(name, tiny, monkeypatch, capsys):
     message = refusal(*tiny, *scoring * (name != "tfevents"))
     assert "Cannot write" in message and os.strerror(errno.ENOSPC) in message
     assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        f"+data.train.api_keys=[a,{SECRET}]",
+        f"+data.train.headers={{X-Api-Key:{SECRET}}}",
+        f"+data.train.credentials={{user:me,word:{SECRET}}}",
+        f"+data.train.token=${{oc.env:UNSET,{SECRET}}}",
+        f"+data.train.url='https://me:{SECRET}@${{oc.env:UNSET,host}}/a'",
+        f"+hf_token={SECRET}|+data.train.login=${{hf_token}}",
+        "experiment=private|--config-dir=mine",
+    ],
+)
+def test_a_secret_of_any_shape_is_not_saved_and_the_first_command_resumes(given, capsys):
+    Path("mine/experiment").mkdir(parents=True)
+    recipe = f"# @package _global_\ndata: {{train: {{password: {SECRET}}}}}"
+    Path("mine/experiment/private.yaml").write_text(recipe)
+    arguments = *KEYS, "report=false", *given.split("|")
+    run("max_steps=1", *arguments)
+    assert summary(run("max_steps=2", *arguments))["steps"] == 2
+    assert_nowhere(capsys)
+
+
+def test_a_sweep_saves_no_secret_and_spares_the_users_files(capsys):
+    Path("runs").mkdir()
+    Path("runs/multirun.yaml").write_text("mine")
+    Path("runs/0").symlink_to("elsewhere")
+    tokens = f"+data.train.token={SECRET}a,{SECRET}b"
+    run(*KEYS, "report=false", "max_steps=1", tokens, "-m", run_dir="runs")
+    assert len(list(Path("runs").glob("data.train.token=*/last.pt"))) == 2
+    assert SECRET not in str(os.listdir("runs")) and os.readlink("runs/0") == "elsewhere"
+    assert Path("runs/multirun.yaml").read_text() == "mine"
+    assert_nowhere(capsys)
+
+
+def refuses_login(**given):
+    raise RuntimeError(f"cannot log in with {given}")
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ("+data.train.headers=['Bearer ${oc.env:MINE}']", "cannot log in"),
+        (f"+data.train.token={SECRET}", "cannot log in"),
+        (f"+data.train.url='s3://bucket/a?signature={SECRET}'", "s3://bucket/a"),
+        (f"+data.train.token={SECRET}(", "Error"),
+        ("seed=${oc.env:MINE}", "seed="),
+    ],
+)
+def test_an_error_does_not_quote_a_secret(given, said, monkeypatch):
+    monkeypatch.setenv("MINE", SECRET)
+    with pytest.raises(SystemExit) as stop:
+        run(*KEYS, "data.train._target_=test_run_folder.refuses_login", given)
+    assert said in stop.value.code and SECRET not in stop.value.code
+
+
+def test_no_part_of_a_checkpoint_can_read_the_environment(tiny, photos, monkeypatch):
+    monkeypatch.setenv("MINE", "bilinear")
+    scoring = *tiny, "mode=eval", "weights=run/last.pt"
+    run(*tiny, "max_steps=1")
+    tamper("augment.interpolation", None)
+    saved = torch.load("run/last.pt", weights_only=True)
+    saved["sample"]["interpolation"] = "${oc.env:MINE}"
+    torch.save(saved, "run/last.pt")
+    assert "are interpolated" in refusal(*scoring, run_dir="out")
+
+    tamper("augment.interpolation", "bilinear")
+    tamper("data.val_split", "${oc.env:UNSET}")  # reading that would raise
+    Path("other").symlink_to(photos)
+    assert summary(run(*scoring, "data.root=other", run_dir="out"))["val"]["count"] == 5
+
+
+def test_the_scores_of_one_split_do_not_replace_those_of_another(tiny):
+    run(*tiny, "max_steps=1", run_dir="trained")
+    run(*(scoring := (*tiny, "mode=eval", "weights=trained/last.pt")))
+    assert "another job's" in refusal(*scoring, "data.val_split=train")

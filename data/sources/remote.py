@@ -2,7 +2,6 @@
 
 Each version of an object has its own file in the cache, and each state of the whole URL has its own
 folder of links to those. So a changed object is fetched again, and no run in progress is disturbed.
-A URL may hold a password or a token, so all that is shown or stored goes through `public`.
 """
 
 import hashlib
@@ -20,6 +19,7 @@ from fsspec.core import url_to_fs
 from tqdm import tqdm
 
 from feedline.data.sources.index import is_clutter
+from feedline.data.urls import LOGIN, without_credentials
 from feedline.errors import UserError
 from feedline.extras import needs
 from feedline.files import atomic, create_once, lock_for, writing
@@ -38,11 +38,6 @@ VERSIONS = (
     "created",
 )
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
-USER = re.compile(
-    r"(?<=://)[^/:\s]*:(?!\d+[/?])\S*@"  # NAME:PASSWORD@, where the password is not a port
-    r"|(?:(?<=http://)|(?<=https://))[^/?\s]*@"  # TOKEN@. In other schemes that may be a container
-)
-QUERY = re.compile(r"""\?[^\s'"]+""")
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
@@ -54,21 +49,16 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
     try:
         return copy_of(url, endings, cache)
     except UserError as error:  # a library's message may quote the URL, or one it was led to
-        kind, message = type(error), public(str(error))
-    password = "".join(USER.findall(url)).partition(":")[2]
-    for piece in re.findall(r"[^/@]{4,}", password):  # or a part, as when it is taken for a bucket
+        kind, message = type(error), without_credentials(str(error))
+    password, query = "".join(LOGIN.findall(url)).partition(":")[2], url.partition("?")[2]
+    for piece in re.findall(r"[^/@]{4,}", f"{password}/{query}"):  # or a part, taken for a bucket
         message = message.replace(piece, "...")
     raise kind(message)  # out here, so that it does not carry the first error along
 
 
-def public(text: str) -> str:
-    """With no credentials and no query in its URLs."""
-    return QUERY.sub("", USER.sub("", text))
-
-
 def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
     system, objects = list_objects(url, endings)
-    url = public(url)
+    url = without_credentials(url)
     copies = {
         name: cache / "objects" / digest(url, name, version_of(info))
         for name, info in objects.items()

@@ -6,6 +6,8 @@ import re
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 from feedline import keys
 from feedline.checkpoint import Checkpoint
 from feedline.config import given, schema
-from feedline.config.nodes import CONF, flatten, plain, updated
+from feedline.config.nodes import CONF, plain, updated
 from feedline.config.origin import last_checkpoint
-from feedline.config.secrets import without_credentials, without_secret_values
+from feedline.config.secrets import public_override
+from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 
 COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started
-CREDENTIALS = (
-    "This URL has a password or a query, which would be saved with the run. Give the credentials "
-    "through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
-)
 PATHS = (
     "run_dir",
     "weights",
@@ -45,16 +44,19 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    if {"-m", "--multirun"} & set(sys.argv) and any(map(has_credentials, sys.argv)):
-        sys.exit(f"Error: {CREDENTIALS}")  # now, since Hydra saves a sweep's arguments
     sys.argv[1:] = map(quote_text, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
     try:
-        hydra.main(str(CONF), name, version_base="1.3")(main)()
+        with import_module("feedline.config.multirun").unrecorded() if sweeps() else nullcontext():
+            hydra.main(str(CONF), name, version_base="1.3")(main)()
     except (CompactHydraException, OmegaConfBaseException) as error:
         from feedline.config.hints import explain
 
-        sys.exit(f"Error: {without_credentials(explain(error))}")
+        sys.exit(f"Error: {explain(error)}")
+
+
+def sweeps() -> bool:
+    return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
 
 
 def compose(*arguments: str) -> DictConfig:
@@ -69,9 +71,8 @@ def quote_text(argument: str) -> str:
     """Let paths and column names be typed as they are. Hydra's grammar has no ~, ( or é."""
     key, _, value = argument.partition("=")
     is_column = key.lstrip("+").startswith("data.") and key.endswith("_column")
-    sweeping = "," in value and {"-m", "--multirun"} & set(sys.argv)
     is_text = is_column or key.lstrip("+") in (*PATHS, "data.path_prefix")
-    if not is_text or sweeping or re.match(r"""['"]|null$|false$|$""", value):
+    if not is_text or ("," in value and sweeps()) or re.match(r"""['"]|null$|false$|$""", value):
         return argument
     if not (is_column and value[0] + value[-1] == "[]"):
         return f"{key}={quoted(value)}"
@@ -88,10 +89,6 @@ def unquoted(override: str) -> str:
     """Without the quotes that `quote_text` would put back."""
     bare = re.sub(r"='(.*)'$", r"=\1", override)
     return bare if quote_text(bare) == override else override
-
-
-def has_credentials(text: str) -> bool:
-    return without_credentials(text) != text
 
 
 def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint | None]:
@@ -117,22 +114,32 @@ def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint 
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
-    note_command(cfg, [*(f"--config-dir={folder}" for folder in own), *overrides])
-    check_keys_are_read(cfg)
+    note_command(cfg, overrides)
 
-    if job.job.config_name != "config" and cfg.mode != "train":
-        raise UserError(f"mode={cfg.mode} is for train.py, not {job.job.config_name}.py.")
-    if job.job.config_name == "config" and (last := last_checkpoint(cfg)):
+    script, typed = job.job.config_name, cfg.given.typed
+    if script != "config" and cfg.mode != "train":
+        raise UserError(f"mode={cfg.mode} is for train.py, not {script}.py.")
+    if script == "bench" and "loader" in typed:
+        raise UserError(f"bench.py does not read loader. Type loaders={cfg.loader.name}.")
+    if last := last_checkpoint(cfg) if script == "config" else None:
         from feedline.config.inherit import for_resuming
 
-        return for_resuming(cfg, last), last
-    return with_folder_by_default(cfg), None
+        cfg = for_resuming(cfg, last)
+    elif cfg.choices.data == "demo" and "data.root" in typed and "data" not in typed:
+        from feedline.config.inherit import for_own_folder
+
+        cfg = for_own_folder(cfg)
+    check_keys_are_read(cfg)
+    return cfg, last
 
 
 def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
     paths = {key: str(path) for key in PATHS if (path := OmegaConf.select(cfg, key)) is not None}
-    if any(map(has_credentials, paths.values())):
-        raise UserError(CREDENTIALS)
+    if any(without_credentials(path) != path for path in paths.values()):
+        raise UserError(
+            "This URL has a password or a query, which would be saved with the run. Give the "
+            "credentials through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
+        )
     return {
         key: path.rstrip("/") if "://" in path else str(Path(os.path.expanduser(path)).absolute())
         for key, path in paths.items()
@@ -141,9 +148,10 @@ def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
 
 def note_command(cfg: DictConfig, arguments: list[str]) -> None:
     """For command.txt and the report."""
-    typed = [unquoted(without_credentials(a)) for a in arguments if not a.startswith("run_dir=")]
+    typed = [unquoted(public_override(a)) for a in arguments if not a.startswith("run_dir=")]
+    folders = [f"--config-dir={folder}" for folder in cfg.get("conf_dirs", [])]
     program = os.environ.get("FEEDLINE_PROGRAM", "python train.py").split()
-    os.environ[COMMAND] = shlex.join([*program, *map(without_secret_values, typed)])
+    os.environ[COMMAND] = shlex.join([*program, *folders, *typed])
 
 
 def check_keys_are_read(cfg: DictConfig) -> None:
@@ -151,24 +159,7 @@ def check_keys_are_read(cfg: DictConfig) -> None:
     unknown = set(cfg) - {*schema.Train.model_fields, *schema.CHECKED_ELSEWHERE}
     for name, section in ("schedule", schema.Schedule), ("augment", schema.Augment):
         unknown |= {f"{name}.{key!s}" for key in cfg[name] if key not in section.model_fields}
-    typed = set(cfg.given.typed) if cfg.mode == "train" else set()
-    if cfg.scheduler and (idle := typed & {f"schedule.{k}" for k in schema.Schedule.model_fields}):
-        raise UserError(f"scheduler replaces schedule, so nothing reads {min(idle)}. Leave it out.")
-    if doubtful := unknown | typed & set(schema.NOT_ALWAYS_READ) - set(cfg.given.interpolated):
+    if unknown or given.overlap(cfg.given.typed, schema.NOT_ALWAYS_READ):
         from feedline.config.hints import check_read
 
-        check_read(cfg, sorted(map(str, doubtful)))
-
-
-def with_folder_by_default(cfg: DictConfig) -> DictConfig:
-    """With data.root and no `data`, the path is the user's own data, and not for demo images."""
-    typed = cfg.given.typed
-    if (
-        cfg.choices.data != "demo"
-        or "data.root" not in typed
-        or {"data", "data._target_"} & {*typed}
-    ):
-        return cfg
-    folder = flatten(OmegaConf.to_container(OmegaConf.load(CONF / "data/folder.yaml")), "data.")
-    changes = {key: value for key, value in folder.items() if key not in typed}
-    return updated(cfg, changes | {"choices.data": "folder"})
+        check_read(cfg, sorted(map(str, unknown)))

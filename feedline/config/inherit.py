@@ -5,22 +5,24 @@ model and its input. A value that cannot be obeyed is refused later, where it is
 """
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from feedline import keys
 from feedline.checkpoint import Checkpoint
 from feedline.config import given, schema
-from feedline.config.nodes import flatten, plain, updated
+from feedline.config.hints import unread
+from feedline.config.nodes import CONF, flatten, plain, updated
 from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, leaves, trusted
 from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 
 Tree = dict[str, Any]
-OF_ONE_COMMAND = "mode", "run_dir", "conf_dirs", "accept_changed_data"
+OF_ONE_COMMAND = "mode", "run_dir", "conf_dirs", "given", "accept_changed_data"
 # These `data` keys say where the files are and how those lie, so they suit no other data.root.
 OF_THE_FILES = (
     *("root", "table", "val_labels", "url", "md5", "train", "val", "on_error", "listing"),
@@ -36,12 +38,11 @@ def for_resuming(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
         theirs["max_steps"] = None
     fresh = chosen_anew(cfg, theirs)
     if "experiment" in fresh:
-        fresh = set(theirs)
-    if "loader" in fresh | set(cfg.given.typed):
+        fresh = {*theirs, *cfg.choices}
+    if "loader" in fresh or cfg.loader.name == "auto":
         del theirs["loader"]
-    kept = theirs.get("choices", {})
-    theirs["choices"] = kept | {k: v for k, v in cfg.choices.items() if k in cfg.given.typed}
-    return combined(cfg, theirs, fresh - {"choices"}, Path(cfg.run_dir, "last.pt"))
+    theirs["choices"] = {k: v for k, v in theirs.get("choices", {}).items() if k not in fresh}
+    return combined(cfg, theirs, fresh, Path(cfg.run_dir, "last.pt"))
 
 
 def for_using(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
@@ -92,54 +93,96 @@ def for_starting(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
     return combined(cfg, theirs, fresh, cfg.weights)
 
 
+def for_own_folder(cfg: DictConfig) -> DictConfig:
+    """With data.root and no `data`, the path is the user's own data, and not for demo images."""
+    if "data._target_" in cfg.given.typed:
+        return cfg
+    folder = OmegaConf.merge(plain(cfg), {"data": OmegaConf.load(CONF / "data/folder.yaml")})
+    changes = flatten(plain(folder.data), "data.") | {"choices.data": "folder"}
+    return updated(cfg, {k: value for k, value in changes.items() if k not in cfg.given.typed})
+
+
 def chosen_anew(cfg: DictConfig, theirs: Tree) -> set[str]:
     """The groups for which the command makes another choice than the run did."""
-
-    def marks(tree: Tree, group: str) -> set[tuple[str, str]]:
-        return {leaf for leaf in leaves(tree.get(group)) if leaf[0].endswith(TELLING_KEYS)}
 
     def is_new(group: str) -> bool:
         if group in theirs.get("choices", {}):
             return theirs["choices"][group] != cfg.choices[group]
-        return marks(theirs, group) != marks(plain(cfg), group)  # an earlier format records none
+        return not look_alike(group, theirs, plain(cfg))  # the run recorded none
 
     return set(filter(is_new, set(cfg.choices) & set(cfg.given.typed)))
 
 
+def look_alike(group: str, one: Tree, other: Tree) -> bool:
+    """Whether two configurations seem to have made the same choice. A recipe shows in its model."""
+
+    def marks(tree: Tree) -> set[tuple[str, str]]:
+        section = tree.get("model" if group == "experiment" else group)
+        return {leaf for leaf in leaves(section) if leaf[0].endswith(TELLING_KEYS)}
+
+    return marks(one) == marks(other)
+
+
 def combined(cfg: DictConfig, theirs: Tree, fresh: set[str], path: Path | str) -> DictConfig:
     """`theirs` fills what was not given. In the `fresh` sections, it fills only null and auto."""
-    typed = set(cfg.given.typed) - set(cfg.choices) | (
-        set(cfg.given.implied) & set(flatten(theirs))
-    )
-
-    def reaches(key: str) -> bool:
-        return any(f"{each}.".startswith(f"{key}.") for each in typed)
-
-    def value_of(key: str, ours: Any, other: Any, is_fresh: bool) -> Any:
-        is_fresh = is_fresh or key in fresh
-        if ours == "auto" and key.startswith(("data.", "optim.")):
-            return other
-        if key in typed or not (isinstance(ours, dict) and isinstance(other, dict)):
-            return ours if reaches(key) or (is_fresh and ours is not None) else other
-        if ours.get("_target_") != other.get("_target_", ours.get("_target_")):
-            # The arguments of one `_target_` do not suit another.
-            if is_fresh := is_fresh or f"{key}._target_" in typed:
-                other = {name: other[name] for name in other if name in ours}
-            else:
-                common = schema.Data.model_fields if key == "data" else ()
-                ours = {n: ours[n] for n in ours if n in common or reaches(f"{key}.{n}")}
-        section = {n: v for n, v in (other | ours).items() if f"~{key}.{n}" not in typed}
-        for name in section.keys() & ours.keys() & other.keys():
-            section[name] = value_of(f"{key}.{name}".lstrip("."), ours[name], other[name], is_fresh)
-        return section
-
-    ours = plain(cfg)
-    tree = trusted(value_of("", ours, theirs, False), cfg, path)
+    ours, typed = plain(cfg), set(cfg.given.typed) - set(cfg.choices)
+    # A key is as good as typed if it refers to one that is, or if no checkpoint would keep it.
+    implied = {key for key, name in cfg.given.links if given.overlap([name], typed)}
+    implied = {*implied, *cfg.given.private} & set(flatten(theirs))
+    tree = trusted(Merger(typed | implied, set(fresh)).section("", ours, theirs), cfg, path)
     before, after = flatten(ours), flatten(tree)
-    references = {key: value for key, value in after.items() if "${" in str(value)}
-    references |= {k: v for k, v in json.loads(cfg.given.references).items() if k in after}
+
+    for key in typed & set(schema.READ_BY_REFERENCE):
+        readers = {reader for reader, name in cfg.given.links if name == key}
+        if readers and not readers & set(after):
+            raise unread(key)
+    for group in set(cfg.choices) - set(theirs.get("choices", {})):
+        if not look_alike(group, ours, tree):  # it was inherited, so the default's name is wrong
+            del tree["choices"][group]
     if taken := [k for k in after if k in before and after[k] != before[k] and "choices." not in k]:
         log.info(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")
+
+    references = {key: value for key, value in after.items() if "${" in str(value)}
+    references |= {k: v for k, v in json.loads(cfg.given.references).items() if k in after}
     cfg = updated(DictConfig(tree), {"given.references": given.packed(references)})
     keys.check(schema.Train, plain(cfg))
     return cfg
+
+
+@dataclass
+class Merger:
+    """Picks, for each key, between the command's value, `ours`, and the checkpoint's, `theirs`."""
+
+    typed: set[str]
+    fresh: set[str]
+
+    def value(self, key: str, ours: Any, theirs: Any) -> Any:
+        if ours == "auto" and key.startswith(("data.", "optim.")):  # the run has settled it
+            return theirs
+        if isinstance(ours, dict) and isinstance(theirs, dict) and key not in self.typed:
+            return self.section(f"{key}.", ours, theirs)
+        if self.is_typed(key) or (self.is_fresh(key) and ours is not None):
+            return ours
+        return theirs
+
+    def section(self, prefix: str, ours: Tree, theirs: Tree) -> Tree:
+        # The arguments of one `_target_` do not suit another, so the side that loses drops its own.
+        if "_target_" in theirs and theirs["_target_"] != ours.get("_target_"):
+            if self.is_fresh(prefix) or f"{prefix}_target_" in self.typed:
+                self.fresh.add(prefix.removesuffix("."))
+                theirs = {name: theirs[name] for name in theirs if name in ours}
+            else:
+                common = schema.Data.model_fields if prefix == "data." else ()
+                ours = {n: ours[n] for n in ours if n in common or self.is_typed(prefix + n)}
+        merged = theirs | ours
+        for name in ours.keys() & theirs.keys():
+            merged[name] = self.value(f"{prefix}{name}", ours[name], theirs[name])
+        return {name: each for name, each in merged.items() if f"~{prefix}{name}" not in self.typed}
+
+    def is_typed(self, key: str) -> bool:
+        """It, or a key inside it."""
+        return any(f"{each}.".startswith(f"{key}.") for each in self.typed)
+
+    def is_fresh(self, key: str) -> bool:
+        """It, or a section that holds it."""
+        return any(f"{key}.".startswith(f"{each}.") for each in self.fresh)

@@ -10,7 +10,6 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 
 from feedline import HOME, keys
-from feedline.config import schema
 from feedline.errors import UserError
 
 CONF = HOME / "conf"
@@ -24,6 +23,8 @@ def updated(node: DictConfig, changes: dict[str, Any]) -> DictConfig:
     """A read-only copy, with new values for these dotted keys."""
     node = DictConfig(plain(node))
     for key, value in changes.items():
+        if "${" in str(value):  # it may come from a checkpoint, or from the data
+            raise UserError(f"{key} would be {value}. Only conf/ and the command are interpolated.")
         OmegaConf.update(node, key, value, merge=False)
     OmegaConf.set_readonly(node, True)
     return node
@@ -59,31 +60,11 @@ def new_folder() -> Path:
     return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
 
 
-def loader_names() -> list[str]:
-    return sorted(path.stem for path in (CONF / "loader").glob("*.yaml"))
-
-
-def loader_named(entry: Any, cfg: DictConfig, others: dict[str, Any] | None = None) -> DictConfig:
-    """What loader=NAME would give. `entry` is the name, or has `name` and keys to change."""
-    changes = plain(entry) if isinstance(entry, DictConfig) else {"name": entry}
-    name, others = changes.get("name"), others or {}
-    if name not in (names := [*others, *loader_names()]):
-        raise UserError(f"There is no loader named {name}. There are: {', '.join(names)}.")
-    node = others.get(name) or OmegaConf.load(CONF / "loader" / f"{name}.yaml")
-    inside = DictConfig(plain(cfg) | {"loader": node})  # it may refer to other keys
-    keys.check(schema.Loader, found := plain(inside.loader) | changes, "loader")
-    return DictConfig({"loader": found}).loader
-
-
-def has_cache(loader: DictConfig) -> bool:
-    return "budget_gb" in loader
-
-
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):  # the group itself too, which may be null in the other run
-            flat |= {prefix + key: "set"} | flatten(value, f"{prefix}{key}.")
+            flat |= {f"{prefix}{key}": "set"} | flatten(value, f"{prefix}{key}.")
         else:
-            flat[prefix + key] = list(value) if isinstance(value, tuple) else value
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
     return flat

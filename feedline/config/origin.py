@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from feedline import checkpoint, world
+from feedline import world
 from feedline.checkpoint import Checkpoint
 from feedline.data.images.crops import CentreCrop
 from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD, Statistics
@@ -35,17 +35,23 @@ class Origin:
     squash: bool = False
 
 
+def load(path: Path) -> Checkpoint:
+    from feedline.checkpoint import reading
+
+    return reading.load(path)
+
+
 def last_checkpoint(cfg: DictConfig) -> Checkpoint | None:
     """run_dir/last.pt, if this command is to continue from it."""
     last = Path(cfg.run_dir or "", "last.pt")
-    return checkpoint.load(last) if cfg.mode == "train" and cfg.run_dir and last.exists() else None
+    return load(last) if cfg.mode == "train" and cfg.run_dir and last.exists() else None
 
 
 def find_origin(cfg: DictConfig, last: Checkpoint | None) -> Origin:
     """Every rank must call it. `last` is the result of `last_checkpoint`, if that is at hand."""
     resumed, initial = world.from_rank_zero(lambda: last or last_checkpoint(cfg)), None
     if cfg.weights and not resumed:
-        initial = world.from_rank_zero(lambda: checkpoint.load(Path(cfg.weights)))
+        initial = world.from_rank_zero(lambda: load(Path(cfg.weights)))
         if cfg.mode in INFERENCE:
             return as_trained(initial)
     if not cfg.model.get("pretrained"):

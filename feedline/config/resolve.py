@@ -18,9 +18,12 @@ def resolve(cfg: DictConfig, origin: Origin) -> DictConfig:
     """Every rank must call it, and gets the same result."""
     folder = world.from_rank_zero(lambda: cfg.run_dir or str(new_folder().absolute()))
     cfg = inherited(updated(cfg, {"run_dir": folder}), origin)
-    for step in preprocessing, reading, kind_of_targets:
-        if changes := step(cfg, origin):
-            cfg = updated(cfg, changes)
+    cfg = updated(cfg, preprocessing(cfg, origin))
+    cfg = updated(cfg, reading(cfg))
+    if cfg.data.get("targets") == "auto":
+        from feedline.config.targets import kind_of_targets
+
+        cfg = updated(cfg, kind_of_targets(cfg, origin))
     if cfg.optim.lr == "auto":
         from feedline.config.auto_rate import peak_rate
 
@@ -59,22 +62,9 @@ def preprocessing(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
     return changes
 
 
-def reading(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
+def reading(cfg: DictConfig) -> dict[str, Any]:
     """How files are found and decoded."""
     sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0])
     max_side = round(AUTO_MAX_SIDE * sides.max()) or None
     usual = {"max_side": max_side, "background": WHITE, "listing": 2}
     return {f"data.{key}": value for key, value in usual.items() if cfg.data.get(key) == "auto"}
-
-
-def kind_of_targets(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
-    """Targets are read as the task needs them, or as the checkpoint had them."""
-    if cfg.data.get("targets") != "auto":
-        return {}
-    kind = cfg.task._target_.rpartition(".")[2]
-    if origin.trained:
-        kind = "classification"
-        if origin.float_targets:
-            kind = "multilabel" if origin.classes else "regression"
-    kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
-    return {"data.targets": kinds.get(kind.lower(), "auto")}

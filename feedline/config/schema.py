@@ -1,6 +1,6 @@
 """The type and the range of the core's keys. conf/ has their defaults and their meanings.
 
-A source, a loader, a model, a task or a mode checks its own: see feedline/keys.py. A key that you
+A source, a loader, a model, a task or a mode checks its own: see feedline/keys/. A key that you
 add to conf/ works without an entry here. Give it one to have it checked.
 """
 
@@ -25,7 +25,8 @@ def files_in(folder: str) -> tuple[str, ...]:
 
 MODES = "train", *files_in("modes")
 CHECKED_ELSEWHERE = "predict", "export", "choices", "given", "conf_dirs"
-NOT_ALWAYS_READ = "label_smoothing", "augment.min_area", "augment.val_fraction"
+READ_BY_REFERENCE = "label_smoothing", "augment.min_area", "augment.val_fraction"
+NOT_ALWAYS_READ = *READ_BY_REFERENCE, "schedule", "predict", "export"
 
 
 class Data(Node):

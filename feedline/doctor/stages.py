@@ -1,7 +1,6 @@
 """What the script's loader is like, and where one sample's time goes inside it."""
 
 import math
-import os
 import random
 import resource
 import time
@@ -20,7 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline import machine
+from feedline.data import neighbours
 from feedline.doctor import snippet
 from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, TRANSFORM, WAITING
 from feedline.doctor.report import step_seconds
@@ -31,7 +30,9 @@ MAX_WORKERS, MAX_SAMPLES = 32, 500
 def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    ranks = neighbours.count(
+        world_size, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    )
     batch_size = loader.batch_size or (len(tensors[0]) if tensors else 1)
     shape = tuple(tensors[0].shape) if tensors else ()
     return {
@@ -41,7 +42,7 @@ def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
         "batch_size": batch_size,
         "cuda_batches": any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),
-        "cores": max(1, machine.cores() // ranks),
+        "cores": neighbours.cores(world_size, ranks),
         "replacement": snippet.replacement(loader.dataset, batch_size, shape),
     }
 

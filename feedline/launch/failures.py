@@ -1,15 +1,44 @@
 """How a run that fails, or is stopped, tells the user."""
 
+import os
 import signal
 import traceback
 
 import torch
 
-from feedline.errors import UserError, message_of
+from feedline.config.secrets import KNOWN, WITHHELD
+from feedline.data.urls import without_credentials
+from feedline.errors import Diverged, UserError, message_of
 from feedline.launch.signals import Stopped
 
 
-def describe(error: Exception, heading: str = "") -> str:
+def exit_code(error: BaseException) -> str | int | None:
+    """For sys.exit: a report, or a status if there is nothing to say."""
+    if isinstance(error, Stopped | KeyboardInterrupt):
+        return stop_status(error)
+    if isinstance(error, SystemExit):  # it may hold the report of a spawned rank
+        return censored(error.code) if isinstance(error.code, str) else error.code
+    if isinstance(error, Diverged) and not is_first():  # all ranks diverge together
+        return 1
+    return censored(describe(error))
+
+
+def censored(report: str) -> str:
+    """An error from anyone's code may quote a secret that the command gave it."""
+    report = without_credentials(report)
+    for secret in sorted(KNOWN, key=len, reverse=True):
+        # A message needs its paths, and a short text could be part of any word.
+        if len(secret) > 7 and not (secret.startswith("/") or os.path.exists(secret)):
+            report = report.replace(secret, WITHHELD)
+    return report
+
+
+def is_first() -> bool:
+    """Whether this is rank 0, or the launcher. It needs no process group."""
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def describe(error: BaseException, heading: str = "") -> str:
     """A few lines for a user's mistake; a traceback for anything else."""
     if isinstance(error, UserError):
         return f"Error: {message_of(error)}"

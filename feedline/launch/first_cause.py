@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from feedline.errors import Diverged
-from feedline.launch.failures import describe, stop_status
+from feedline.launch.failures import censored, describe, stop_status
 from feedline.launch.signals import Stopped
 from feedline.processes import leave
 
@@ -31,7 +31,7 @@ def fail(store: dist.Store, report: str, print_report: bool) -> NoReturn:
     try:
         if store.add("failures", 1) == 1:
             if print_report:
-                print(report, file=sys.stderr)
+                print(censored(report), file=sys.stderr)
             store.set("failure", report.encode(errors="backslashreplace"))  # type: ignore[arg-type]
         store.wait(["failure"])  # once we exit, the first rank may be killed in mid-report
     finally:

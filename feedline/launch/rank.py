@@ -34,14 +34,6 @@ def usable_gpus(cfg: DictConfig) -> int:
     return gpus
 
 
-def check_gpus(cfg: DictConfig, ranks: int) -> None:
-    if 0 < (gpus := usable_gpus(cfg)) < ranks and cfg.backend != "gloo":
-        raise UserError(
-            f"{ranks} ranks need a GPU each, and this machine shows {gpus}. "
-            f"Start {gpus} on it (nproc={gpus}), or use device=cpu, or backend=gloo to share."
-        )
-
-
 def prepare(cfg: DictConfig) -> torch.device:
     """Apply the settings that hold for the whole process, and return the rank's device."""
     start_logging()

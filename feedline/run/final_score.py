@@ -8,8 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from feedline import checkpoint, world
-from feedline.config.nodes import has_cache, plain, updated
+from feedline import world
+from feedline.checkpoint import reading
+from feedline.config.loaders import has_cache
+from feedline.config.nodes import plain, updated
 from feedline.config.origin import Origin
 from feedline.data.batch import Batch
 from feedline.data.sources import Source
@@ -119,7 +121,7 @@ def best_weights(checkpoints: Checkpoints) -> Iterator[None]:
     best, faults = {}, list[str]()
     if world.rank() == 0:
         with noted(faults):
-            saved = checkpoint.load(checkpoints.folder / "best.pt")
+            saved = reading.load(checkpoints.folder / "best.pt")
             best = {name: saved[name] for name in names if name in saved}
     raise_any(faults)
     best = world.from_rank_zero(lambda: best)

@@ -3,9 +3,8 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,7 +16,6 @@ from feedline.files import write_atomically, writing
 
 FIRST_OUTPUTS = "config.yaml", "command.txt", "metrics.jsonl", "trace.json"
 OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", *FIRST_OUTPUTS
-WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
 
 
 @contextmanager
@@ -52,35 +50,11 @@ def write_command(folder: Path, keep: bool) -> None:
         write_atomically(folder / "command.txt", os.fsencode(f"{command}\n"))
 
 
-def job_of(cfg: Any) -> tuple[Any, ...]:
-    """What must be the same for a command to replace the results of an earlier one."""
-    kind = "bench" if "loaders" in cfg else cfg["mode"]
-    data = [cfg["data"].get(key) for key in WHICH_DATA]
-    return kind, cfg["weights"], cfg["model"].get("name"), *data
-
-
-def job_in(file: Path) -> tuple[Any, ...]:
-    with suppress(Exception):  # it may be missing, or a file of the user's own
-        return job_of(OmegaConf.to_container(OmegaConf.load(file)))
-    return (None,)
-
-
 def check_unchanged(folder: Path, saved: checkpoint.Checkpoint | None) -> None:
     """`saved` is its last.pt, if it had one, as that was read before the folder was locked."""
     if checkpoint.stamp_of(folder / "last.pt") != (saved and saved["stamp"]):
         raise UserError(f"Another run is using {folder}. Stop it, or choose another run_dir.")
-    found = [name for name in OUTPUTS if (folder / name).exists()]
-    if "best.pt" in found and not saved:
-        advice = checkpoint.recovery_advice(folder)
-        raise UserError(f"{folder} has best.pt, but no last.pt. {advice}")
-    if job_in(folder / "config.yaml")[0] != "train":  # nothing says that a run wrote them
-        found = [name for name in found if name != "best.pt"]
-    elif saved:
-        found = []
-    else:  # a run that failed before its first checkpoint may start again
-        scored = "metrics.jsonl" in found and b'"val/' in (folder / "metrics.jsonl").read_bytes()
-        found = [name for name in found if scored or name not in FIRST_OUTPUTS]
-    if found:
-        raise UserError(
-            f"{folder} holds other results, such as {found[0]}. Choose another run_dir."
-        )
+    if found := [name for name in OUTPUTS if (folder / name).exists()]:
+        from feedline.run.results import check_replaceable
+
+        check_replaceable(folder, found, continues=bool(saved))

@@ -1,15 +1,20 @@
-"""The folder of a job that trains nothing, such as mode=eval or bench.py."""
+"""Whose results a folder holds. A job may replace only its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from feedline import world
+from feedline.checkpoint.reading import recovery_advice
 from feedline.config.secrets import for_saving
 from feedline.errors import UserError
-from feedline.run.folder import claim, job_in, job_of, write_config
+from feedline.run.folder import FIRST_OUTPUTS, claim, write_config
+
+WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
+WHICH_SPLIT = "val_split", "test_split"
 
 
 @contextmanager
@@ -30,3 +35,33 @@ def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
     with claim(cfg) as folder:
         world.from_rank_zero(begin)
         yield folder
+
+
+def check_replaceable(folder: Path, found: list[str], continues: bool) -> None:
+    """For a training run, whose folder already has files with the names in `found`."""
+    if "best.pt" in found and not continues:
+        raise UserError(f"{folder} has best.pt, but no last.pt. {recovery_advice(folder)}")
+    if job_in(folder / "config.yaml")[0] != "train":  # nothing says that a run wrote them
+        found = [name for name in found if name != "best.pt"]
+    elif continues:
+        found = []
+    else:  # a run that failed before its first checkpoint may start again
+        scored = "metrics.jsonl" in found and b'"val/' in (folder / "metrics.jsonl").read_bytes()
+        found = [name for name in found if scored or name not in FIRST_OUTPUTS]
+    if found:
+        raise UserError(
+            f"{folder} holds other results, such as {found[0]}. Choose another run_dir."
+        )
+
+
+def job_of(cfg: Any) -> tuple[Any, ...]:
+    """What must be the same for a command to replace the results of an earlier one."""
+    kind = "bench" if "loaders" in cfg else cfg["mode"]
+    data = [cfg["data"].get(key) for key in WHICH_DATA + WHICH_SPLIT]
+    return kind, cfg["weights"], cfg["model"].get("name"), *data
+
+
+def job_in(file: Path) -> tuple[Any, ...]:
+    with suppress(Exception):  # it may be missing, or a file of the user's own
+        return job_of(OmegaConf.to_container(OmegaConf.load(file)))
+    return (None,)

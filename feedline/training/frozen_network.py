@@ -10,7 +10,8 @@ import torch
 from omegaconf import DictConfig
 from pydantic import Field
 
-from feedline import checkpoint, keys
+from feedline import keys
+from feedline.checkpoint import reading
 from feedline.config.nodes import instantiate, plain
 from feedline.data.augment.frozen import Frozen
 from feedline.data.batch import Batch
@@ -38,7 +39,7 @@ def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -
         ) from None
     if path := node.get("weights"):
         try:
-            network.load_state_dict(checkpoint.read(Path(path)))
+            network.load_state_dict(reading.read(Path(path)))
         except (RuntimeError, TypeError) as error:
             raise UserError(f"{path} is not a state dict of {node._target_}.\n{error}") from error
     stage = Frozen(network.to(amp.device), amp.autocast, draws, bool(node.get("validate")))

@@ -9,7 +9,7 @@ import torch
 from omegaconf import DictConfig
 
 from feedline import world
-from feedline.config.nodes import instantiate, loader_named, plain, target_of, updated
+from feedline.config.nodes import instantiate, plain, target_of, updated
 from feedline.config.origin import INFERENCE, Origin
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.augment.stages import Augment
@@ -68,6 +68,7 @@ def chosen_loader(
 ) -> DictConfig:
     if "_target_" in loader:
         return loader
+    from feedline.config.loaders import loader_named
     from feedline.data import strategy
 
     room = strategy.cache_room(world.local_size()) if cfg.mode == "train" else 0  # a single pass

@@ -1,19 +1,25 @@
 """A sweep (-m): a folder for each job, named by what differs, and a table of the results."""
 
 import json
+import math
 import os
 import re
 import sys
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from feedline.config.nodes import new_folder
+from feedline.config.secrets import public_override
+from feedline.launch.failures import exit_code, is_first
+from feedline.launch.signals import Stopped
 
 LONGEST_NAME = 120
 
@@ -22,11 +28,35 @@ class Sweep:
     def __init__(self) -> None:
         self.default = new_folder()
         self.jobs: dict[str, Path] = {}  # their folders, by name
-        self.last_number: int | None = None
+        self.current: Path | None = None  # the folder of the job in hand, once it has one
+        self.failed: list[str] = []
+
+    def run(self, job: Callable[[], None]) -> float | None:
+        """Returns the monitored score, which Hydra's sweepers optimise."""
+        number, self.current = HydraConfig.get().job.num, None
+        try:
+            job()
+        except (Stopped, KeyboardInterrupt) as stop:
+            sys.exit(exit_code(stop))
+        except (Exception, SystemExit) as error:
+            if isinstance(report := exit_code(error), str):
+                print(report, file=sys.stderr)
+            self.failed.append(f"#{number}")
+            return math.nan
+        finally:
+            if self.current and is_first():
+                link(self.current, number)
+        return self.current and best_of(self.current).get("score")
+
+    def finish(self) -> None:
+        if is_first() and (table := self.table()):
+            print(table)
+        if self.failed:  # the other jobs have still run
+            sys.exit(f"Error: these jobs of the sweep failed: {', '.join(self.failed)}")
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:
         """For the next job. Its overrides that were not typed just so are those that vary."""
-        varying = [each.lstrip("+") for each in overrides if not was_typed(each)]
+        varying = [public_override(each).lstrip("+") for each in overrides if not was_typed(each)]
         name = ",".join(varying) or f"job={number}"
         name += f",job={number}" * (name in self.jobs)
         plain = re.sub(r"[^\w.,=+-]+", "_", name)
@@ -35,23 +65,8 @@ class Sweep:
             plain = f"{start}~{zlib.crc32(os.fsencode(name)):08x}"
         numbered = Path(run_dir or self.default, str(number)).absolute()
         begun = numbered.is_dir() and not numbered.is_symlink()  # by an earlier release
-        self.last_number = number
-        self.jobs[name] = numbered if begun else numbered.with_name(plain)
-        return self.jobs[name]
-
-    def link(self, number: int) -> None:
-        """The last job's folder can also be found by its number."""
-        if number != self.last_number:  # it failed before it had one
-            return
-        *_, folder = self.jobs.values()
-        with suppress(OSError):
-            if (numbered := folder.with_name(str(number))).is_symlink():
-                numbered.unlink()
-            if folder.is_dir():
-                numbered.symlink_to(folder.name)
-
-    def last_score(self) -> float | None:
-        return best_of([*self.jobs.values()][-1]).get("score")
+        self.current = self.jobs[name] = numbered if begun else numbered.with_name(plain)
+        return self.current
 
     def table(self) -> str:
         """The best first."""
@@ -62,6 +77,16 @@ class Sweep:
             for best, name in results
         ]
         return "\n".join(["\nThe sweep's results, best first:", *lines]) if lines else ""
+
+
+def link(folder: Path, number: int) -> None:
+    """A job's folder can also be found by its number, unless the user has taken that name."""
+    numbered = folder.with_name(str(number))
+    with suppress(OSError):
+        if numbered.is_symlink() and re.fullmatch(r"[^/]+=[^/]*", os.readlink(numbered)):
+            numbered.unlink()  # it leads to the job of an earlier sweep
+        if folder.is_dir():
+            numbered.symlink_to(folder.name)
 
 
 def was_typed(override: str) -> bool:

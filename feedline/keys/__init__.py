@@ -1,7 +1,6 @@
 """The types of settings, and their check. Each source, loader and model declares its own keys."""
 
 import inspect
-import re
 from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
@@ -55,23 +54,9 @@ def check(kind: Any, value: Any, *path: str) -> None:
     try:
         adapter_for(kind).validate_python(value, strict=True)
     except ValidationError as error:
+        from feedline.keys.faults import describe_fault
+
         raise UserError(describe_fault(error.errors(), value, path)) from None
 
 
 adapter_for = cache(TypeAdapter)
-
-
-def describe_fault(faults: list[Any], value: Any, path: tuple[str, ...]) -> str:
-    """The first wrong key, its value, and what is allowed. A choice of types has a fault each."""
-    where: tuple[str, ...] = ()
-    for name in faults[0]["loc"]:
-        if not isinstance(value, dict) or name not in value:
-            break
-        where, value = (*where, name), value[name]
-    if faults[0]["type"] == "missing":
-        return f"{'.'.join((*path, *faults[0]['loc']))} is missing from the configuration."
-    needs = (f["msg"].partition(" should ")[2] for f in faults if f["loc"][: len(where)] == where)
-    allowed = dict.fromkeys(re.split(" or instance of | after ", need)[0] for need in needs)
-    in_list = any(isinstance(part, int) for part in faults[-1]["loc"][-1:])
-    subject = "its items" if in_list else "it"
-    return f"{'.'.join((*path, *where))}={value}: {subject} must {', or '.join(allowed)}."

@@ -1,6 +1,5 @@
-"""Checkpoint files: tensors and plain values only, so that loading one never runs code."""
+"""Opens a checkpoint, which may be damaged, or of an earlier format, or may not be one at all."""
 
-import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -8,23 +7,11 @@ from typing import Any
 
 import torch
 
+from feedline.checkpoint import FORMAT, KEYS, Checkpoint, stamp_of
 from feedline.errors import UserError
-from feedline.files import write_atomically
 
-FORMAT = 3
-KEYS = {"format", "model", "ema", "optimizer", "step", "config", "classes", "sample", "record"}
-RESERVED = KEYS - {"model", "ema", "optimizer"}  # no entry of train.py's state may have these names
-RESERVED |= {"param_groups", "train_size", "data", "on_gpu", "ranks", "stamp", "scheduler_class"}
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
 FOLDER_FLAG = 0x10  # of a zip member
-Checkpoint = dict[str, Any]
-
-
-def save(checkpoint: Checkpoint, *paths: Path) -> None:
-    content = io.BytesIO()
-    torch.save({"format": FORMAT, **checkpoint}, content)
-    for path in paths:
-        write_atomically(path, content.getvalue())
 
 
 def read(path: Path) -> Any:
@@ -88,9 +75,3 @@ def recovery_advice(folder: Path) -> str:
         f"To continue from best.pt, copy {folder / 'best.pt'} to {folder / 'last.pt'}. To start "
         "afresh, choose another run_dir."
     )
-
-
-def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """It changes whenever the file is written anew."""
-    status = path.stat() if path.exists() else None
-    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
