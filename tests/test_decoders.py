@@ -141,7 +141,7 @@ def test_a_checkpoint_keeps_max_side(tiny, large):
     assert summary(scored)["val"] == pytest.approx(trained)
     exported = run("mode=export", "weights=run/last.pt", run_dir="exported")
     assert json.loads((exported / "model.json").read_text())["max_side"] == 8
-    assert "data.max_side was 8, and is now None" in refusal(*arguments)
+    assert "data.max_side was 8, and is now None" in refusal(*arguments, "data.max_side=null")
     assert "data.max_side=0: it must be" in refusal(*arguments, "data.max_side=0")
 
 

@@ -186,8 +186,9 @@ def test_splits_by_other_names_are_not_taken_for_classes(names):
     root = make_folder(Path("data"), 12, 3)
     for old, new in zip(("train", "val"), names.split()):
         (root / old).rename(root / new)
+    sizes = (9, 3) if "test" in names.lower() else (12, 3)  # a test split never validates
     assert [(len(s), s.classes) for s in sources().values()] == [
-        (n, ["ant", "bee", "cat"]) for n in (12, 3)
+        (n, ["ant", "bee", "cat"]) for n in sizes
     ]
 
 
@@ -201,7 +202,7 @@ def test_wrong_roots_are_explained(tiny):
     (make_folder(Path("food"), 12, 0) / "train").rename("food/images")
     write(Path("food/meta/classes.txt"), b"ant")
     assert f"Try data.root={Path('food/images').absolute()}" in refusal(*tiny, "data.root=food")
-    assert "add data=folder" in refusal("data.root=typo") and not Path("typo").exists()
+    assert "typo is not a folder" in refusal("data.root=typo") and not Path("typo").exists()
     Path("food/images/ant/up").symlink_to("..")
     assert "ant/up is a link to" in refusal(*tiny, "data.root=food/images")
 

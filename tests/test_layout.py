@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from omegaconf import ReadonlyConfigError
-from running import REPO, configure
+from running import REPO, configure, environment
 
 # Each part may import only those before it.
 LAYERS = [
@@ -105,7 +105,9 @@ files = (module.__file__ for name, module in sys.modules.items() if name.startsw
 open("imported.txt", "w").write("\\n".join(files))
 """
     keys = "loader=pinned", "max_steps=1", "report=false"
-    subprocess.run([sys.executable, "-c", script, *tiny, *keys], check=True)
+    subprocess.run(
+        [sys.executable, "-c", script, *tiny, *keys], check=True, env=environment(warm=True)
+    )
     files = [Path(line) for line in Path("imported.txt").read_text().splitlines()]
 
     def used_in(folder):

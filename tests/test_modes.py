@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from photos import MEAN, STD, make_folder, photo, pillow, save, validation_crop
-from running import REPO, command, refusal, rows, run, summary, weights
+from running import REPO, command, environment, refusal, rows, run, summary, weights
 
 from feedline.models.small import SmallNet
 
@@ -121,7 +121,9 @@ def test_the_manuals_snippet_runs_an_exported_model_without_feedline(tiny, photo
         re.S,
     )
     script = f"import sys\nsys.modules['feedline'] = None\n{snippet}"
-    name, confidence = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    name, confidence = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, env=environment(warm=True)
+    ).split()
     assert name == row["predicted"]
     assert float(confidence) == pytest.approx(float(row["confidence"]), abs=1e-4)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from layouts import FIXTURES, MISREAD, SMALL
-from running import REPO, assert_same_weights, curve, rows, run, summary, weights
+from running import REPO, assert_same_weights, curve, environment, rows, run, summary, weights
 
 from feedline import checkpoint
 
@@ -118,7 +118,9 @@ def python(*commands):
         "for sys.argv in map(str.split, sys.argv[1:]):",
         "    runpy.run_path(sys.argv[0], run_name='__main__')",
     )
-    subprocess.run([sys.executable, "-c", "\n".join(lines), *commands], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "\n".join(lines), *commands], check=True, env=environment(warm=True)
+    )
 
 
 @pytest.mark.slow

@@ -10,7 +10,17 @@ import torch
 import torch.nn.functional as F
 from omegaconf import OmegaConf
 from photos import MEAN, STD, make_folder, pillow, validation_crop
-from running import REPO, assert_same_weights, curve, loading, refusal, run, summary, weights
+from running import (
+    REPO,
+    assert_same_weights,
+    curve,
+    environment,
+    loading,
+    refusal,
+    run,
+    summary,
+    weights,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim import lr_scheduler
 from torchvision.datasets import ImageFolder
@@ -173,7 +183,7 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(tiny, capsys):
     screen, terminal = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=terminal, check=True)
     arguments = [sys.executable, REPO / "train.py", *tiny, "max_steps=2"]
-    subprocess.run(arguments, stdout=terminal, check=True)
+    subprocess.run(arguments, stdout=terminal, check=True, env=environment(warm=True))
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen)
     os.close(terminal)

@@ -16,7 +16,18 @@ import timm.optim
 import torch
 from photos import MEAN, STD, pillow, validation_crop
 from PIL import Image
-from running import ONE_LEVEL, REPO, assemble, curve, refusal, rows, run, summary, weights
+from running import (
+    ONE_LEVEL,
+    REPO,
+    assemble,
+    curve,
+    environment,
+    refusal,
+    rows,
+    run,
+    summary,
+    weights,
+)
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 from test_releases import FORMAT_1
@@ -52,7 +63,9 @@ def test_the_manuals_examples_run_each_format_without_feedline(tiny, photos):
     script = "import sys\nsys.modules['feedline'] = None\n" + "".join(
         f"exec({code!r}, {{}})\n" for code in manual_examples()
     )
-    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    lines = subprocess.check_output(
+        [sys.executable, "-c", script], text=True, env=environment(warm=True)
+    ).splitlines()
     assert len(lines) == 3
     for name, confidence in map(str.split, lines):
         assert name == row["predicted"]

@@ -3,7 +3,7 @@ output_subdir: null  # no .hydra/ folder
 run:
   dir: .  # no outputs/ folder
 sweep:
-  dir: runs  # where -m leaves multirun.yaml
+  dir: runs  # a sweep's command replaces this, so that no multirun.yaml is left
   subdir: .  # and no folder per job
 help:
   header: "Feedline: one training loop, any loader, the same batches."

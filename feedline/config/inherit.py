@@ -39,6 +39,9 @@ def for_resuming(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
     fresh = chosen_anew(cfg, theirs)
     if "experiment" in fresh:
         fresh = {*theirs, *cfg.choices}
+    root = theirs["data"]["root"]
+    if "data" in cfg.given.typed and "://" not in root and not Path(root).exists():
+        theirs["data"] = theirs["data"] | {"root": cfg.data.root}  # the project has moved
     if "loader" in fresh or cfg.loader.name == "auto":
         del theirs["loader"]
     theirs["choices"] = {k: v for k, v in theirs.get("choices", {}).items() if k not in fresh}
