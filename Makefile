@@ -24,8 +24,9 @@ bench: $(PLAIN)
 cookbook: $(PLAIN)
 	for script in cookbook/[0-9]*.py; do $(BIN)/python $$script $(ARGS) || exit; done
 
+# Three workers keep two cores busy, since many tests wait for other processes.
 test: $(DEV)
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 test-quick: $(DEV)
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(QUICK:%=tests/test_%.py) $(ARGS)

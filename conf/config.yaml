@@ -49,13 +49,16 @@ augment:  # beside the crops in conf/augment/. See docs/augmentation.md
   interpolation: null  # bilinear or bicubic; by default the pretrained weights', or bilinear
   min_area: 0.08  # the least share of an image that a random crop takes
   val_fraction: null  # the validation crop's share: by default the pretrained weights', or 224 of 256
+  views: null  # several crops of each training image: a number, or a list of the keys of each
   transform: null  # your own, for each decoded image: {_target_: ..., ARGUMENT: ...}
   vflip: 0.0  # the chance that an image is turned upside down
   quarter_turns: false  # turn each image by 0, 90, 180 or 270 degrees
   rotate: 0.0  # turn it by up to this many degrees, either way
   jitter: 0.0  # colour jitter: one strength for the first three of [brightness,contrast,saturation,hue]
+  jitter_chance: 1.0  # the chance that an image gets it
   gray: 0.0  # the chance that it loses its colour
   blur: 0.0  # the chance that it is blurred
+  solarize: 0.0  # the chance that its bright levels are inverted
   pad: 0  # pad-and-crop: shift each image by up to this many pixels
   trivial: false  # TrivialAugment: one random operation for each image
   erase: 0.0  # the chance that a random box is erased

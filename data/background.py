@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.cuda import Event
 
 from feedline.data import uncropped
-from feedline.data.batch import Batch, join
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.plan import Job
@@ -31,7 +31,7 @@ def in_background(
     def make(job: Job, turn: Event | None) -> tuple[Batch, Event | None]:
         if turn:  # the host queues steps long before they run: keep pace with the GPU instead
             turn.synchronize()
-        batch = join(
+        batch = uncropped.join(
             [
                 uncropped.finish(dataset, part, fetch(part.distinct()))
                 for part in uncropped.parts(dataset, job)
@@ -40,7 +40,7 @@ def in_background(
         return batch, mark(device)
 
     def hand_over(batch: Batch, ready: Event | None) -> Batch:
-        adopt([batch.images, batch.targets], ready)
+        adopt(batch.tensors(), ready)
         return batch
 
     with stream_pool(device, range(threads)) as pool:

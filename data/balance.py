@@ -21,7 +21,8 @@ def labels_of(dataset: Dataset) -> Any:
     log.info("Reading all the training samples, to count their classes.")
     for index in range(len(source)):
         try:
-            targets[index] = np.asarray(source.read(index)[1])
+            sample = source.read(index)
+            targets[index] = np.asarray(sample["target"] if isinstance(sample, dict) else sample[1])
         except Exception:
             dataset.decode("train", index)  # which names the file, unless bad ones are skipped
     if np.ndim(dataset.example_target):

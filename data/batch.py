@@ -1,11 +1,16 @@
 """What loaders pass around."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-Target = int | Tensor  # a class number, or float32 [K] for regression
+from feedline.errors import UserError
+
+Target = Any  # a class number, float32 [K] for regression, or a record: see fields/records.py
 
 
 class Sample(NamedTuple):
@@ -14,35 +19,56 @@ class Sample(NamedTuple):
     skipped: str | None = None  # the unreadable file that this sample stands in for
 
 
-class Batch(NamedTuple):
-    images: Tensor  # float32 [N, C, H, W], normalised
-    targets: Tensor  # int64 [N], or float32 [N, K] for regression
+@dataclass(frozen=True)
+class Batch:
+    images: Any  # float32 [N, C, H, W], normalised. With several views, a list of those
+    targets: Any  # int64 [N], or float32 [N, K] for regression. Either is None if the data has none
     skipped: dict[int, str]  # by row: the unreadable file that the row stands in for
+    fields: dict[str, Any] = field(default_factory=dict)  # "mask", and any others
+
+    def __getitem__(self, name: str) -> Any:
+        return self.as_dict()[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        """For `images, targets, skipped = batch`."""
+        if self.fields or not isinstance(self.images, Tensor) or self.targets is None:
+            raise UserError(
+                f"This batch has {', '.join(self.as_dict())}, so it cannot be unpacked as a pair. "
+                "In a loader of your own, move all of it with batch.to(device)."
+            )
+        return iter((self.images, self.targets, self.skipped))
+
+    def as_dict(self) -> dict[str, Any]:
+        named = {"image": self.images, "target": self.targets} | self.fields
+        return {name: value for name, value in named.items() if value is not None}
+
+    def tensors(self) -> list[Tensor]:
+        return tree_leaves(self.as_dict())
 
     @property
-    def nbytes(self) -> int:
-        return self.images.nbytes + self.targets.nbytes
+    def size(self) -> int:
+        return len(self.tensors()[0])
 
-    def chunks(self, count: int) -> list["Batch"]:
-        """Its rows in `count` parts, or in fewer if it is too short."""
-        if count == 1:
-            return [self]
-        parts = zip(self.images.chunk(count), self.targets.chunk(count))
-        return [Batch(images, targets, {}) for images, targets in parts]
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        parts = tree_map_only(Tensor, change, (self.images, self.targets, self.fields))
+        return Batch(parts[0], parts[1], self.skipped, parts[2])
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """A DataLoader with pin_memory=True calls this."""
+        return self.map(Tensor.pin_memory)
 
     def clone(self) -> "Batch":
-        return Batch(self.images.clone(), self.targets.clone(), self.skipped)
+        return self.map(Tensor.clone)
 
-    def copy_(self, other: "Batch") -> None:
-        self.images.copy_(other.images)
-        self.targets.copy_(other.targets)
+    def copy_(self, other: "Batch", non_blocking: bool = False) -> None:
+        for own, new in zip(self.tensors(), other.tensors()):
+            own.copy_(new, non_blocking)
 
-
-def join(parts: list[Batch]) -> Batch:
-    """One batch from the parts that `Dataset.parts` asked for."""
-    if len(parts) == 1:
-        return parts[0]
-    images, targets, skipped = zip(*parts)
-    size = len(images[0])
-    rows = {k * size + row: name for k, part in enumerate(skipped) for row, name in part.items()}
-    return Batch(torch.cat(images), torch.cat(targets), rows)
+    def chunks(self, count: int) -> Iterator["Batch"]:
+        """Its rows in `count` parts, or in fewer if it is too short."""
+        for number in range(len(self.tensors()[0].chunk(count))):
+            part = self.map(lambda tensor: tensor.chunk(count)[number])  # noqa: B023
+            yield self if count == 1 else replace(part, skipped={})

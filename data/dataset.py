@@ -30,7 +30,7 @@ from feedline.data.images.normalise import (
     usual_statistics,
 )
 from feedline.data.plan import Job
-from feedline.data.sources import Source, read
+from feedline.data.sources import Source, is_plain_pair, read
 from feedline.data.survey import Size, Survey
 from feedline.errors import UserError
 
@@ -64,7 +64,8 @@ class Dataset:
         self.shape = survey.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
         val_shape = survey.output_shape(self.val_image_size or self.image_size, self.max_side)
         self.shapes = {"train": self.shape, "val": val_shape}
-        self.kind = self.kind_of(self.shape, self.dtype, survey.target)
+        example = Sample(torch.empty(self.shape, dtype=self.dtype, device="meta"), survey.target)
+        self.kind = Dataset.kind_of_sample(self, example)
         mean, std = usual_statistics(self.shape[0], self.dtype, self.rgb_statistics)
         self.mean = mean if self.mean is None else self.mean
         self.std = std if self.std is None else self.std
@@ -96,28 +97,32 @@ class Dataset:
         """The same, before it is shrunk to `max_side`."""
         return self.survey.mean_bytes(None)
 
-    def kind_of(self, shape: Sequence[int], dtype: torch.dtype, target: Target) -> str:
+    def kind_of_sample(self, sample: Sample) -> str:
         """What must be the same for samples to share a batch, in words."""
-        size = "" if self.image_size else f" of {shape[1]} x {shape[2]}"
-        goal = f"{len(target)} float target(s)" if isinstance(target, Tensor) else "a class"
-        return f"a {shape[0]}-channel {dtype} image{size} and {goal}"
+        (channels, height, width), dtype = sample.image.shape, sample.image.dtype
+        size = "" if self.image_size else f" of {height} x {width}"
+        return f"a {channels}-channel {dtype} image{size} and {self.describe_target(sample.target)}"
+
+    def describe_target(self, target: Target) -> str:
+        return f"{len(target)} float target(s)" if isinstance(target, Tensor) else "a class"
+
+    def pixels_of(self, content: Any) -> Tensor:
+        if isinstance(content, Tensor):
+            return resize.shrink(content, self.max_side)
+        decoder = decode_image if isinstance(content, bytes) else with_pillow
+        return decoder(content, self.options)
 
     def read(self, split: str, index: int) -> Sample:
         """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
-        data, target = read(self.sources[split], index)
-        if isinstance(data, Tensor):
-            image = resize.shrink(data, self.max_side)
-        elif isinstance(data, bytes):
-            image = decode_image(data, self.options)
-        else:
-            image = with_pillow(data, self.options)
-        if (kind := self.kind_of(image.shape, image.dtype, target)) != self.kind:
+        content, target = read(self.sources[split], index)
+        sample = Sample(self.pixels_of(content), target)
+        if (kind := self.kind_of_sample(sample)) != self.kind:
             raise UserError(
                 f"{self.sources[split].name(index)} has {kind}, but {self.survey.name} has "
                 f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
-                "differ, set image_size."
+                "differ, set image_size. data.fields=[] leaves out a file's further fields."
             )
-        return Sample(image, target)
+        return sample
 
     def decode(self, split: str, index: int) -> Sample:
         """`read`, but a bad file is named or, with on_error=skip, replaced by another sample."""
@@ -156,6 +161,9 @@ class Dataset:
         draws = plan.uniform(job.indices, crops.DRAWS, "crop", self.seed, job.epoch)
         return self.crops[job.split](sizes, draws, self.shapes[job.split][1:])
 
+    def view_tables(self, job: Job, sizes: np.ndarray) -> list[np.ndarray]:
+        return [self.views(job, sizes)]
+
     def prepare(self, job: Job) -> Sample:
         """Decode, crop and normalise the one sample of `job`, on the CPU."""
         sample = self.sample_of(job, job.indices.item())
@@ -172,3 +180,12 @@ class Dataset:
         images, targets = default_collate([sample[:2] for sample in samples])
         skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}
         return Batch(images, targets, skipped)
+
+
+def open_dataset(sources: dict[str, Source], *args: Any, views: Any = None, **keys: Any) -> Dataset:
+    """Named fields, masks and several views have a data set of their own."""
+    if not views and is_plain_pair(Survey(next(iter(sources.values()))).first):
+        return Dataset(sources, *args, **keys)
+    from feedline.data.fields.dataset import FieldDataset
+
+    return FieldDataset(sources, *args, **keys, view_keys=views)  # type: ignore[misc]

@@ -21,13 +21,13 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
-from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from feedline import world
 from feedline.data import frameworks, loaders, neighbours
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset
+from feedline.data.dataset import open_dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.levels import WHITE
 from feedline.data.plan import Job, Plan
@@ -46,7 +46,7 @@ STARTED: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
 
 class Loader:
-    """Yields (images, targets) on the device: this rank's share, cropped and normalised.
+    """Yields (images, targets), or dicts, on the device: this rank's share, cropped and normalised.
 
     Each pass over it is the next epoch. The rank and the device are looked up when they are
     needed, so it may be created before the process group is.
@@ -80,6 +80,7 @@ class Loader:
         max_value: PositiveFloat | None = None,
         fit: bool = False,
         transform: Callable[..., Any] | None = None,
+        views: PositiveInt | list[dict[str, Any]] | None = None,
         classes: list[str] | None = None,
         holdout: ShareBelow1 | None = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -90,6 +91,8 @@ class Loader:
             raise UserError(f"There is no strategy {strategy}. There are: {', '.join(NAMES)}.")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise UserError("Give both rank and world_size, with the rank below it, or neither.")
+        if views and split == "val":
+            raise UserError('views is for split="train". Validation has one view, the centre.')
         if fit:
             crop: Any = Fit(flip if split == "train" else 0)
         elif split == "val":
@@ -98,7 +101,7 @@ class Loader:
             crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
         with world.alone():
             self.dataset = source = open_source(data, split, classes, holdout)
-            self._dataset = Dataset(
+            self._dataset = open_dataset(
                 {split: source},
                 {split: crop},
                 image_size,
@@ -111,6 +114,7 @@ class Loader:
                 background=background,
                 max_value=max_value,
                 transform=transform,
+                views=views,
             )
         if self._dataset.dtype.is_floating_point and mean is None:
             log.warning("Float images are not normalised unless you pass mean and std.")
@@ -167,7 +171,7 @@ class Loader:
             neighbours.announce()  # Lightning's ranks all come here before any takes a batch
         return self._length()
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Any]:
         if self.split == "val":
             frameworks.keep_lightning_means_exact()
         elif (state := frameworks.state_left_in_lightning(self)) and (
@@ -175,21 +179,25 @@ class Loader:
         ):
             self.load_state_dict(state)
         for _ in self._advance(*self._next_pass):
-            images, targets = self.collate_fn()
-            if len(images):
-                yield images, targets
+            if len(tree_leaves(batch := self.collate_fn())[0]):
+                yield batch
 
-    def collate_fn(self, _samples: object = None) -> tuple[Tensor, Tensor]:
-        """The batch that the current pass has reached."""
+    def collate_fn(self, _samples: object = None) -> Any:
+        """The batch that the current pass has reached: a dict or a pair, as the samples are."""
         epoch, taken = self._position
         self._position = epoch, taken - 1  # a state that is saved after an error must not skip it
-        images, targets, skipped = self._batch(epoch * self._length() + taken - 1)
+        batch = self._batch(epoch * self._length() + taken - 1)
         self._position = epoch, taken
-        self.skipped.update(skipped.values())
-        if skipped and self.split == "val":  # a stand-in would be scored twice
-            kept = [row for row in range(len(images)) if row not in skipped]
-            return images[kept], targets[kept]
-        return images, targets
+        self.skipped.update(batch.skipped.values())
+        if batch.skipped and self.split == "val":  # a stand-in would be scored twice
+            kept = [row for row in range(batch.size) if row not in batch.skipped]
+            batch = batch.map(lambda tensor: tensor[kept])
+        if getattr(self._dataset, "of_dicts", False):
+            own = getattr(self.dataset, "own_names", {})  # such as "label" for "target"
+            return {own.get(name) or name: batch[name] for name in vars(self._dataset)["names"]}
+        if batch.targets is None:  # a pair of views that the source has made
+            return batch.images
+        return batch.images, batch.targets
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. If it is the one just loaded, it still continues that."""

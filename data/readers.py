@@ -47,7 +47,7 @@ def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
                 rows.append((index, used, len(data), *frame, np.asarray(target)))
                 used += len(data)
     overflow = np.frombuffer(memory, np.uint8) if used > len(block) else None
-    return np.array(rows, file_type(dataset.example_target)), overflow
+    return np.array(rows, file_type(dataset.survey.target)), overflow
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from feedline.data.images.decode import decode_image, jpeg_frame
 from feedline.data.images.formats import TIFF, open_image
 from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrunk_size
-from feedline.data.sources import Content, Source, read
+from feedline.data.sources import Source, read
 from feedline.errors import MissingLibrary, UserError
 
 SAMPLES = 64
@@ -30,18 +31,21 @@ class Survey:
     def __init__(self, source: Source) -> None:
         """The first sample shows what all must be like. Image files always decode to uint8 RGB."""
         self.source = source
-        self.name, data, self.target = next(self.samples())
+        index, data, self.target = next(self.samples())
+        self.name = source.name(index)
+        self.first = source.read(index)  # as the source gives it
         self.of_files = not isinstance(data, Tensor)
         image = data if isinstance(data, Tensor) else torch.empty(3, 1, 1, dtype=torch.uint8)
         self.dtype, self.shape = image.dtype, tuple(image.shape)
 
-    def samples(self) -> Iterator[tuple[str, Content, Target]]:
-        """Undecoded, with their names."""
+    def samples(self, whole: bool = False) -> Iterator[tuple[int, Any, Target]]:
+        """Undecoded, with their indices. Only if `whole` does an image come with its mask."""
         source, faults = self.source, []
         indices = np.unique(plan.uniform(np.arange(SAMPLES), 1, "survey") * len(source) // 1)
         for index in map(int, indices):
             try:
-                yield source.name(index), *read(source, index)
+                data, target = read(source, index)
+                yield index, data if whole else getattr(data, "image", data), target
             except Exception as error:  # a bad file is reported when its batch comes,
                 faults.append(f"{source.name(index)}: {error}")
         if len(faults) == len(indices):  # unless there seem to be no others
@@ -59,7 +63,9 @@ class Survey:
 
     @cached_property
     def has_jpegs(self) -> bool:
-        return any(isinstance(data, bytes) and jpeg_frame(data) for _, data, _ in self.samples())
+        """That nvJPEG may decode. An image that has a mask is decoded with it, on the CPU."""
+        found = (data for _, data, _ in self.samples(whole=True))
+        return any(isinstance(data, bytes) and jpeg_frame(data) for data in found)
 
     @cached_property
     def sizes(self) -> list[Sequence[int]]:
@@ -115,6 +121,9 @@ def header_of(data: bytes) -> Image:
 
 def checksum(source: Source, index: int) -> tuple[int, int]:
     """Of a sample's image as it is stored; and its size in bytes."""
-    data, _ = read(source, index)
+    data, target = read(source, index)
+    data = getattr(data, "image", data)
+    if isinstance(data, Tensor) and data.numel() == 1:  # a sample that has only other fields
+        data = target
     content = data if isinstance(data, bytes) else np.asarray(data).tobytes()
     return zlib.crc32(content), len(content)

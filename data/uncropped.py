@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
+from torch.utils._pytree import tree_map
 
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
@@ -28,21 +29,41 @@ def decode_all(dataset: Dataset, job: Job) -> Decoded:
 
 def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
     """Crop and normalise a job's full-size images together, on the device that they are on."""
+    rows = np.flatnonzero(np.isin(job.indices, list(decoded.skipped))).tolist()
+    skipped = {row: decoded.skipped[job.indices[row]] for row in rows}
     with record_function("crop"):
         decoded, device = decoded.select(job.indices), decoded.blocks[0].device
+        if hasattr(dataset, "finish"):  # see fields/dataset.py
+            return dataset.finish(job, decoded, skipped)
         views = dataset.views(job, decoded.rows["size"])
         views[:, :2] -= decoded.rows["corner"]
         out, affine = dataset.shapes[job.split][1:], to_device(dataset.affine, device)
         images = crop_many(decoded, views, out, affine, dataset.interpolation)
         targets = to_device(torch.from_numpy(decoded.rows["target"].copy()), device)
-    rows = np.flatnonzero(np.isin(job.indices, list(decoded.skipped))).tolist()
-    return Batch(images, targets, {row: decoded.skipped[job.indices[row]] for row in rows})
+    return Batch(images, targets, skipped)
 
 
 def needed(dataset: Dataset, job: Job, decoded: Decoded) -> Decoded:
     """Those parts of whole images that the job's crops will read."""
     held = replace(job, indices=decoded.rows["index"])
-    return decoded.cut(dataset.views(held, decoded.rows["size"])[:, :4])
+    boxes = np.stack(dataset.view_tables(held, decoded.rows["size"]))[:, :, :4]  # [view, N, 4]
+    corners, ends = boxes[..., :2].min(axis=0), (boxes[..., :2] + boxes[..., 2:]).max(axis=0)
+    return decoded.cut(np.hstack([corners, ends - corners]))
+
+
+def join(parts: list[Batch]) -> Batch:
+    """One batch from those of a job's `parts`."""
+    if len(parts) == 1:
+        return parts[0]
+    size = parts[0].size
+    rows = {
+        k * size + row: name for k, each in enumerate(parts) for row, name in each.skipped.items()
+    }
+    contents = [(each.images, each.targets, each.fields) for each in parts]
+    images, targets, fields = tree_map(
+        lambda *each: None if each[0] is None else torch.cat(each), *contents
+    )
+    return Batch(images, targets, rows, fields)
 
 
 def parts(dataset: Dataset, job: Job, shrunk: bool = True) -> list[Job]:

@@ -50,6 +50,8 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
         config["data"]["encoding"] = "cp1252"
     if config["data"]["_target_"].endswith(".table.splits") and config["data"]["targets"] == "auto":
         config["data"]["targets"] = "classes" if checkpoint["classes"] else "regression"
+    if config["data"]["_target_"].endswith((".tensors.splits", ".from_torch.splits")):
+        config["data"]["fields"] = []
     if config["data"]["_target_"].endswith(".tensors.splits"):
         has_list = bool(config["data"].get("classes"))
         config["data"]["class_numbers"] = "places" if has_list else None

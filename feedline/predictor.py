@@ -19,7 +19,7 @@ from feedline.checkpoint import reading
 from feedline.config.nodes import updated
 from feedline.config.origin import Origin, as_trained
 from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
-from feedline.data.batch import Batch, Target
+from feedline.data.batch import Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content
 from feedline.data.sources.index import read_file
@@ -78,8 +78,7 @@ class Predictor:
         dataset.sources = {"val": InputSource(given, dataset.example_target, self.classes)}
         parts = [torch.zeros(0, self.task.outputs, device=self.device)]
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
-            batch = dataset.make_on_cpu(job)
-            batch = Batch(batch.images.to(self.device), batch.targets.to(self.device), {})
+            batch = dataset.make_on_cpu(job).to(self.device)
             parts.append(self.trained(self.trained.augment(batch, job)))
         outputs = torch.cat(parts)
         predicted = self.task.predictions(outputs)["predicted"].cpu()

@@ -49,7 +49,7 @@ Loader = partial(feedline.Loader, batch_size=12, image_size=16, workers=1, devic
 
 
 def assert_same(ones, others, tolerance=0.0):
-    for one, other in zip(ones, others, strict=True):
+    for one, other in zip(map(tuple, ones), map(tuple, others), strict=True):
         torch.testing.assert_close(one[1].cpu(), other[1].cpu())
         assert (one[0].cpu() - other[0].cpu()).abs().mean() <= tolerance
 

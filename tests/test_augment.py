@@ -121,7 +121,7 @@ def test_mixing_is_distributed_as_torchvisions(kind, device):
     pair, labels = torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 1, 20, 36), torch.tensor([0, 2])
     stage = mix.Mix(0.4 * (kind != "cutmix"), 1.0 * (kind != "mixup"), classes=3)
     batch = Batch(pair.repeat(2000, 1, 1, 1).to(device), labels.repeat(2000).to(device), {})
-    images, targets = (each.cpu() for each in stage(batch, draws(4000, stage))[:2])
+    images, targets = (each.cpu() for each in stage(batch, draws(4000, stage)).tensors())
     white = images.mean(dim=(1, 2, 3))
     torch.testing.assert_close(targets, torch.stack([1 - white, 0 * white, white], dim=1))
 

@@ -78,7 +78,7 @@ def test_a_model_of_ones_own_is_replayed_only_if_declared_static(tiny, capsys):
         "if step == 5: network.eval()",
         "if step == 5: network.fc.register_forward_hook(lambda m, i, output: output / step)",
         "if step == 5: network.drop_rate = 0.5",
-        "if step > 5: batch = batch._replace(images=batch.images[..., :8, :8])",
+        "if step > 5: batch = Batch(batch.images[..., :8, :8], batch.targets, {})",
     ],
 )
 def test_a_model_that_changes_after_its_recording_is_followed(line, on_gpu, capsys):

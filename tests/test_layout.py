@@ -117,7 +117,9 @@ open("imported.txt", "w").write("\\n".join(files))
     assert used_in("tasks") == {"classification", "metrics"}
     assert used_in("augment") == {"options", "stages"}
     assert not used_in("sources") & {"table", "parquet", "shards", "tensors", "from_torch", "demo"}
-    assert not any(map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports"]))
+    assert not any(
+        map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports", "fields"])
+    )
     assert "migrations" not in used_in("feedline")
     assert not used_in("images") & {"decoded", "kernel", "nvjpeg", "rare", "tiff"}
 

@@ -57,7 +57,7 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
     arguments = f"loader={loader}", f"loader.workers={workers}", f"device={device}"
     with loading(*tiny, *arguments) as (_, jobs, batches):
         batches = list(batches)
-    assert {tensor.device.type for batch in batches for tensor in batch[:2]} == {device}
+    assert {tensor.device.type for batch in batches for tensor in batch.tensors()} == {device}
     assert_matches_reference(photos, jobs, batches)
 
 

@@ -79,10 +79,15 @@ def test_validation_has_its_own_size_under_every_loader(loader, device, tiny, ph
         assert levels_apart(image, cubic) < min(1, levels_apart(image, linear))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in REPO.glob("conf/experiment/*")))
+RECIPES = {path.stem for path in REPO.glob("conf/experiment/*")}
+
+
+@pytest.mark.parametrize("name", sorted(RECIPES - {"segmentation"}))  # test_masks.py has that one
 def test_an_experiment_trains(name, device, tiny):
     small = (
-        "model.width=4" if name == "cifar10" else "model.name=test_resnet model.pretrained=false"
+        "model.width=4"
+        if name in ("cifar10", "simclr")
+        else "model.name=test_resnet model.pretrained=false"
     )
     arguments = f"experiment={name}", *small.split(), "image_size=32", f"device={device}"
     if name == "distill":

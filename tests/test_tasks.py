@@ -152,7 +152,7 @@ def rotated(image, draws):
 
 
 STAGES = {  # how to make ours, and what torchvision does with the same draws
-    "jitter": (lambda s, b: colour.Jitter([0.5, 0.5, 0.5, 0.3], s, b), jitter),
+    "jitter": (lambda s, b: colour.Jitter([0.5, 0.5, 0.5, 0.3], 1.0, s, b), jitter),
     "gray": (
         lambda s, b: colour.Gray(0.5, s, b),
         lambda x, d: T.rgb_to_grayscale(x, 3) if d[0] < 0.5 else x,

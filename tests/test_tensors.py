@@ -156,7 +156,7 @@ def test_samples_that_cannot_be_batched_are_both_named(odd):
         ((torch.zeros(8, 8), float("nan")), "NaN"),
         ((torch.zeros(8, 8), -1), "its class is -1"),
         ((torch.zeros(8, 8), 10**9), "the limit is"),
-        (torch.zeros(8, 8), "no class folders"),
+        (torch.zeros(8, 8), "have no targets"),
     ],
 )
 def test_a_file_of_the_wrong_form_is_explained(content, expected):

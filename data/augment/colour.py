@@ -1,7 +1,9 @@
-"""torchvision's ColorJitter, RandomGrayscale and GaussianBlur, with each sample's own draws."""
+"""torchvision's ColorJitter, RandomGrayscale, GaussianBlur and RandomSolarize, sample by sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from feedline.data.augment.operations import gray, per_sample
 from feedline.data.batch import Batch
 from feedline.data.transfer import to_device
+from feedline.data.uncropped import kernel_works
 
 SIGMA, RADIUS = (0.1, 2.0), 6  # of the blur, in pixels
 
@@ -39,26 +42,43 @@ def hue(images: Tensor, turn: Tensor) -> Tensor:
     return top - span * torch.minimum(place, 4 - place).clamp(0, 1)
 
 
+def fused(images: Tensor) -> Any:
+    """The kernels that do the same in far less time, if they can run on these images."""
+    if images.is_cuda and images.shape[1] == 3 and kernel_works(images.device):
+        return import_module("feedline.data.augment.colour_kernels")
+    return None
+
+
 @dataclass
 class Jitter:
     strengths: Sequence[float]  # of brightness, contrast, saturation and hue
+    chance: float
     scale: Tensor  # [C, 1, 1] each: the loader's normalisation, which is undone meanwhile
     shift: Tensor
-    draws = 8  # an amount for each of the four, and their order
     validate = False
 
+    def __post_init__(self) -> None:
+        self.draws = 8 + (self.chance < 1)  # the four amounts, their order, and whether at all
+
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
-        images = ((batch.images - self.shift) / (255 * self.scale)).clamp_(0, 1)
         high = np.array([1, 1, 1, 0]) + self.strengths
         low = np.append((2 - high[:3]).clip(0), -high[3])
-        amounts = low + draws[:, :4] * (high - low)
-        for due in draws[:, 4:].argsort(axis=1).T:
+        order = draws[:, 4:8].argsort(axis=1)  # each sample's operations, by number, in turn
+        amounts = np.take_along_axis(low + draws[:, :4] * (high - low), order, axis=1)
+        wanted = (np.array(self.strengths)[order] > 0) & (draws[:, -1:] < self.chance)
+        order = np.where(wanted, order, -1)
+        if kernels := fused(batch.images):
+            images = kernels.recolour(batch.images, amounts, order, self.scale, self.shift)
+            return replace(batch, images=images)
+
+        images = ((batch.images - self.shift) / (255 * self.scale)).clamp_(0, 1)
+        for due, amount in zip(order.T, amounts.T):
             for number, change in enumerate((brightness, contrast, saturation, hue)):
-                if self.strengths[number] and len(rows := np.flatnonzero(due == number)):
+                if len(rows := np.flatnonzero(due == number)):
                     chosen = to_device(torch.from_numpy(rows), images.device)
-                    amount = per_sample(amounts[rows, number], images)
-                    images[chosen] = change(images[chosen], amount).clamp_(0, 1)
-        return batch._replace(images=self.shift.addcmul(images, 255 * self.scale))
+                    changed = change(images[chosen], per_sample(amount[rows], images))
+                    images[chosen] = changed.clamp_(0, 1)
+        return replace(batch, images=self.shift.addcmul(images, 255 * self.scale))
 
 
 @dataclass
@@ -70,9 +90,13 @@ class Gray:
     validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
+        if kernels := fused(batch.images):  # gray is a saturation of 0
+            order = np.where((draws < self.chance) & [True, False, False, False], 2, -1)
+            images = kernels.recolour(batch.images, 0 * order, order, self.scale, self.shift)
+            return replace(batch, images=images)
         grays = self.shift.addcmul(gray((batch.images - self.shift) / self.scale), self.scale)
         chosen = per_sample(draws[:, 0] < self.chance, grays)
-        return batch._replace(images=grays.where(chosen, batch.images))
+        return replace(batch, images=grays.where(chosen, batch.images))
 
 
 @dataclass
@@ -87,9 +111,12 @@ class Blur:
         device, radius = batch.images.device, min(RADIUS, min(batch.images.shape[2:]) - 1)
         sigmas = np.interp(draws[rows, 1:], (0, 1), SIGMA)
         bells = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigmas) ** 2)
-        weights = to_device(
-            torch.from_numpy(bells / bells.sum(axis=1, keepdims=True)).float(), device
-        )
+        bells /= bells.sum(axis=1, keepdims=True)
+        if kernels := fused(batch.images):
+            for_all = np.eye(2 * radius + 1)[[radius] * len(draws)]
+            for_all[rows] = bells
+            return replace(batch, images=kernels.blur(batch.images, for_all))
+        weights = to_device(torch.from_numpy(bells).float(), device)
         chosen = to_device(torch.from_numpy(rows), device)
         images = F.pad(batch.images[chosen], [radius] * 4, mode="reflect")
         for axis in 2, 3:  # not a convolution: cuDNN would search anew for each number of images
@@ -98,4 +125,20 @@ class Blur:
             for tap, weight in enumerate(weights.T):
                 total.addcmul_(images.narrow(axis, tap, length), weight.view(-1, 1, 1, 1))
             images = total
-        return batch._replace(images=batch.images.index_put((chosen,), images))
+        return replace(batch, images=batch.images.index_put((chosen,), images))
+
+
+@dataclass
+class Solarize:
+    chance: float
+    scale: Tensor
+    shift: Tensor
+    draws = 1
+    validate = False
+
+    def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
+        """Levels of 128 and above are inverted: each is mirrored about the middle one, 127.5."""
+        chosen = per_sample(draws[:, 0] < self.chance, batch.images)
+        middle = self.shift + 127.5 * self.scale
+        mirrored = batch.images.minimum(2 * middle - batch.images)
+        return replace(batch, images=mirrored.where(chosen, batch.images))

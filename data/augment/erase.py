@@ -1,6 +1,6 @@
 """torchvision's RandomErasing, with its default sizes, for a whole batch at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,4 +27,4 @@ class Erase:
         left = np.floor(draws[:, -3] * (full_width - width + 1))
         top = np.floor(draws[:, -2] * (full_height - height + 1))
         box = inside(np.stack([left, top, left + width, top + height]), batch.images)
-        return batch._replace(images=batch.images.where(~box, 0))  # 0 is the mean colour
+        return replace(batch, images=batch.images.where(~box, 0))  # 0 is the mean colour

@@ -4,7 +4,7 @@ It belongs to the data, not to the model: DDP, autograd, the optimiser and check
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -39,4 +39,4 @@ class Frozen:
                 f"augment.model turns {list(batch.images.shape[1:])} into {list(images.shape[1:])}"
                 ", so validation needs it too. Set augment.model.validate=true."
             )
-        return batch._replace(images=images.float())
+        return replace(batch, images=images.float())

@@ -1,6 +1,6 @@
 """Flips and turns, each sample's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
@@ -17,9 +17,10 @@ class VerticalFlip:
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         chosen = per_sample(draws[:, 0] < self.chance, images := batch.images)
-        return batch._replace(images=images.flip(2).where(chosen, images))
+        return replace(batch, images=images.flip(2).where(chosen, images))
 
 
+@dataclass
 class QuarterTurns:
     draws = 1
     validate = False
@@ -30,18 +31,21 @@ class QuarterTurns:
             images = images.rot90(count, (2, 3)).where(
                 per_sample(turns & count > 0, images), images
             )
-        return batch._replace(images=images)
+        return replace(batch, images=images)
 
 
 @dataclass
 class Rotate:
-    """torchvision's RandomRotation, bilinear."""
+    """torchvision's RandomRotation."""
 
     degrees: float
     black: Tensor  # [C, 1, 1]: a pixel of 0, normalised
+    mode: str = "bilinear"
     draws = 1
     validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         angles = per_sample(self.degrees * (2 * draws[:, 0] - 1), batch.images)
-        return batch._replace(images=turned(batch.images - self.black, angles) + self.black)
+        return replace(
+            batch, images=turned(batch.images - self.black, angles, self.mode) + self.black
+        )

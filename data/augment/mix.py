@@ -26,7 +26,7 @@ class Mix:
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         """Class numbers become [N, classes] probabilities."""
-        images, targets, skipped = batch
+        images, targets, skipped = batch.images, batch.targets, batch.skipped
         count, _, height, width = images.shape
         cut = draws[:, 0] < bool(self.cutmix) / (bool(self.cutmix) + bool(self.mixup))
         blend = ~cut * beta(self.mixup, draws[:, 1])  # a sample gets a blend, or a box

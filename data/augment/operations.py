@@ -25,14 +25,18 @@ def per_sample(values: np.ndarray, images: Tensor) -> Tensor:
     return to_device(torch.from_numpy(values), images.device).view(-1, 1, 1, 1)
 
 
-def warp(images: Tensor, source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+def warp(
+    images: Tensor,
+    source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    mode: str = "bilinear",
+) -> Tensor:
     """Pixel (x, y), counted from the centre, comes from `source(x, y)`. The outside is black."""
     height, width = images.shape[2:]
     y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
     x = torch.arange(width, device=images.device) - (width - 1) / 2
     x, y = source(x, y)
     grid = torch.stack(torch.broadcast_tensors(x * (2 / width), y * (2 / height)), dim=-1)
-    return F.grid_sample(images, grid[:, 0], align_corners=False)
+    return F.grid_sample(images, grid[:, 0], mode, align_corners=False)
 
 
 def gray(images: Tensor) -> Tensor:
@@ -42,7 +46,7 @@ def gray(images: Tensor) -> Tensor:
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def turned(images: Tensor, degrees: Tensor) -> Tensor:
+def turned(images: Tensor, degrees: Tensor, mode: str = "bilinear") -> Tensor:
     angle = degrees.deg2rad()
     cos, sin = angle.cos(), angle.sin()
-    return warp(images, lambda x, y: (cos * x - sin * y, sin * x + cos * y))
+    return warp(images, lambda x, y: (cos * x - sin * y, sin * x + cos * y), mode)

@@ -1,6 +1,6 @@
 """Pad-and-crop: torchvision's RandomCrop with padding, which shifts each image a little."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,4 +24,4 @@ class PadAndCrop:
         sample, top, left = to_device(torch.from_numpy(places), batch.images.device)
         padded = F.pad(batch.images - self.black, [self.pad] * 4)
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # a view of every possible crop
-        return batch._replace(images=windows[sample, :, top, left] + self.black)
+        return replace(batch, images=windows[sample, :, top, left] + self.black)

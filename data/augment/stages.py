@@ -1,7 +1,7 @@
 """Runs batches through a list of stages, and gives each sample its own random numbers."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -31,18 +31,22 @@ class Augment:
     layout: torch.memory_format = torch.preserve_format  # by default, as the loader left them
 
     def __call__(self, batch: Batch, job: Job) -> Batch:
+        return self.through(self.stages, batch, job)
+
+    def through(self, stages: dict[str, Stage], batch: Batch, job: Job, view: int = 0) -> Batch:
         training = job.split == "train"
-        for name, stage in self.stages.items():
+        key = [self.dataset.seed, job.epoch] * training + [view] * (view > 0)  # all validate alike
+        for name, stage in stages.items():
             if training or stage.validate:
-                key = (self.dataset.seed, job.epoch) if training else ()  # all runs validate alike
                 draws = plan.uniform(job.indices, stage.draws, "augment", name, *key)
                 with record_function(f"augment: {name}"):
                     batch = stage(batch, draws)
         if self.layout == torch.preserve_format:
             return batch
-        return batch._replace(images=batch.images.contiguous(memory_format=self.layout))
+        return replace(batch, images=batch.images.contiguous(memory_format=self.layout))
 
-    def blank(self) -> torch.Tensor:
+    def blank(self) -> Any:
         """Two empty validation images, as the model would get them."""
         images = torch.zeros(2, *self.dataset.shapes["val"], device=self.device)
-        return self(Batch(images, images.new_zeros(2), {}), Job("val", 0, np.arange(2))).images
+        batch, job = Batch(images, images.new_zeros(2), {}), Job("val", 0, np.arange(2))
+        return self.through(self.stages, batch, job).images

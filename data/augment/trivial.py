@@ -5,7 +5,7 @@ images of [N, C, H, W], in whole levels from 0 to 255, and strengths of [N, 1, 1
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -118,4 +118,4 @@ class TrivialAugment:
         sizes = np.bincount(chosen, minlength=len(OPERATIONS)).tolist()
         groups = zip(OPERATIONS, levels.split(sizes), strengths.split(sizes))
         done = [operation(group, strength) for operation, group, strength in groups if len(group)]
-        return batch._replace(images=self.shift.addcmul(torch.cat(done)[back], self.scale))
+        return replace(batch, images=self.shift.addcmul(torch.cat(done)[back], self.scale))

@@ -8,6 +8,7 @@ to decode, and the rest are decoded each time.
 from collections.abc import Iterator
 from itertools import islice
 
+import numpy as np
 import torch
 from torch.profiler import record_function
 
@@ -61,6 +62,10 @@ def load(
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
             yield from in_background(decode, dataset, islice(jobs, FIRST_STEPS), device, threads)
         size = budget(home, budget_gb, dataset.total_bytes)
+        if np.asarray(dataset.survey.target).nbytes * sum(map(len, dataset.sources.values())) > max(
+            size, GB
+        ):
+            raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."

@@ -16,15 +16,20 @@ from torch.utils.data import DataLoader
 
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
+from feedline.data.loaders import pinned
 from feedline.data.plan import Job
 from feedline.data.workers import block_to_send, job_options
-from feedline.logs import without_gpu
+from feedline.logs import log, without_gpu
 
 
 def load(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
     without_gpu(device, "the batch is created on the CPU")
+    if type(dataset) is not Dataset:
+        log.info("Fields, masks and views are collated in the workers, as under loader=pinned.")
+        yield from pinned.load(dataset, jobs, device, workers)
+        return
     collate_fn = partial(collate_on, device)
     options = job_options(partial(prepare_samples, dataset), jobs, workers, dataset.output_bytes)
     yield from map(collate_fn, DataLoader(**options))

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from feedline.data import uncropped
-from feedline.data.batch import Batch, join
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.plan import Job
@@ -28,7 +28,7 @@ def load(
     options = job_options(partial(decode, dataset), parts, workers, dataset.decoded_bytes)
     decoded = iter(DataLoader(**options, pin_memory=on_gpu))
     for job in jobs:
-        yield join(
+        yield uncropped.join(
             [
                 uncropped.finish(dataset, part, next(decoded).to(device))
                 for part in uncropped.parts(dataset, job)

@@ -18,5 +18,5 @@ from feedline.data.workers import worker_options
 def load(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
-    for images, targets, skipped in DataLoader(**worker_options(dataset, jobs, workers)):
-        yield Batch(images.to(device), targets.to(device), skipped)
+    for batch in DataLoader(**worker_options(dataset, jobs, workers)):
+        yield batch.to(device)

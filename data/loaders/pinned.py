@@ -23,7 +23,5 @@ def load(
     without_gpu(device, "nothing is pinned or copied")
     batches = DataLoader(**worker_options(dataset, jobs, workers), pin_memory=True)
     batches.pin_memory &= device.type == "cuda"  # a run on the CPU leaves CUDA alone
-    for images, targets, skipped in batches:
-        yield Batch(
-            images.to(device, non_blocking=True), targets.to(device, non_blocking=True), skipped
-        )
+    for batch in batches:
+        yield batch.to(device, non_blocking=True)

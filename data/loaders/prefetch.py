@@ -5,6 +5,7 @@ its `wait_stream` below. Both make the GPU wait, never the host.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
@@ -28,19 +29,14 @@ def load(
     compute, copy = torch.cuda.current_stream(device), side_stream(device, 0)
     previous = None
     try:
-        for images, targets, skipped in DataLoader(**options, pin_memory=True):
+        for pinned in DataLoader(**options, pin_memory=True):
             # Hazard 1: the step must not read the previous batch before it has arrived.
             compute.wait_stream(copy)
-            batch = Batch(
-                torch.empty_like(images, device=device),
-                torch.empty_like(targets, device=device),
-                skipped,
-            )
+            batch = pinned.map(partial(torch.empty_like, device=device))
             # Hazard 2: that memory may have held an older batch, whose step is still queued.
             copy.wait_stream(compute)
             with torch.cuda.stream(copy):
-                batch.images.copy_(images, non_blocking=True)
-                batch.targets.copy_(targets, non_blocking=True)
+                batch.copy_(pinned, non_blocking=True)
             if previous is not None:
                 yield previous  # its step runs beside the copy that has just been queued
             previous = batch

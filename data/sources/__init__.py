@@ -4,14 +4,14 @@ Each file here has `splits(root, classes, training, ...)`, which returns the sou
 "val", and "train" too if `training`.
 """
 
-from typing import Literal, Protocol
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.batch import Target
-from feedline.errors import UserError
 
 Content = bytes | Tensor | Image
 SplitKey = str | int | list[str | int] | Literal[False] | None  # data.val_split and its like
@@ -25,22 +25,32 @@ class Source(Protocol):
     def name(self, index: int) -> str:
         """Where sample `index` is, for messages."""
 
-    def read(self, index: int) -> tuple[Content, Target]:
-        """The image and its target.
+    def read(self, index: int) -> Any:
+        """The image and its target, or a dict of fields: see docs/fields.md.
 
         The image is a file's bytes, a Pillow image, or a contiguous uint8 or float32 [C, H, W].
         Called from many threads and processes at once. Any exception marks the sample as bad.
         """
 
 
-def read(source: Source, index: int) -> tuple[Content, Target]:
-    """`source.read`, with its result checked."""
-    content, target = source.read(index)
-    if isinstance(content, bytearray | memoryview):
-        content = bytes(content)
-    if not isinstance(content, Content):
-        raise UserError(
-            f"{type(source).__name__}.read gave a {type(content).__name__}. An image must be "
-            "bytes, a tensor or a Pillow image."
-        )
+def read(source: Source, index: int) -> tuple[Any, Target]:
+    """`source.read`, as an image and a target."""
+    if not is_plain_pair(sample := source.read(index)):
+        from feedline.data.fields.records import as_pair
+
+        return as_pair(sample, source.name(index))
+    content, target = sample
+    content = bytes(content) if isinstance(content, bytearray | memoryview) else content
     return content, int(target) if isinstance(target, np.integer) else target
+
+
+def is_plain_pair(sample: Any) -> bool:
+    """One image, with a class or a row of numbers."""
+    if isinstance(sample, Mapping):
+        return False
+    image, target = sample
+    is_image = isinstance(image, bytes | bytearray | memoryview | Image) or (
+        isinstance(image, Tensor) and image.ndim == 3
+    )
+    is_row = isinstance(target, Tensor) and target.ndim <= 1
+    return is_image and (is_row or isinstance(target, int | np.integer))

@@ -38,6 +38,8 @@ def splits(
             from feedline.data.sources.flat import by_list  # here: it needs pyarrow
 
             return by_list(folder, Path(val_labels), classes, finder, encoding)
+        if training and classes == []:  # as train/ has none
+            return unlabelled(folder, finder)
         return by_class(folder, classes, finder, split == "train")
 
     is_plain = root.is_dir() and subfolders(root) == ["train", "val"]
@@ -54,6 +56,8 @@ def splits(
 def by_class(folder: Path, classes: list[str] | None, finder: Listing, training: bool) -> Files:
     """Index a folder that has a subfolder for each class."""
     found = {name: composed(name) for name in sorted(subfolders(folder), key=finder.spell)}
+    if not found and not classes:
+        return unlabelled(folder, finder)
     if training and not classes and any(n.lower().startswith(("val", "test")) for n in found):
         from feedline.data.sources.folder_faults import refuse_split_among_classes
 
@@ -81,3 +85,9 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
     labels = {name: label for label, name in enumerate(classes)}
     per_folder = np.array([labels[name] for name in found.values()], np.int32)
     return Files(str(folder), names, per_folder.repeat(counts), classes)
+
+
+def unlabelled(folder: Path, finder: Listing) -> Files:
+    from feedline.data.sources.unlabelled import for_training
+
+    return for_training(folder, finder)

@@ -1,4 +1,4 @@
-"""data=torch, and feedline.Loader: any map-style Dataset whose items are an image and a target."""
+"""data=torch, and feedline.Loader: any map-style Dataset whose items are pairs or dicts."""
 
 import copy
 import inspect
@@ -10,16 +10,18 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from feedline import keys
 from feedline.data.batch import Target
-from feedline.data.sources import Content, SplitKey
+from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import few
+from feedline.data.sources.items import further_fields, is_picture
 from feedline.data.sources.split_columns import as_text, find_in_arrow, in_column
 from feedline.data.sources.splits import WHOLE, NoLabels, Splits, as_list, decide_rows
-from feedline.data.sources.tensors import as_image, as_target
+from feedline.data.sources.tensors import as_sample
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -35,6 +37,7 @@ class FromTorch:
         target_field: str | None = None,
         folder: str = "",
         floats: bool = False,
+        further: list[str] | None = None,
     ) -> None:
         if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
             raise UserError(
@@ -46,12 +49,17 @@ class FromTorch:
         self.dataset, self.folder, self.rows = dataset, folder, np.arange(len(dataset))
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
+        self.further, self.pairs_only = list[str](), further == []
         if isinstance(first := dataset[0], Mapping):
             self.fields = (
                 field(first, image_field, IMAGE_FIELDS, "image"),
                 field(first, target_field, TARGET_FIELDS, "target"),
             )
             self.settled = {"image_field": self.fields[0], "target_field": self.fields[1]}
+            self.further = further_fields(first, self.fields, further)
+            self.own_names = dict(
+                zip(("image", "target"), self.fields)
+            )  # feedline.Loader uses these
         features = getattr(dataset, "features", None)  # Hugging Face's
         feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
         names = getattr(feature, "names", None) or getattr(dataset, "classes", None)
@@ -69,22 +77,34 @@ class FromTorch:
     def name(self, index: int) -> str:
         return f"{type(self.dataset).__name__}[{self.rows[index]}]"
 
-    def pair(self, index: int) -> tuple[Any, Target]:
+    def open(self, index: int) -> dict[str, Any]:
         item = self.dataset[int(self.rows[index])]
-        if not isinstance(item, Mapping) and (not isinstance(item, tuple | list) or len(item) != 2):
-            raise ValueError(f"it is a {type(item).__name__}, not a pair of an image and a target")
-        return item[self.fields[0]], as_target(item[self.fields[1]], self.floats)
-
-    def read(self, index: int) -> tuple[Content, Target]:
-        image, target = self.pair(index)
-        if isinstance(target, int) and self.classes:
-            check_label(target, self.own or self.classes)
-            target = target if self.numbers is None else int(self.numbers[target])
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        if not (is_pair or hasattr(item, "keys")):
+            raise ValueError(f"it is a {type(item).__name__}, not a pair or a dict")
+        image, target = (None if key is None else item[key] for key in self.fields)
         if isinstance(image, Image.Image):
-            return image.copy(), target  # decoding it may change it
-        if isinstance(image, np.ndarray):  # [H, W] or [H, W, C], as NumPy's image libraries have it
+            image = image.copy()  # decoding it may change it
+        elif isinstance(image, np.ndarray) and image.ndim > 1:  # [H, W] or [H, W, C]
             image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
-        return image if isinstance(image, bytes) else as_image(image), target
+        elif isinstance(image, list) and not isinstance(image[0], Tensor):
+            image = np.array(image)
+        sample = as_sample(image, target, self.pairs_only, self.floats)
+        return sample | {name: item[name] for name in self.further}
+
+    def target(self, index: int) -> Target:
+        return self.open(index).get("target")
+
+    def read(self, index: int) -> Any:
+        """A dict for an item that is one, and otherwise a pair."""
+        sample = self.open(index)
+        if isinstance(target := sample.get("target"), int) and self.classes:
+            check_label(target, self.own or self.classes)
+            sample["target"] = target if self.numbers is None else int(self.numbers[target])
+        is_pair = not hasattr(self, "own_names") or (self.pairs_only and len(sample) == 2)
+        if is_pair and len(sample) == 1:  # of two views
+            return sample["image"], None
+        return tuple(sample.values()) if is_pair else sample
 
     def subset(self, chosen: np.ndarray) -> "FromTorch":
         part = copy.copy(self)
@@ -102,7 +122,7 @@ class FromTorch:
 
     def has_classes(self) -> bool:
         try:
-            return isinstance(self.pair(0)[1], int)
+            return isinstance(self.target(0), int)
         except ValueError as error:
             raise UserError(
                 f"Cannot use {self.name(0)}: {error}.\nA target is a class's number or, with "
@@ -121,13 +141,13 @@ class FromTorch:
             agrees = len(listed := list(listed)) == len(self.dataset)
             listed = [listed[row] for row in self.rows.tolist()] if agrees else []
             agrees = agrees and all(
-                np.asarray(listed[row]).item() == self.pair(row)[1] for row in tried
+                np.asarray(listed[row]).item() == self.target(row) for row in tried
             )
         except (TypeError, ValueError, KeyError):
             agrees = False
         if not agrees:
             log.info(f"Reading all of the {type(self.dataset).__name__}, to count its classes.")
-            listed = [self.pair(row)[1] for row in range(len(self))]
+            listed = [self.target(row) for row in range(len(self))]
         labels = np.array([np.asarray(label).item() for label in listed], int)
         if labels[lowest := int(labels.argmin())] < 0:
             raise NoLabels(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
@@ -135,8 +155,12 @@ class FromTorch:
         self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
 
 
-def field(item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str) -> str:
-    if len(found := [name for name in ([given] if given else usual) if name in item]) != 1:
+def field(item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str) -> Any:
+    """Its name. An item may have no target, and no image unless some field looks like one."""
+    found = [name for name in ([given] if given else usual) if name in item]
+    if not found and not given and (role == "target" or not any(map(is_picture, item.values()))):
+        return None
+    if len(found) != 1:
         raise UserError(f"Choose data.{role}_field from: {', '.join(item)}.")
     return found[0]
 
@@ -157,6 +181,7 @@ def splits(
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
+    fields: list[keys.Text] | None = None,
 ) -> Splits:
     """`train`, `val` and `test` each have a `_target_` to call, and its arguments."""
     others = {name: node for name, node in {"val": val, "test": test}.items() if node}
@@ -177,6 +202,7 @@ def splits(
             target_field,
             folder="" if apart else str(root),
             floats=targets in ("multilabel", "regression"),
+            further=fields,
         )
         if parts and not apart:
             source = source.subset(np.isin(parts, own))

@@ -19,6 +19,7 @@ from feedline.data.sources.holdout import choose, fill
 from feedline.data.sources.index import Files, Listing, composed, few
 from feedline.data.sources.splits import NoLabels, Splits, decide_rows
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
+from feedline.data.sources.table_fields import with_fields
 from feedline.data.sources.tags import Tags
 from feedline.data.sources.targets import LABEL_NAMES, Meaning, any_value, holds_flags, read_targets
 from feedline.errors import UserError
@@ -48,6 +49,7 @@ def splits(
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
+    fields: list[keys.Text] | None = None,
 ) -> Splits:
     require_folder(root)
     paths = [Path(table)] if table else table_splits.tables_in(root)
@@ -62,7 +64,8 @@ def splits(
     group_at = None
     if group_column is not None:
         group_at = sheet.column_named(group_column, "data.group_column")
-    names = label_names(sheet, label_column, {sheet.file_column, split_at, group_at})
+    further = {sheet.column_named(name, "data.fields") for name in fields or ()}
+    names = label_names(sheet, label_column, {sheet.file_column, split_at, group_at, *further})
     columns = [sheet.column_named(name, "data.label_column") for name in names]
     files_in = sheet.header[sheet.file_column]
     log.info(f"In {sheet.name}, the column {files_in} names files, and {few(names)} the targets.")
@@ -99,6 +102,8 @@ def splits(
     if unlisted := len(finder.names) - len(rows):
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
     files = Files(str(root), finder.names.take(file[rows]), labels, classes, settled=settled)
+    if fields:
+        files = with_fields(files, sheet, fields, file, rows)
 
     def draw() -> np.ndarray:
         if group_at is None:

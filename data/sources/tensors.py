@@ -1,7 +1,7 @@
 """One torch.save file per example, in folders that are laid out as data=folder's are.
 
 A file holds a bare image tensor (inside a class folder), an (image, target) pair, or a dict.
-Whole-number targets are classes; float targets mean regression.
+Whole-number targets are classes; float targets mean regression. items.py has the other forms.
 """
 
 import io
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from feedline import keys, world
@@ -24,6 +25,7 @@ from feedline.data.sources.folder import by_class
 from feedline.data.sources.folder_faults import no_files
 from feedline.data.sources.folder_splits import open_root
 from feedline.data.sources.index import Listed, Listing, Names, few, read_file
+from feedline.data.sources.items import further_fields, is_picture, is_vector, unusual
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
@@ -37,36 +39,40 @@ class Tensors(Listed):
 
     image_key: str | int | None
     target_key: str | int | None
+    fields: list[str] | None = None  # the further ones. An empty list gives only plain pairs
     by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
 
-    def read(self, index: int) -> tuple[Tensor, Target]:
-        image, target = self.open(index)
-        if (target is None) != (self.labels is not None):
-            raise ValueError("bare tensors cannot be mixed with files that hold a target")
+    def read(self, index: int) -> Any:
+        sample = self.open(index)
         if self.labels is not None:
-            return as_image(image), int(self.labels[index])
-        target = as_target(target)
-        if isinstance(target, int) and self.classes:
-            target = self.label_named(target) if self.by_name else target
-            check_label(target, self.classes)
-        return as_image(image), target
+            if "target" in sample:
+                raise ValueError("bare tensors cannot be mixed with files that hold a target")
+            sample["target"] = int(self.labels[index])
+        elif isinstance(target := sample.get("target"), int) and self.classes:
+            sample["target"] = self.label_named(target) if self.by_name else target
+            check_label(sample["target"], self.classes)
+        return tuple(sample.values()) if list(sample) == ["image", "target"] else sample
 
     def label_named(self, number: int) -> int:
         if str(number) not in self.classes:
             raise ValueError(f"its class is {number}, which is not among {few(self.classes)}")
         return self.classes.index(str(number))
 
-    def open(self, index: int) -> tuple[Any, Any]:
-        """The image and the target (None for a bare tensor), as they were saved."""
+    def open(self, index: int) -> dict[str, Any]:
         content = load(self.name(index))
-        return pick(content, "image", self.image_key), pick(content, "target", self.target_key)
+        image, target = (
+            pick(content, "image", self.image_key),
+            pick(content, "target", self.target_key),
+        )
+        further = {name: content[name] for name in self.fields or ()}
+        return as_sample(image, target, pairs_only=self.fields == []) | further
 
     def targets(self, indices: range) -> Iterator[Target | None]:
         """Of the files that can be read. The others are reported when their batch comes."""
         for index in indices:
             with suppress(Exception):
-                _, target = self.open(index)
-                yield None if target is None else as_target(target)
+                sample = self.open(index)
+                yield sample.get("target", sample.get("mask"))
 
 
 @keys.checked
@@ -81,38 +87,46 @@ def splits(
     val_split: SplitKey = None,
     test_split: SplitKey = None,
     class_numbers: Literal["names", "places"] | None = None,
+    fields: list[keys.Text] | None = None,
 ) -> Splits:
     def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
         source = Tensors(str(folder), Names(finder.walk(folder)), None, [], image_key, target_key)
-        target = first_target(source)
+        source = replace(source, fields=fields)
+        target = first_target(source := with_keys(source))
         if target is None:
             files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
             return replace(source, names=files.names, labels=files.labels, classes=files.classes)
         finder.report(folder)
-        source.settled = keys_in(source)
         if isinstance(target, int):
             source.classes = count_classes(source) if classes is None else classes
             source.by_name = class_numbers == "names"
             if class_numbers is None:
                 remedy = "Set data.class_numbers=names, or places to count from 0 in that list."
                 refuse_unclear_numbers(source.classes, f"the files of {folder}", remedy)
-        elif training and split == "val":  # the mismatch is reported with the files' names
+        elif (training and split == "val") or target.ndim > 1:  # a mask's classes may be listed
             source.classes = classes or []
         return source
 
     return open_root(root, classes, training, (train_split, val_split, test_split), holdout, index)
 
 
-def keys_in(source: Tensors) -> dict[str, Any]:
-    """image or images, and target or targets: those that the files turn out to have."""
-    with suppress(Exception):  # a bad file is reported when its batch comes
-        if isinstance(content := load(source.name(0)), dict):
-            return {
-                f"{role}_key": given or next(key for key in (role, f"{role}s") if key in content)
-                for role, given in (("image", source.image_key), ("target", source.target_key))
-            }
-    return {}
+def with_keys(source: Tensors) -> Tensors:
+    """With the keys that its files turn out to have: image or images, and so on, and any others."""
+    for index in range(min(len(source), 1000)):
+        try:
+            content = load(source.name(index))
+        except (OSError, ValueError, RuntimeError):  # a bad file is reported when its batch comes
+            continue
+        if not isinstance(content, dict):
+            break
+        found = {
+            f"{role}_key": given or next((k for k in (role, f"{role}s") if k in content), None)
+            for role, given in (("image", source.image_key), ("target", source.target_key))
+        }
+        further = further_fields(content, found.values(), source.fields)
+        return replace(source, settled=found, fields=further or source.fields)
+    return source
 
 
 def count_classes(source: Tensors) -> list[str]:
@@ -129,7 +143,7 @@ def first_target(source: Tensors) -> Target | None:
     for target in source.targets(range(min(len(source), 1000))):
         return target
     try:
-        return source.read(0)[1]
+        return source.open(0).get("target")
     except Exception as error:
         raise UserError(f"Cannot read {source.name(0)}, or those after it: {error}") from error
 
@@ -146,7 +160,7 @@ def load(path: str) -> Any:
 
 
 def pick(content: Any, role: str, key: str | int | None) -> Any:
-    """A file's "image" or "target". A bare tensor's target is None."""
+    """A file's "image" or "target", or None if it has none."""
     if isinstance(content, Tensor):
         return content if role == "image" else None
     if isinstance(content, tuple | list) and len(content) == 2:
@@ -156,6 +170,8 @@ def pick(content: Any, role: str, key: str | int | None) -> Any:
     for name in [key] if key else [role, f"{role}s"]:
         if name in content:
             return content[name]
+    if not key and (role == "target" or not any(map(is_picture, content.values()))):
+        return None
     raise ValueError(f"its keys are {list(content)}. Name one with data.{role}_key")
 
 
@@ -164,7 +180,18 @@ def read_image(path: str, key: str | int | None) -> Tensor:
     return as_image(pick(load(path), "image", key))
 
 
+def as_sample(image: Any, target: Any, pairs_only: bool, floats: bool = False) -> dict[str, Any]:
+    if pairs_only or not (sample := unusual(image, target)):
+        sample = {"image": image, "target": None if target is None else as_target(target, floats)}
+    if not isinstance(sample["image"], Image | bytes | list | tuple | None):
+        sample["image"] = as_image(sample["image"])
+    return {name: value for name, value in sample.items() if value is not None}
+
+
 def as_image(image: Any) -> Tensor:
+    """A vector, such as one of tokens, stays as it is."""
+    if is_vector(image):
+        return torch.as_tensor(image)
     if not isinstance(image, Tensor):
         raise ValueError(f"its image is a {type(image).__name__}, not a tensor")
     if image.dtype != torch.uint8 and not image.is_floating_point():

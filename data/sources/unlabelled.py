@@ -1,17 +1,32 @@
-"""Sources for the modes that have no targets. A placeholder stands in for each."""
+"""Sources that have no targets. For a trained model, a placeholder stands in for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
 from feedline.data.sources.folder_faults import no_files
-from feedline.data.sources.index import Listed, Listing, Names, read_file
+from feedline.data.sources.index import Files, Listed, Listing, Names, read_file
 from feedline.errors import UserError
+
+
+class Images(Files):
+    """For a task that learns without labels."""
+
+    def read(self, index: int) -> Any:
+        return {"image": read_file(self.name(index))}
+
+
+def for_training(folder: Path, finder: Listing) -> Images:
+    if not (names := Names(finder.walk(folder))):
+        raise no_files(folder, finder.extensions)
+    finder.report(folder)
+    return Images(str(folder), names, None, [])
 
 
 @dataclass

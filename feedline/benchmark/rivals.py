@@ -30,6 +30,8 @@ def files_and_crop(dataset: Dataset) -> tuple[Files, Any]:
     files, crop = dataset.sources["train"], dataset.crops["train"]
     if not isinstance(files, Files) or not isinstance(crop, RandomResizedCrop):
         raise UserError("It runs only on a folder of images, with augment=crop.")
+    if type(dataset) is not Dataset:
+        raise UserError("It makes one view of an image and a class, so it cannot be compared here.")
     return files, crop
 
 

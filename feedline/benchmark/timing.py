@@ -62,10 +62,7 @@ class Workload:
         """Compile, record any graph, and take the model's memory. Returns the first batch."""
         if self.spare is None:
             job = next(self.plan.train_jobs(0, 1))
-            images, targets, _ = self.dataset.make_on_cpu(job)
-            self.spare = self.augment(
-                Batch(images.to(self.device), targets.to(self.device), {}), job
-            )
+            self.spare = self.augment(self.dataset.make_on_cpu(job).to(self.device), job)
         for _ in range(acceleration.warm_up_steps(self.device)):
             self.step(self.spare)
         return self.spare

@@ -5,7 +5,7 @@ add to conf/ works without an entry here. Give it one to have it checked.
 """
 
 from pkgutil import iter_modules
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -54,6 +54,7 @@ class Augment(AugmentOptions, Keys):
     interpolation: Literal["bilinear", "bicubic"] | None
     min_area: Annotated[float, Field(gt=0, le=1)]
     val_fraction: Fraction | None = None
+    views: Count | Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
     transform: Node | None
     model: Node | None
 

@@ -61,11 +61,11 @@ class WholeStep:
     def __call__(self, *args: Any, **kwargs: Any) -> Scalars:
         given = self.signature.bind(*args, **kwargs).arguments
         batch, optimizer = given["batch"], given["optimizer"]
-        if not batch.images.is_cuda:
+        if (device := batch.tensors()[0].device).type != "cuda":
             return self.train_step(**given)
         self.runs += 1
-        to_go = warm_up_steps(batch.images.device) - self.runs
-        with self.rates_on_device(optimizer, batch.images.device):
+        to_go = warm_up_steps(device) - self.runs
+        with self.rates_on_device(optimizer, device):
             if to_go > 1:
                 return self.train_step(**given)
             if to_go == 1:

@@ -15,7 +15,6 @@ from typing import IO, NamedTuple
 import numpy as np
 import torch
 from omegaconf import DictConfig
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from feedline import world
@@ -98,12 +97,18 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
         return Finding(split, index, f"{name}: it decodes, but is damaged ({reason})")
     if not image.isfinite().all():
         return Finding(split, index, f"{name}: it has values that are NaN or infinite")
+    if isinstance(target, np.ndarray):  # a record of fields
+        if not getattr(dataset, "has_image", True):
+            return Finding(split, index, digest=hashlib.sha256(target.tobytes()).digest()[:16])
+        target = target["target"].tolist() if "target" in (target.dtype.names or ()) else None
     pixels = image.contiguous().numpy()
     spread = float(np.ptp(pixels, axis=(1, 2)).max())
     return Finding(
         split,
         index,
-        label=str(target.tolist()) if isinstance(target, Tensor) else dataset.classes[target],
+        label=dataset.classes[target]
+        if isinstance(target, int)
+        else str(np.asarray(target).tolist()),
         digest=hashlib.sha256(pixels.data).digest()[:16],
         spread=spread if image.dtype == torch.uint8 or not spread else np.inf,
     )
@@ -123,7 +128,7 @@ def captured_stderr() -> Iterator[IO[bytes]]:
 
 
 def show_counts(findings: list[Finding], dataset: Dataset) -> None:
-    by_class = not isinstance(dataset.example_target, Tensor)
+    by_class = isinstance(dataset.example_target, int)
     counts = Counter((each.split, each.label if by_class else "all") for each in findings)
     names = dataset.classes if by_class else ["all"]
     width = max(map(len, ["class", *names]))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from feedline.logs import log
 from feedline.run import folder
 from feedline.run.history import History, write_summary
 from feedline.run.metrics import MetricsWriter
-from feedline.run.outcome import SHOWN, Outcome, write_report
+from feedline.run.outcome import Outcome, shown, write_report
 from feedline.run.progress import Progress
 from feedline.run.results import claim_for_results
 from feedline.run.tables import Columns, Tables
@@ -33,7 +34,14 @@ from feedline.training.scores import Scores
 from feedline.training.trained import Trained, placeholder
 
 AT_ONCE = 16  # batches that stay on the device, so that the host seldom waits for it
-FILES = "predictions.csv", "per_class.csv", "confusion.csv", "embeddings.npy", "report.html"
+FILES = (
+    "predictions.csv",
+    "per_class.csv",
+    "confusion.csv",
+    "embeddings.npy",
+    "masks",
+    "report.html",
+)
 RECORDS = "metrics.jsonl", "summary.json", "command.txt"
 
 
@@ -52,14 +60,14 @@ def run(
     cfg = with_data_defaults(cfg, dataset, device)
     plan, trained = make_plan(cfg, dataset), Trained(cfg, origin, dataset, device)
     needs_classes = cfg.predict.top_k > 1 or cfg.predict.probabilities
-    if needs_classes and isinstance(dataset.example_target, Tensor):
+    if needs_classes and isinstance(dataset.example_target, Tensor | None):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
 
     with claim_for_results(cfg, *FILES, *RECORDS) as run_dir:
-        scores, shown = Scores(trained.task, None, cfg.data.max_skipped), list[Tensor]()
+        scores, first = Scores(trained.task, None, cfg.data.max_skipped), list[Tensor | None]()
         writer = Tables(run_dir, dataset, cfg.data.root) if world.rank() == 0 else nullcontext()
         with Batches(cfg, plan, trained.augment) as batches, writer as tables:
-            for columns in run_over(cfg, trained, plan, batches.val(), scores, shown):
+            for columns in run_over(cfg, trained, plan, batches.val(), scores, first):
                 if tables:
                     tables.add(columns)
             scores.join_ranks()
@@ -72,7 +80,7 @@ def run(
                 metrics.write(0, 0, {f"val/{name}": value for name, value in val.items()})
         write_summary(cfg, dataset.classes, History(val=val, skipped=sorted(scores.skipped)))
         if cfg.mode == "eval":
-            write_report(Outcome(cfg, dataset, scores.rows, shown[0] if shown else None, []))
+            write_report(Outcome(cfg, dataset, scores.rows, first[0] if first else None, []))
         else:
             log.info("predictions.csv there has a row for each image.")
 
@@ -94,7 +102,7 @@ def run_over(
     plan: Plan,
     batches: Iterator[Batch],
     scores: Scores,
-    shown: list[Tensor],
+    first: list[Tensor | None],
 ) -> Iterator[Columns]:
     """The rows of all ranks, a few batches at a time, in the source's order."""
     work = zip(jobs := plan.val_jobs(), batches)
@@ -105,7 +113,7 @@ def run_over(
                 for name, values in rows_of(cfg, trained, job, batch, scores).items():
                     pieces[name].append(values)
                 kept += [row not in batch.skipped for row in range(len(job.indices))]
-                shown[:] = shown or [batch.images[:SHOWN].cpu()]
+                first[:] = first or [shown(batch)]
                 bar.update()
             mine = {name: torch.cat(each).cpu().numpy()[kept] for name, each in pieces.items()}
             shares = [share for share in world.gather(mine) if share]  # a rank may have had none
@@ -121,8 +129,12 @@ def rows_of(
     found = {"index": torch.from_numpy(job.indices), **task.predictions(outputs)}
     each = task.scores(outputs, batch.targets) if cfg.mode == "eval" else {}
     scores.add(each, batch)
-    if each:
-        found |= {"target": batch.targets, "loss": each["loss"]}
+    if each and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
+        found["target"] = batch.targets
+    if "loss" in each:
+        found["loss"] = each["loss"]
+    if (wanted.top_k > 1 or wanted.probabilities) and "predicted" not in found:
+        raise UserError("predict.top_k and predict.probabilities are for classification only.")
     if wanted.top_k > 1:
         chances, classes = outputs.softmax(dim=1).topk(min(wanted.top_k, task.outputs))
         for place in range(1, classes.shape[1]):
@@ -143,9 +155,12 @@ def forward(trained: Trained, batch: Batch, wanted: DictConfig) -> tuple[Tensor,
             first = head[0] if isinstance(head, torch.nn.ModuleList) else head
             hook = first.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
             stack.callback(hook.remove)
-        outputs = torch.stack([trained(batch._replace(images=view)) for view in views]).mean(dim=0)
+        each = [trained(replace(batch, images=view)) for view in views]
+    if wanted.flip and each[1].ndim == 4:  # a map of the mirror image is mirrored too
+        each[1] = each[1].flip(3)
+    outputs = torch.stack(each).mean(dim=0)
     if not wanted.embeddings:
         return outputs, None
     if not seen:
         raise UserError("This model never calls its get_classifier(), so it has no embeddings.")
-    return outputs, torch.cat(seen).float().reshape(len(views), len(images), -1).mean(dim=0)
+    return outputs, torch.cat(seen).float().reshape(len(views), batch.size, -1).mean(dim=0)

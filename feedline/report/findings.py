@@ -27,7 +27,8 @@ class Findings:
 
 def of(outcome: Outcome) -> Findings:
     """A task of the user's own has none, unless it keeps the rows that a built-in one does."""
-    for key, find in {"_confidence": classes, "_present": labels, "_amount": amounts}.items():
+    kinds = {"_confidence": classes, "_present": labels, "_amount": amounts, "_preview": masks}
+    for key, find in kinds.items():
         if key in outcome.rows:
             return find(outcome)
     return Findings()
@@ -91,6 +92,20 @@ def amounts(outcome: Outcome) -> Findings:
 
     charts = [pictures.scatter(*pair, k) for k, pair in enumerate(zip(actual.T[:6], estimate.T))]
     return Findings(charts=charts, mistakes=mistakes(outcome, errors.max(axis=1), caption))
+
+
+def masks(outcome: Outcome) -> Findings:
+    from feedline.report.overlays import overlay
+
+    rows, found = outcome.rows, []
+    wrong = 1 - rows["_hits"].sum(axis=1) / rows["_actual"].sum(axis=1).clip(1)
+    for row in np.argsort(-wrong)[:MISTAKES]:
+        index, source = int(rows["_index"][row]), outcome.dataset.sources["val"]
+        picture = overlay(outcome.dataset, index, rows["_preview"][row])
+        caption = f"Labelled, and predicted: {wrong[row]:.0%} of the pixels differ"
+        path = source.name(index).removeprefix(f"{outcome.cfg.data.root}/")
+        found.append({"picture": picture, "caption": caption, "path": path})
+    return Findings(mistakes=found)
 
 
 def by_class(

@@ -10,7 +10,17 @@ from feedline.files import write_atomically
 from feedline.report import findings, pictures
 from feedline.run.outcome import Outcome
 
-PERCENT = {"top1", "top5", "f1", "balanced_accuracy", "auroc", "map"}
+PERCENT = {
+    "top1",
+    "top5",
+    "f1",
+    "balanced_accuracy",
+    "auroc",
+    "map",
+    "knn",
+    "miou",
+    "pixel_accuracy",
+}
 SHARES = {
     "of_ceiling": "Training",
     "lost_to_data": "Waiting for data",

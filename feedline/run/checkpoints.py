@@ -133,9 +133,9 @@ def describe_samples(dataset: Dataset) -> dict[str, Any]:
     """So that the model can be built again without the data."""
     target = dataset.example_target
     sample = {
-        "shape": dataset.shapes["val"],
+        "shape": dataset.shapes["val"] if getattr(dataset, "has_image", True) else (),
         "dtype": str(dataset.dtype).removeprefix("torch."),
-        "float_targets": len(target) if isinstance(target, Tensor) else 0,
+        "float_targets": len(target) if isinstance(target, Tensor) and target.ndim == 1 else 0,
         "target_scale": dataset.target_scale,
     }
     return {

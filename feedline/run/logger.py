@@ -23,7 +23,7 @@ from feedline.run import folder
 from feedline.run.checkpoints import Checkpoints
 from feedline.run.history import History, diverged, write_summary
 from feedline.run.metrics import MetricsWriter
-from feedline.run.outcome import SHOWN, Outcome, write_report
+from feedline.run.outcome import Outcome, shown, write_report
 from feedline.run.progress import Progress
 from feedline.speed import shortfall
 from feedline.speed.meter import Meter, Reading
@@ -80,8 +80,8 @@ class Logger(ExitStack):
             batches = traced(batches, steps, self.folder / "trace.json")
         for batch in batches:
             self.skipped += batch.skipped.values()
-            if self.metrics and self.images is None:
-                self.images = batch.images[:SHOWN].cpu()
+            if self.metrics and self.images is None and (images := shown(batch)) is not None:
+                self.images = images
                 self.metrics.show(self.start + 1, self.images)
             yield batch
 

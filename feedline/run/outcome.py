@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline import world
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.errors import message_of
 from feedline.logs import log
@@ -23,6 +24,12 @@ class Outcome:
     rows: dict[str, np.ndarray]  # what the task kept for each validation sample
     images: Tensor | None  # a batch, as the model saw it
     advice: list[str]
+
+
+def shown(batch: Batch) -> Tensor | None:
+    """Some of its images, or of its first view's, on the host. It may have none."""
+    images = batch.images[0] if isinstance(batch.images, list) else batch.images
+    return images[:SHOWN].cpu() if images is not None and images.ndim == 4 else None
 
 
 def write_report(outcome: Outcome) -> None:

@@ -24,6 +24,7 @@ class Tables(ExitStack):
         self.root = str(Path(root).parent) if Path(root).is_file() else root
         self.files: dict[str, IO[Any]] = {}
         self.counts = np.zeros((2, len(dataset.classes)), int)  # by class: samples, and hits
+        self.masks: Any = None
         self.push(self.finish)
 
     def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
@@ -34,7 +35,15 @@ class Tables(ExitStack):
         return self.files[name]
 
     def add(self, columns: Columns) -> None:
+        masks = columns.pop("mask", None)
         table, first = self.spelt_out(columns), not self.files
+        if masks is not None:
+            from feedline.run.mask_files import MaskFiles
+
+            self.masks = self.masks or MaskFiles(self.folder, self.dataset)
+            table["mask"] = [
+                *map(self.masks.write, columns["index"].tolist(), table["file"], masks)
+            ]
         with writing(self.folder):
             text = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
             file = self.file("predictions.csv", "w", **text)
@@ -43,8 +52,8 @@ class Tables(ExitStack):
             self.rows += len(columns["index"])
             if "embedding" in columns:
                 append_to_npy(self.file("embeddings.npy", "wb"), columns["embedding"], self.rows)
-        targets, predicted = columns.get("target", np.zeros(0)), columns["predicted"]
-        if targets.dtype.kind == "i" and predicted.ndim == 1:
+        targets, predicted = (columns.get(name, np.zeros(0)) for name in ("target", "predicted"))
+        if targets.dtype.kind == predicted.dtype.kind == "i" and predicted.ndim == 1:
             np.add.at(self.counts[0], targets, 1)
             np.add.at(self.counts[1], targets, targets == predicted)
 

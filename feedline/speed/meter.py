@@ -58,7 +58,7 @@ class Meter:
                 kind = WARM_UP if number < self.warm_up_steps else CEILING if self.held else FED
                 batch = self.held.popleft() if self.held else next(batches)
             self.kinds.append(kind)
-            size = batch.nbytes
+            size = sum(tensor.nbytes for tensor in batch.tensors())
             yield batch
 
     def room_for(self, batch_bytes: int) -> int:

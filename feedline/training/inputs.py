@@ -13,7 +13,7 @@ from feedline.config.nodes import instantiate, plain, target_of, updated
 from feedline.config.origin import INFERENCE, Origin
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.augment.stages import Augment
-from feedline.data.dataset import Dataset
+from feedline.data.dataset import Dataset, open_dataset
 from feedline.data.plan import Plan
 from feedline.data.sources import Source
 from feedline.data.sources.index import few
@@ -29,7 +29,7 @@ def make_dataset(
     cfg: DictConfig, origin: Origin, sources: dict[str, Source] | None = None
 ) -> Dataset:
     keys, sources = cfg.augment, sources or make_sources(cfg, origin)
-    dataset = Dataset(
+    dataset = open_dataset(
         sources,
         crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
         image_size=cfg.image_size,
@@ -44,6 +44,7 @@ def make_dataset(
         background=plain(cfg.data)["background"],
         max_value=cfg.data.max_value,
         transform=instantiate(keys.transform) if keys.transform and cfg.mode == "train" else None,
+        views=plain(keys).get("views") if cfg.mode == "train" else None,
         target_scale=origin.target_scale or target_scale(sources.get("train")),
         strict_scale=not (origin.trained or origin.resumed),  # those keep what they had
     )
@@ -79,7 +80,9 @@ def chosen_loader(
 
 def make_augment(cfg: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Augment:
     keys = plain(cfg.augment)
-    options = AugmentOptions(**{name: keys[name] for name in AugmentOptions.model_fields})
+    options = AugmentOptions(
+        **{name: keys[name] for name in keys.keys() & AugmentOptions.model_fields}
+    )
     augment = options.assemble(dataset, amp.device)
     augment.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
     if cfg.augment.model:

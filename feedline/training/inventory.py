@@ -15,7 +15,13 @@ LOPSIDED = 5  # the largest class over the smallest
 def announce(dataset: Dataset, balance: str | None) -> None:
     sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
     classes = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
-    task = classes if dataset.classes else "float targets"
+    task = (
+        classes
+        if dataset.classes
+        else "no classes"
+        if dataset.example_target is None
+        else "float targets"
+    )
     log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
     labels = getattr(dataset.sources.get("train"), "labels", None)
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and not balance:

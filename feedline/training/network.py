@@ -29,7 +29,7 @@ def make_network(
     log.info(f"{world.size()} rank(s) on {machine.name_of(amp.device)}, in {amp.name}.")
     images = augment.blank()  # not the data set's shape, since augment.model may change that
     saved = origin.initial or origin.trained
-    options = {"channels": images.shape[1], "outputs": task.outputs}
+    options = {"channels": 0 if images is None else images.shape[1], "outputs": task.outputs}
     if (saved or origin.resumed) and cfg.model.get("pretrained"):
         options["pretrained"] = False  # the download would only be overwritten
     torch.default_generator.manual_seed(cfg.seed)
@@ -44,6 +44,11 @@ def make_network(
     if not any(weight.requires_grad for weight in network.parameters()):
         raise UserError(f"{cfg.model._target_} has no weights to train. Check the keys of model.")
     network.to(amp.device, memory_format=augment.layout)  # type: ignore[call-overload]
+    if images is None and not has_forward(task):
+        raise UserError(
+            "The samples have no image, so the task needs a forward(model, batch) that gives the "
+            "model their fields. See docs/fields.md."
+        )
     if not has_forward(task):
         with amp.autocast():
             check_fit(cfg, network, task, images)

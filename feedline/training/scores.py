@@ -31,8 +31,6 @@ class Scores:
     rows: dict[str, np.ndarray] = field(default_factory=dict)  # all ranks' `kept`
 
     def add(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
-        if per_sample and "loss" not in per_sample:
-            raise UserError(f'The scores of {type(self.task).__name__} must include "loss".')
         for name, values in per_sample.items():
             if name.startswith("_"):
                 self.kept.setdefault(name, []).append(values)
@@ -42,8 +40,8 @@ class Scores:
                 values[row].zero_()
             self.sums[name] = values.sum() + self.sums.get(name, 0)
         if self.kept:
-            self.counted += [row not in batch.skipped for row in range(len(batch.targets))]
-        self.count += len(batch.targets) - len(batch.skipped)
+            self.counted += [row not in batch.skipped for row in range(batch.size)]
+        self.count += batch.size - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
     def join_ranks(self) -> None:
@@ -60,6 +58,8 @@ class Scores:
         self.rows = self.joined()
         if self.rows and hasattr(self.task, "totals"):
             self.means |= self.task.totals(self.rows)
+        if (self.means or self.rows) and "loss" not in self.means:
+            raise UserError(f'The scores of {type(self.task).__name__} must include "loss".')
         self.means["count"] = count
 
     def joined(self) -> dict[str, np.ndarray]:

@@ -56,7 +56,13 @@ def has_forward(task: Task) -> bool:
 
 
 def forward(task: Any, model: nn.Module, batch: Batch) -> Tensor:
-    return task.forward(model, batch) if has_forward(task) else model(batch.images)
+    if has_forward(task):
+        return task.forward(model, batch)
+    if isinstance(batch.images, list):
+        raise UserError(
+            "With several views, the task needs a `step` or a `forward`: see simclr.py."
+        )
+    return model(batch.images)
 
 
 def step(task: Any, model: nn.Module, batch: Batch) -> Scalars:
@@ -132,6 +138,13 @@ def from_targets(dataset: Dataset, label_smoothing: Share) -> Task:
 def classification(dataset: Dataset, label_smoothing: Share) -> Task:
     from feedline.tasks.classification import Classification
 
+    if dataset.example_target is None:
+        raise UserError(
+            f"The samples have no targets, only: {', '.join(getattr(dataset, 'names', ()))}.\n"
+            "Put each file in a folder CLASS/, or name the target with data.target_key or "
+            "data.target_field. For masks use experiment=segmentation, and for no labels "
+            "experiment=simclr."
+        )
     if isinstance(dataset.example_target, Tensor):
         raise UserError("task=classification needs class numbers, and these targets are floats.")
     if not dataset.classes:

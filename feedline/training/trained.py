@@ -9,6 +9,7 @@ from feedline.data.batch import Batch, Target
 from feedline.data.dataset import Dataset
 from feedline.data.sources import Source
 from feedline.data.sources.unlabelled import Blank
+from feedline.errors import UserError
 from feedline.training import tasks
 from feedline.training.inputs import make_augment
 from feedline.training.network import make_network
@@ -40,5 +41,7 @@ def placeholder(origin: Origin) -> Target:
 
 def without_data(origin: Origin) -> dict[str, Source]:
     """One blank sample, of the kind that the model takes."""
+    if origin.shape == ():
+        raise UserError("This model takes no images. Build it, and load the checkpoint's `model`.")
     image = torch.zeros(origin.shape or (3, 1, 1), dtype=getattr(torch, origin.dtype))
     return {"val": Blank(image, placeholder(origin), origin.classes or [])}

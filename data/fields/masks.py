@@ -1,0 +1,135 @@
+"""Masks: a class number for each pixel, which shares all of its image's geometry.
+
+Between decoding and cropping, a mask is one more channel of its image. Every loader and cache
+therefore carries it as it carries the image.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from feedline.data.images import jpeg
+from feedline.data.images.decode import jpeg_frame, upright
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.formats import read_header
+from feedline.data.survey import header_of
+from feedline.data.transfer import to_device
+
+IGNORE = 255  # for pixels that have no label, and for padding
+
+
+def read_mask(mask: Any, palette: Sequence[Sequence[int]] | None = None) -> np.ndarray:
+    """uint8 [H, W], as it is stored. `palette` has each class's colour, for a mask in colours."""
+    picture = read_header(mask) if isinstance(mask, bytes) else mask
+    if isinstance(picture, Image):
+        if picture.format == "JPEG":
+            raise ValueError("its mask is a JPEG, which blurs the class numbers. Save it as a PNG")
+        if palette:
+            return from_colours(np.asarray(picture.convert("RGB")), palette)
+        values = np.atleast_3d(np.asarray(picture))  # a palette PNG gives its indices
+        values = values[..., : 3 if values.shape[2] > 2 else 1]  # without any alpha
+        if (values != values[..., :1]).any():
+            raise ValueError("its mask is in colours. List each class's colour in data.palette")
+        values = values[..., 0]
+    else:
+        values = np.asarray(mask)
+        values = values[0] if values.ndim == 3 and len(values) == 1 else values
+    if values.ndim != 2 or (values.dtype.kind == "f" and (values % 1).any()):
+        raise ValueError(
+            f"its mask is {values.dtype} {list(values.shape)}, not whole numbers [H, W]"
+        )
+    if values.max() > IGNORE:
+        raise ValueError(f"its mask has the value {values.max()}, and the limit is {IGNORE}")
+    if values.dtype.kind in "if":
+        values = np.where(values < 0, IGNORE, values.astype(np.int16))  # such as -1 and -100
+    return values.astype(np.uint8)
+
+
+def from_colours(pixels: np.ndarray, palette: Sequence[Sequence[int]]) -> np.ndarray:
+    """The palette's entries beyond the last class are for the source to turn into IGNORE."""
+    codes, known = pixels @ [1 << 16, 1 << 8, 1], np.array(palette) @ [1 << 16, 1 << 8, 1]
+    order = known.argsort()
+    numbers = order[np.searchsorted(known, codes, sorter=order).clip(max=len(known) - 1)]
+    if (strange := known[numbers] != codes).any():
+        raise ValueError(
+            f"its mask has the colour {pixels[strange][0].tolist()}, not in data.palette"
+        )
+    return numbers.astype(np.uint8)
+
+
+def is_black_and_white(values: set[int]) -> bool:
+    """Masks that hold only 0 and 255 have two classes, and 255 is then not IGNORE."""
+    return IGNORE in values and values <= {0, IGNORE}
+
+
+def aligned(mask: np.ndarray, stored: Any, size: Sequence[int]) -> Tensor:
+    """[1, *size]: turned and shrunk as `stored`, the undecoded image, was to reach that size."""
+    height, width, orientation = geometry_of(stored)
+    turned = torch.from_numpy(mask)[None]
+    if mask.shape == (height, width):
+        turned = upright(turned, orientation)
+    elif orientation < 5 or mask.shape != (width, height):  # or it was drawn on the upright photo
+        raise ValueError(
+            f"its mask has {mask.shape[1]} x {mask.shape[0]} pixels, and it has {width} x {height}"
+        )
+    if turned.shape[1:] == tuple(size):
+        return turned
+    rows, columns = (nearest(np.arange(new), old, new) for old, new in zip(turned.shape[1:], size))
+    return turned[:, rows][:, :, columns]
+
+
+def geometry_of(stored: Any) -> tuple[int, int, int]:
+    """Its height and width as it is stored, and its EXIF orientation."""
+    if isinstance(stored, Tensor):
+        return stored.shape[1], stored.shape[2], 1
+    if isinstance(stored, bytes) and (frame := jpeg_frame(stored)):
+        return frame.height, frame.width, frame.orientation
+    picture, orientation = header_of(stored) if isinstance(stored, bytes) else stored, 1
+    with suppress(Exception):  # faulty metadata does not turn the image either
+        orientation = jpeg.orientation_of(picture.getexif())
+    return picture.height, picture.width, orientation
+
+
+def nearest(places: np.ndarray, old: Any, new: Any) -> np.ndarray:
+    """The pixel under the centre of each new one, as in torchvision's NEAREST_EXACT."""
+    return (2 * places + 1) * old // (2 * new)
+
+
+def sources_of(views: np.ndarray, out: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The row [N, H] and the column [N, W] that each output pixel takes, or -1 in a border."""
+    left, top, width, height, new_width, new_height, x, y, flip = views.T[:, :, None]
+    down, across = y + np.arange(out[0]), np.arange(out[1])
+    across = x + np.where(flip, across[::-1], across)
+    return (
+        np.where((down >= 0) & (down < new_height), top + nearest(down, height, new_height), -1),
+        np.where(
+            (across >= 0) & (across < new_width), left + nearest(across, width, new_width), -1
+        ),
+    )
+
+
+def crop_masks(decoded: Decoded, views: np.ndarray, out: Sequence[int]) -> Tensor:
+    """int64 [N, *out] from each image's last channel, with one lookup for each block of memory."""
+    table, device = decoded.rows, decoded.blocks[0].device
+    rows, columns = sources_of(views, out)
+    channel, row, column = table["strides"].T[:, :, None]
+    start = table["offset"][:, None] + (table["shape"][:, :1] - 1) * channel
+    never = -(2**50)  # a sum with this in it is negative
+    down = np.where(rows < 0, never, start + rows * row)
+    across = np.where(columns < 0, never, columns * column)
+
+    masks = torch.empty(len(table), *out, dtype=torch.int64, device=device)
+    for number in np.unique(table["block"]):
+        own, block = np.flatnonzero(table["block"] == number), decoded.blocks[number]
+        which, y, x = (
+            to_device(torch.from_numpy(a), device) for a in (own, down[own], across[own])
+        )
+        places = y[:, :, None] + x[:, None, :]
+        values = block.as_strided((block.numel(),), (1,))[places.clamp(min=0)]
+        masks[which] = values.long().masked_fill_(places < 0, IGNORE)
+    return masks

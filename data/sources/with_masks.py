@@ -1,0 +1,131 @@
+"""Segmentation: ROOT/train/images/NAME.jpg and ROOT/train/masks/NAME.png, and likewise val/."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from feedline import keys, machine
+from feedline.data.fields.masks import IGNORE, is_black_and_white, read_mask
+from feedline.data.images.formats import EXTENSIONS
+from feedline.data.sources import SplitKey
+from feedline.data.sources.folder_splits import open_root
+from feedline.data.sources.index import Files, Listing, Names, few, read_file, subfolders
+from feedline.data.sources.splits import NoLabels, Splits
+from feedline.errors import UserError
+from feedline.files import create_once
+from feedline.logs import log
+
+Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
+DEMO = Path("datasets/demo_masks")
+TRIED = 64  # masks, where the classes are known and only the meaning of 255 is open
+
+
+@dataclass
+class WithMasks(Files):
+    palette: list[list[int]] | None = None  # the classes' colours, and then any to ignore
+    black_and_white: bool | None = None
+
+    def read(self, index: int) -> Any:
+        return {"image": read_file(self.name(index)), "mask": self.mask(index)}
+
+    def mask(self, index: int) -> np.ndarray:
+        path = f"{self.folder}/{mask_name(self.names[index])}"
+        mask = read_mask(read_file(path), self.palette)
+        return np.where(mask < len(self.classes), mask, IGNORE) if self.palette else mask
+
+    def values(self, indices: range) -> set[int]:
+        def in_one(index: int) -> list[int]:
+            with suppress(Exception):  # a bad file is reported when its batch comes
+                return np.flatnonzero(np.bincount(self.mask(index).ravel())).tolist()
+            return []
+
+        with ThreadPoolExecutor(machine.cores_per_rank()) as threads:
+            return set().union(*threads.map(in_one, indices))
+
+
+def mask_name(image_name: str) -> str:
+    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + ".png"
+
+
+@keys.checked
+def splits(
+    root: Path,
+    classes: list[str] | None,
+    training: bool,
+    palette: Annotated[list[Colour], Field(min_length=2, max_length=255)] | None = None,
+    ignore_colour: Colour | None = None,
+    black_and_white: bool | None = None,
+    holdout: keys.Holdout = 0.1,
+    train_split: SplitKey = None,
+    val_split: SplitKey = None,
+    test_split: SplitKey = None,
+) -> Splits:
+    if root.absolute() == DEMO.absolute():
+        from feedline.data.sources.demo_masks import generate
+
+        create_once(root, generate)
+    if palette and not classes:
+        classes = [str(number) for number in range(len(palette))]
+    if palette and classes and len(classes) != len(palette):
+        raise UserError(f"data.palette has {len(palette)} colours, for {len(classes)} classes.")
+    if ignore_colour and not palette:
+        raise UserError("data.ignore_colour is for masks in colours, and needs data.palette.")
+    colours = [*palette, ignore_colour] if palette and ignore_colour else palette
+
+    def index(folder: Path, _split: str, classes: list[str] | None) -> WithMasks:
+        nonlocal black_and_white
+        names = paired(folder)
+        source = WithMasks(str(folder), names, np.zeros(len(names), int), classes or [], colours)
+        if not source.classes or black_and_white is None:
+            if not source.classes:
+                log.info(
+                    f"Reading the masks in {folder} for their classes. data.classes spares this."
+                )
+            step = len(source) // TRIED + 1 if source.classes else 1
+            if not (values := source.values(range(0, len(source), step))):
+                refuse_unreadable(source)
+            if black_and_white is None:
+                black_and_white = (
+                    is_black_and_white(values) and len(source.classes) <= 2 and not palette
+                )
+            largest = 1 if black_and_white else max(values - {IGNORE}, default=0)
+            source.classes = source.classes or [str(number) for number in range(largest + 1)]
+        return replace(
+            source, black_and_white=black_and_white, settled={"black_and_white": black_and_white}
+        )
+
+    choice = train_split, val_split, test_split
+    return open_root(root, classes, training, choice, holdout, index)
+
+
+def paired(folder: Path) -> Names:
+    """The images' names, from `folder`. Each must have a mask of its own."""
+    for part in "images", "masks":
+        if not (folder / part).is_dir():
+            found = few(subfolders(folder)) or "no folder"
+            raise NoLabels(f"{folder} needs the folders images/ and masks/, and has {found}.")
+    images = [f"images/{name}" for name in Listing(EXTENSIONS).walk(folder / "images")]
+    masks = {f"masks/{name}" for name in Listing(EXTENSIONS).walk(folder / "masks")}
+    if not images:
+        raise UserError(f"{folder}/images has no image files.")
+    if lonely := [name for name in images if mask_name(name) not in masks]:
+        raise UserError(
+            f"{len(lonely):,} image(s) have no mask. {folder / lonely[0]} needs "
+            f"{mask_name(lonely[0])}, and masks/ has {few(sorted(masks)) or 'none'}."
+        )
+    if len({mask_name(name) for name in images}) < len(images):
+        raise UserError(f"In {folder}/images, two files differ only in their extension. Keep one.")
+    return Names(images)
+
+
+def refuse_unreadable(source: WithMasks) -> None:
+    try:
+        source.mask(0)
+    except Exception as error:
+        raise UserError(f"No mask can be read. {source.name(0)}: {error}.") from error

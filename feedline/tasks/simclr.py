@@ -1,0 +1,80 @@
+"""SimCLR (Chen et al., 2020): two views of one image should be nearer than those of any other.
+
+The model's output is the embedding. The loss sees it through a small projection of the task's own.
+Labels, if there are any, serve only to score the embeddings.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.nn.functional import all_gather
+
+from feedline import keys, world
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.errors import UserError
+
+AT_ONCE = 1024  # validation samples to compare with all the others
+
+
+@keys.checked
+class SimCLR(nn.Module):
+    def __init__(
+        self,
+        dataset: Dataset,
+        embedding: keys.Width,
+        projection: keys.Width,
+        temperature: keys.Positive,
+        neighbours: keys.Count,
+    ) -> None:
+        super().__init__()
+        self.outputs, self.temperature, self.neighbours = embedding, temperature, neighbours
+        self.project = nn.Sequential(nn.ReLU(), nn.Linear(embedding, projection))
+
+    def step(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        if not isinstance(views := batch["image"], list) or len(views) != 2:
+            raise UserError("task=simclr needs two views of each image: augment.views=2.")
+        own = F.normalize(self.project(model(torch.cat(views))).float())  # [2N, projection]
+        # The other ranks' samples are negatives too. This all_gather passes gradients back.
+        everyones = torch.cat(all_gather(own)) if world.size() > 1 else own
+        with torch.autocast(own.device.type, enabled=False):
+            likeness = own @ everyones.T / self.temperature
+        itself = torch.arange(len(own), device=own.device) + world.rank() * len(own)
+        partner = itself.roll(batch.size)
+        loss = F.cross_entropy(likeness.scatter(1, itself[:, None], -torch.inf), partner)
+        return {"loss": loss}
+
+    def scores(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
+        if targets is None or targets.ndim != 1 or targets.is_floating_point():
+            return {"_embedding": outputs}
+        return {"_embedding": outputs, "_class": targets}
+
+    def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
+        """Each validation sample is compared with all the others.
+
+        `knn` is how often its nearest neighbours vote for its class. `loss` is the negatives' part
+        of the training loss, which falls as the embeddings spread out.
+        """
+        order = kept["_index"].argsort()  # so that the number of ranks cannot matter
+        points = F.normalize(torch.from_numpy(kept["_embedding"][order]).double())
+        classes = torch.from_numpy(kept["_class"][order]).long() if "_class" in kept else None
+        if len(points) < 2:
+            raise UserError("task=simclr needs at least two validation samples.")
+        crowding, right = 0.0, 0
+        for rows in torch.arange(len(points)).split(AT_ONCE):
+            likeness = (points[rows] @ points.T).scatter_(1, rows[:, None], -torch.inf)
+            crowding += (likeness / self.temperature).logsumexp(dim=1).sum().item()
+            if classes is not None:
+                nearness, nearest = likeness.topk(min(self.neighbours, len(points) - 1))
+                votes = nearness.new_zeros(len(rows), int(classes.max()) + 1)
+                votes.scatter_add_(1, classes[nearest], (nearness / 0.07).exp())  # Wu et al., 2018
+                right += int((votes.argmax(dim=1) == classes[rows]).sum())
+        knn = {} if classes is None else {"knn": 100 * right / len(points)}
+        return knn | {"loss": crowding / len(points)}
+
+    def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
+        return {"embedding": outputs}
+
+    def merit(self, scores: dict[str, float]) -> float:
+        return scores.get("knn", 0.0)  # without labels all tie, and best.pt is the latest

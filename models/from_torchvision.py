@@ -1,0 +1,18 @@
+"""torchvision's segmentation models, by name."""
+
+from torch import nn
+from torchvision import models
+
+from feedline import keys
+from feedline.errors import UserError
+
+
+@keys.checked
+def create(channels: int, outputs: int, name: keys.Text, pretrained: bool = False) -> nn.Module:
+    """With `pretrained`, the backbone starts from ImageNet's weights. The head is always new."""
+    if name not in (names := models.list_models(models.segmentation)):
+        raise UserError(f"model.name={name} is not one of: {', '.join(names)}.")
+    if channels != 3:
+        raise UserError(f"torchvision's models take 3 channels, and these images have {channels}.")
+    backbone = "DEFAULT" if pretrained else None
+    return models.get_model(name, num_classes=outputs, weights_backbone=backbone)

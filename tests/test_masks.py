@@ -1,0 +1,279 @@
+"""A mask shares all of its image's geometry, and the two worked forks."""
+
+import io
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sklearn.metrics
+import torch
+import torch.nn.functional as F
+from photos import make_folder
+from PIL import Image, ImageOps
+from running import (
+    STRATEGIES,
+    all_batches,
+    assemble,
+    assert_same_weights,
+    command,
+    curve,
+    refusal,
+    rows,
+    run,
+    summary,
+)
+from sklearn.model_selection import LeaveOneOut, cross_val_score
+from sklearn.neighbors import KNeighborsClassifier
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as reference
+
+import feedline
+from feedline.data.plan import Place
+
+COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
+EXACT = InterpolationMode.NEAREST_EXACT
+
+
+def blocks(number):
+    """A mask of three classes, in large blocks."""
+    rng = np.random.default_rng(number)
+    small = Image.fromarray(rng.integers(0, 3, (3, 4), dtype=np.uint8))
+    return np.asarray(small.resize(rng.integers(41, 90, 2).tolist(), Image.Resampling.NEAREST))
+
+
+@pytest.fixture(scope="module")
+def painted(tmp_path_factory):
+    """Each photo shows its own mask, in red, green and blue. Every EXIF orientation comes up."""
+    root = tmp_path_factory.mktemp("painted")
+    for split, numbers in ("train", range(16)), ("val", range(16, 23)):
+        for part in "images", "masks":
+            (root / split / part).mkdir(parents=True)
+        for number in numbers:
+            (exif := Image.Exif())[274] = number % 8 + 1
+            photo = Image.fromarray(COLOURS[blocks(number)])
+            photo.save(root / f"{split}/images/{number}.jpg", exif=exif, quality=95, subsampling=0)
+            mask = Image.fromarray(blocks(number))
+            mask.putpalette([9, 9, 9, 200, 0, 0, 5, 50, 99])
+            mask.save(root / f"{split}/masks/{number}.png")
+    return root
+
+
+@pytest.fixture
+def keys(tiny, painted):
+    own = f"data.root={painted}", "image_size=[24,32]", "batch_size=8", "loader=pinned"
+    return "experiment=segmentation", *tiny[2:], *own, "model._target_=test_masks.per_pixel"
+
+
+def per_pixel(channels, outputs, **_):
+    return torch.nn.Conv2d(channels, outputs, 1)
+
+
+def upright_mask(image_path):
+    mask = Image.open(str(image_path).replace("images", "masks").replace(".jpg", ".png"))
+    mask.getexif()[274] = Image.open(image_path).getexif()[274]
+    return np.array(ImageOps.exif_transpose(mask))
+
+
+def near_a_tie(old, new):
+    """Where a new pixel's centre is on an edge, and torchvision's float32 rounds either way."""
+    return torch.from_numpy((2 * np.arange(new) + 1) * old % (2 * new) == 0)
+
+
+@pytest.mark.parametrize("loader", STRATEGIES)
+def test_masks_are_torchvisions_to_the_pixel_under_every_loader(loader, device, keys):
+    parts = assemble(*keys)
+    batches = all_batches(*keys, f"loader={loader}", f"device={device}", "loader.workers=2")
+    jobs = [job for _, job in parts.plan.jobs_from(Place(1))]
+    for job, batch, plain in zip(jobs, batches, all_batches(*keys), strict=True):
+        assert batch["mask"].dtype == torch.int64 and torch.equal(
+            batch["mask"].cpu(), plain["mask"]
+        )
+        assert (batch.images.cpu() - plain.images).abs().mean() < 0.02
+        masks = [upright_mask(parts.dataset.sources[job.split].name(i)) for i in job.indices]
+        views = parts.dataset.views(job, np.array([mask.shape for mask in masks]))
+        for found, mask, view in zip(plain["mask"], masks, views.tolist()):
+            left, top, width, height, new_width, new_height, x, y, flip = view
+            crop = torch.from_numpy(mask)[None, top : top + height, left : left + width]
+            crop = reference.resize(crop, [new_height, new_width], EXACT).long()
+            crop[:, near_a_tie(height, new_height)] = crop[..., near_a_tie(width, new_width)] = -1
+            borders = [-x, -y, 32 + x - new_width, 24 + y - new_height]
+            expected = reference.pad(tv_tensors.Mask(crop), borders, 255)[0]
+            expected = expected.flip(1) if flip else expected
+            assert torch.equal(found[expected >= 0], expected[expected >= 0])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "data.max_side=30",
+        "augment.vflip=0.5 augment.quarter_turns=true image_size=32",
+        "augment.rotate=40 augment.pad=5",
+        "augment.views=2 augment.vflip=0.5 augment.blur=0.3",
+    ],
+)
+def test_a_mask_stays_on_its_image(more, device, keys):
+    plain = "augment.mean=0", "augment.std=1", f"device={device}", "loader=cached"
+    for batch in all_batches(*keys, *plain, *more.split()):
+        images, masks = (
+            torch.cat(x) if isinstance(x, list) else x for x in (batch.images, batch["mask"])
+        )
+        shown = images.argmax(dim=1).where(images.amax(dim=1) > 0.25, 255)  # black is padding
+        assert (shown == masks).float().mean() > 0.94
+        assert set(masks.unique().tolist()) <= {0, 1, 2, 255}
+
+
+def test_colour_changes_leave_a_mask_as_it_is(keys):
+    colours = "augment.jitter=0.8", "augment.blur=1", "augment.solarize=1", "augment.erase=1"
+    for one, other in zip(all_batches(*keys), all_batches(*keys, *colours), strict=True):
+        assert torch.equal(one["mask"], other["mask"])
+
+
+def as_png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+class Pairs:
+    classes = ()
+
+    def __init__(self, form):
+        self.form, self.name = form, str
+
+    def __len__(self):
+        return 8
+
+    def read(self, index):
+        return as_png(COLOURS[blocks(index)]), self.form(blocks(index))
+
+
+@pytest.mark.parametrize(
+    "form", [as_png, Image.fromarray, np.int64, lambda mask: torch.tensor(mask)[None]]
+)
+def test_a_pair_whose_target_is_a_mask_is_cropped_with_it(form):
+    with feedline.Loader(Pairs(form), 8, image_size=32, mean=[0], std=[1], workers=0) as loader:
+        ((images, masks),) = loader
+    assert masks.shape == (8, 32, 32) and masks.dtype == torch.int64
+    assert (images.argmax(dim=1) == masks).float().mean() > 0.98
+
+
+def repaint(painted, change):
+    for path in shutil.copytree(painted, Path("other")).glob("*/masks/*"):
+        Image.fromarray(change(np.asarray(Image.open(path)))).save(path)
+    return "data.root=other"
+
+
+def test_masks_of_0_and_255_have_two_classes(keys, painted):
+    root = repaint(painted, lambda mask: np.uint8(255) * (mask == 1))
+    assert assemble(*keys, root).dataset.classes == ["0", "1"]
+    for two, three in zip(all_batches(*keys, root), all_batches(*keys)):
+        assert torch.equal(two["mask"], (three["mask"] == 1).long().where(three["mask"] < 255, 255))
+
+
+def test_masks_in_colours_need_a_palette(keys, painted):
+    root = repaint(painted, COLOURS.__getitem__)
+    assert "data.palette" in refusal(*keys, root)
+    palette = "data.palette=[[255,0,0],[0,255,0]]"
+    assert "the colour [0, 0, 255]" in refusal(*keys, root, palette)
+    found = all_batches(*keys, root, palette, "data.ignore_colour=[0,0,255]")
+    for two, three in zip(found, all_batches(*keys)):
+        assert torch.equal(two["mask"], three["mask"].where(three["mask"] < 2, 255))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (Path.unlink, "needs masks/3.png"),
+        (lambda path: Image.new("L", (9, 7)).save(path), "its mask has 9 x 7 pixels"),
+        (lambda path: Image.fromarray(blocks(3) + 5).save(path), "the classes are 0 to 2"),
+    ],
+)
+def test_a_wrong_mask_is_refused_by_name(spoil, said, keys, painted):
+    spoil(shutil.copytree(painted, Path("other")) / "train/masks/3.png")
+    Path("names").write_text("a\nb\nc")
+    message = refusal(*keys, "data.root=other", "data.classes=names")
+    assert said in message and "train/images/3.jpg" in message
+
+
+@pytest.mark.parametrize(
+    "key", ["trivial=true", "cutmix=1", "transform={_target_:torch.nn.Identity}"]
+)
+def test_a_stage_that_cannot_move_a_mask_refuses(key, keys):
+    assert f"augment.{key.partition('=')[0]}" in refusal(*keys, f"++augment.{key}")
+
+
+def test_segmentation_resumes_and_scores_alike_on_two_ranks_and_predicts_whole_masks(keys, painted):
+    keys = *keys, "optim.lr=0.1", "epochs=4"
+    run(*keys, "max_steps=3")
+    assert_same_weights(run(*keys, "report=true"), run(*keys, run_dir="unbroken"))
+    assert Path("run/report.html").read_text().count("of the pixels differ") == 7
+    command(*keys, "nproc=2", "run_dir=two")
+    assert_same_weights("run", "two", 1e-5)
+    assert summary("two")["val"] == pytest.approx(summary("run")["val"], abs=1e-4)
+
+    (model := per_pixel(3, 3)).load_state_dict(torch.load("run/last.pt")["model"])
+    batch = all_batches(*keys)[-1]
+    labelled = batch["mask"] != 255
+    pair = batch["mask"][labelled], model(batch.images).argmax(dim=1)[labelled]
+    expected = 100 * sklearn.metrics.jaccard_score(*pair, average="macro")
+    assert summary("run")["val"]["miou"] == pytest.approx(expected) and expected > 85
+
+    use = "mode=predict", "weights=run/last.pt", "loader.workers=0", "device=cpu"
+    use += ("model._target_=test_masks.per_pixel",)
+    found = rows(run(*use, f"data.root={painted}/val/images", "predict.flip=true", run_dir="out"))
+    assert len(found) == 7
+    for row in found:
+        truth = upright_mask(painted / "val/images" / row["file"])
+        predicted = np.asarray(Image.open(Path("out", row["mask"])))
+        assert predicted.shape == truth.shape and (predicted == truth).mean() > 0.85
+
+
+def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device):
+    keys = "experiment=segmentation", "image_size=64", "max_steps=2", "loader.workers=0"
+    assert summary(run(*keys, f"device={device}"))["classes"] == ["0", "1", "2"]
+    run("experiment=segmentation", "mode=check", "loader.workers=0", run_dir=None)
+
+
+@pytest.fixture
+def simclr(tiny):
+    make_folder(Path("photos"), 24, 20)
+    return "experiment=simclr", *tiny, "data.root=photos", "model=small", "task.neighbours=1"
+
+
+def test_simclr_has_the_papers_loss(simclr):
+    parts, batch = assemble(*simclr), all_batches(*simclr)[0]
+    points = F.normalize(parts.task.project(parts.network(torch.cat(batch["image"]))))
+    likeness, expected = (points @ points.T / 0.2).exp(), 0
+    for i in range(24):
+        others = likeness[i].sum() - likeness[i, i]
+        expected -= (likeness[i, (i + 12) % 24] / others).log().item() / 24
+    assert curve(run(*simclr, "max_steps=1"), "train/loss") == [(1, pytest.approx(expected, 1e-4))]
+
+
+def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simclr):
+    keys = *simclr, "optim=sgd", "epochs=3"
+    run(*keys, "max_steps=3")
+    assert_same_weights(run(*keys, "report=true"), run(*keys, run_dir="unbroken"))
+    command(*keys, "nproc=2", "run_dir=two")
+    assert_same_weights("run", "two", 1e-5)
+    assert summary("two")["val"] == pytest.approx(summary("run")["val"], abs=1e-4)
+
+    use = "mode=predict", "weights=run/last.pt", "loader.workers=0", "device=cpu"
+    labels = [row["file"][:3] for row in rows(run(*use, "data.root=photos/val", run_dir="out"))]
+    nearest = KNeighborsClassifier(1, metric="cosine")
+    hits = cross_val_score(
+        nearest, np.load("out/embeddings.npy").astype(float), labels, cv=LeaveOneOut()
+    )
+    assert summary("run")["val"]["knn"] == pytest.approx(100 * hits.mean())
+
+
+def test_a_flat_folder_of_unlabelled_photos_trains(simclr):
+    folder = run(
+        *simclr, "data.root=photos/train/ant", "batch_size=4", "data.holdout=0.3", "report=true"
+    )
+    assert (
+        summary(folder)["val"].keys() == {"loss", "count"} and summary(folder)["best"]["step"] == 2
+    )
+    scored = run("mode=eval", "weights=run/best.pt", "data.root=photos", run_dir="scored")
+    assert summary(scored)["val"]["count"] == 20 and "knn" in summary(scored)["val"]
