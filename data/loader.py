@@ -69,7 +69,7 @@ class Loader:
         rank: NonNegativeInt | None = None,
         world_size: PositiveInt | None = None,
         scale: tuple[float, float] | None = (0.08, 1.0),
-        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        ratio: tuple[float, float] | None = None,
         flip: Share = 0.5,
         fraction: Share = 0.875,
         interpolation: Literal["bilinear", "bicubic"] = "bilinear",

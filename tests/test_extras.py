@@ -12,7 +12,7 @@ import tifffile
 import torch
 from photos import make_folder, photo
 from PIL import Image
-from running import REPO, refusal, run
+from running import REPO, refusal
 
 from feedline.data.images import formats, levels
 from feedline.data.images.decode import decode_image
@@ -115,11 +115,10 @@ def test_a_16_bit_png_needs_the_extra_only_where_pillow_would_lose_bits(without)
         decode_image(bytes(colour), options)
 
 
-def test_dark_files_are_pointed_out_without_the_extra(tiny, without, capsys):
+def test_dark_files_are_pointed_out_without_the_extra(tiny, without):
     root = folder_of(imagecodecs.png_encode(TWELVE))
     without("imagecodecs")
-    run(*tiny, root, "max_steps=1")
-    assert "Set data.max_value" in capsys.readouterr().out
+    assert "Set data.max_value" in refusal(*tiny, root)
 
 
 @pytest.mark.parametrize("mode", ["train", "check"])

@@ -126,12 +126,14 @@ def test_every_file_in_a_folder_is_used_or_counted(loader, device, tiny, capsys)
     )
 
 
-def test_a_run_on_12_bit_files_points_to_the_key(tiny, capsys):
+def test_a_run_on_12_bit_files_asks_for_their_white(tiny):
     for number in range(14):
         write(Path("data", "ab"[number % 2], f"{number}.png"), READ["12.png"][0])
-    for keys, told in ((), True), (("data.max_value=4095",), False):
-        all_batches(*tiny, "data.root=data", *keys)
-        assert ("Set data.max_value" in capsys.readouterr().out) == told
+    assert "Set data.max_value" in refusal(*tiny, "data.root=data")
+    dark, whole = (
+        all_batches(*tiny, "data.root=data", f"data.max_value={n}") for n in (65535, 4095)
+    )
+    assert dark[0].images.max() < -1 < whole[0].images.max()
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])

@@ -73,3 +73,16 @@ def test_views_stay_inside_any_image(height, width, out_height, out_width):
         assert (views >= 0).all() and (w > 0).all() and (h > 0).all()
         assert (left + w <= width).all() and (top + h <= height).all()
         assert (x + out_width <= new_w).all() and (y + out_height <= new_h).all()
+
+
+def test_random_crops_have_about_the_shape_of_an_oblong_output():
+    draws = np.random.default_rng(0).random((500, crops.DRAWS))
+    views = crops.RandomResizedCrop()(np.full((500, 2), 900), draws, (20, 60))
+    assert (
+        2.2
+        < (views[:, 2] / views[:, 3]).min()
+        < 2.5
+        < 3.7
+        < (views[:, 2] / views[:, 3]).max()
+        < 4.1
+    )

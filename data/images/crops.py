@@ -35,25 +35,28 @@ class RandomResizedCrop:
     """torchvision's RandomResizedCrop and RandomHorizontalFlip, for a whole batch at once."""
 
     scale: Range = (0.08, 1.0)
-    ratio: Range = (3 / 4, 4 / 3)
+    ratio: Range | None = None  # by default from 3/4 to 4/3 of the output's own
     flip: keys.Share = 0.5
 
     def __post_init__(self) -> None:
-        for name, pair in ("scale", self.scale), ("ratio", self.ratio):
+        for name, pair in ("scale", self.scale), ("ratio", self.ratios((1, 1))):
             if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1]:
                 raise UserError(f"augment.train.{name} must be [low, high], above 0, not {pair}.")
 
+    def ratios(self, out: Sequence[int]) -> Sequence[float]:
+        return self.ratio or (3 / 4 * (out[1] / out[0]), 4 / 3 * (out[1] / out[0]))
+
     def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
-        full_height, full_width = sizes[:, :1], sizes[:, 1:]
-        widths, heights = random_sizes(full_height * full_width, self.scale, self.ratio, draws)
+        full_height, full_width, ratio = sizes[:, :1], sizes[:, 1:], self.ratios(out)
+        widths, heights = random_sizes(full_height * full_width, self.scale, ratio, draws)
         fits = (widths > 0) & (widths <= full_width) & (heights > 0) & (heights <= full_height)
         first = np.arange(len(sizes)), fits.argmax(axis=1)
         found = fits[first]
 
         # Where no attempt fits: the largest central box that has an allowed ratio.
         full_height, full_width = sizes.T
-        widest = np.rint(full_height * self.ratio[1]).clip(1, full_width)
-        tallest = np.rint(full_width / self.ratio[0]).clip(1, full_height)
+        widest = np.rint(full_height * ratio[1]).clip(1, full_width)
+        tallest = np.rint(full_width / ratio[0]).clip(1, full_height)
         width = np.where(found, widths[first], widest)
         height = np.where(found, heights[first], tallest)
         spare_x, spare_y = full_width - width, full_height - height

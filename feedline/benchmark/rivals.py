@@ -42,7 +42,7 @@ def imagefolder(
     (files, crop), batch_size = files_and_crop(dataset), len(next(jobs).indices)
     check_limits(workers, batch_size * 12 * dataset.shape[1] * dataset.shape[2])
     steps = [
-        transforms.RandomResizedCrop(dataset.shape[1:], crop.scale, crop.ratio),
+        transforms.RandomResizedCrop(dataset.shape[1:], crop.scale, crop.ratios(dataset.shape[1:])),
         transforms.RandomHorizontalFlip(crop.flip),
         transforms.ToTensor(),
         transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
@@ -67,7 +67,7 @@ def timm_prefetcher(
         batch_size,
         is_training=True,
         scale=crop.scale,
-        ratio=crop.ratio,
+        ratio=crop.ratios(dataset.shape[1:]),
         hflip=crop.flip,
         color_jitter=None,  # type: ignore[arg-type]
         interpolation="bilinear",
@@ -125,7 +125,7 @@ def dali(
             data,
             device="mixed" if on_gpu else "cpu",
             random_area=list(crop.scale),
-            random_aspect_ratio=list(crop.ratio),
+            random_aspect_ratio=list(crop.ratios(dataset.shape[1:])),
             hw_decoder_load=hw_decoder_load,
             preallocate_width_hint=2500,  # or its buffers grow, and stall the GPU, as it goes
             preallocate_height_hint=2500,

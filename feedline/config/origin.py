@@ -34,6 +34,11 @@ class Origin:
     fraction: float = CentreCrop.fraction
     squash: bool = False
 
+    @property
+    def settles_range(self) -> bool:
+        """Before format 3, a run could take dark 16-bit files as they are. It keeps them so."""
+        return bool(self.resumed or (self.trained and self.trained["format"] < 3))
+
 
 def load(path: Path) -> Checkpoint:
     from feedline.checkpoint import reading

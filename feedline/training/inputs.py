@@ -51,6 +51,8 @@ def make_dataset(
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
         inventory.announce(dataset, cfg.balance)
+    if cfg.mode != "export" and not origin.settles_range:
+        inventory.check_range(dataset)
     return dataset
 
 

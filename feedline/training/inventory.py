@@ -14,14 +14,9 @@ LOPSIDED = 5  # the largest class over the smallest
 
 def announce(dataset: Dataset, balance: str | None) -> None:
     sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
-    classes = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
-    task = (
-        classes
-        if dataset.classes
-        else "no classes"
-        if dataset.example_target is None
-        else "float targets"
-    )
+    task = "no targets" if dataset.example_target is None else "float targets"
+    if dataset.classes:
+        task = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
     log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
     labels = getattr(dataset.sources.get("train"), "labels", None)
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and not balance:
@@ -35,10 +30,14 @@ def announce(dataset: Dataset, balance: str | None) -> None:
         log.info(f"Warning: validation has no sample of {few(absent)}, so its scores may mislead.")
     if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
         log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
+
+
+def check_range(dataset: Dataset) -> None:
     if not dataset.max_value and dataset.survey.looks_dark():
-        log.info(
-            "These 16-bit images use little of their range, so they become dark and lose detail. "
-            "Set data.max_value to the value that stands for white, such as 4095 for 12 bits."
+        raise UserError(
+            "These 16-bit images use little of their range, so they would become dark and lose "
+            "detail. Set data.max_value to the value that stands for white, such as 4095 for 12 "
+            "bits, or 65535 if they really are that dark."
         )
 
 
