@@ -84,14 +84,14 @@ class Survey:
             return any(checksum(self.source, i) != checksum(self.source, i) for i in indices)
         return False
 
-    def looks_dark(self) -> bool:
-        """Whether there are 16-bit files, and all use at most a quarter of their range."""
-        brightest = []
-        for _, data, _ in islice(self.samples(), 16):
+    def dark_share(self) -> float:
+        """The share of 16-bit files, if all of those use at most a quarter of their range."""
+        brightest, tried = [], list(islice(self.samples(), 16))
+        for _, data, _ in tried:
             with ignoring_bad_files():
                 if isinstance(data, bytes) and has_over_8_bits(data):
                     brightest.append(int(decode_image(data).max()))
-        return bool(brightest) and max(brightest) <= 64
+        return len(brightest) / len(tried) * (max(brightest, default=0) <= 64)
 
     def mean_bytes(self, max_side: int | None) -> int:
         """An estimate of the mean size of a decoded image, if it is shrunk to `max_side`."""

@@ -228,8 +228,8 @@ def test_two_nodes_match_one_also_after_a_rank_is_killed(tiny):
     )
     arguments = *arguments, "run_dir=two"
     with (
-        started(*arguments, launcher=agent) as first,
-        started(*arguments, launcher=agent) as second,
+        started(*arguments, launcher=agent, warm=True) as first,
+        started(*arguments, launcher=agent, warm=True) as second,
     ):
         wait_until(lambda: len(curve("two", "train/loss")) >= 5)
         kill(family(second)[-1:])

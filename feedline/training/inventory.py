@@ -33,12 +33,14 @@ def announce(dataset: Dataset, balance: str | None) -> None:
 
 
 def check_range(dataset: Dataset) -> None:
-    if not dataset.max_value and dataset.survey.looks_dark():
-        raise UserError(
-            "These 16-bit images use little of their range, so they would become dark and lose "
-            "detail. Set data.max_value to the value that stands for white, such as 4095 for 12 "
-            "bits, or 65535 if they really are that dark."
-        )
+    words = (
+        "16-bit images here use little of their range, and would be dark. Set data.max_value to "
+        "the value that stands for white: 4095 for 12 bits, or 65535 if they really are dark."
+    )
+    if not dataset.max_value and (share := dataset.survey.dark_share()):
+        if share > 0.9:  # some among ordinary photos say nothing of the data's range
+            raise UserError(f"The {words}")
+        log.info(f"Some {words}")
 
 
 def not_validated(dataset: Dataset) -> list[str]:
