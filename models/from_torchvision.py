@@ -15,4 +15,10 @@ def create(channels: int, outputs: int, name: keys.Text, pretrained: bool = Fals
     if channels != 3:
         raise UserError(f"torchvision's models take 3 channels, and these images have {channels}.")
     backbone = "DEFAULT" if pretrained else None
-    return models.get_model(name, num_classes=outputs, weights_backbone=backbone)
+    network = models.get_model(name, num_classes=outputs, weights_backbone=backbone)
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = (
+                0.1  # with MobileNet's 0.01, a short run is scored on stale statistics
+            )
+    return network

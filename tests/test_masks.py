@@ -230,8 +230,9 @@ def test_segmentation_resumes_and_scores_alike_on_two_ranks_and_predicts_whole_m
 
 
 def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device):
-    keys = "experiment=segmentation", "image_size=64", "max_steps=2", "loader.workers=0"
-    assert summary(run(*keys, f"device={device}"))["classes"] == ["0", "1", "2"]
+    keys = "experiment=segmentation", "image_size=64", "epochs=7", "loader.workers=0"
+    result = summary(run(*keys, f"device={device}"))
+    assert result["classes"] == ["0", "1", "2"] and result["val"]["miou"] > 40  # 25 is no skill
     run("experiment=segmentation", "mode=check", "loader.workers=0", run_dir=None)
 
 
