@@ -71,7 +71,9 @@ def test_scoring_obeys_a_typed_key_and_takes_the_rest_from_the_checkpoint(tiny):
 
     assert scores() == pytest.approx(trained)
     assert scores("data.root=twelve", "data.max_value=4095") == pytest.approx(trained)
-    for key in "data.root=twelve", "image_size=32", "augment.mean=0.9", "augment=fit":
+    with pytest.raises(SystemExit, match=r"Set data\.max_value"):
+        scores("data.root=twelve")
+    for key in "image_size=32", "augment.mean=0.9", "augment=fit":
         assert scores(key)["loss"] != pytest.approx(trained["loss"], rel=1e-6), key
 
 
