@@ -171,8 +171,10 @@ def train(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
             if not history.validated:  # the last step, wherever the loop ended
                 validate_and_save()
             if history.owes_test:  # the run has finished, so best.pt meets the test split, once
+                from feedline.run.final_score import score_best
+
                 scored = partial(validate, ema.module if ema else network, task, amp, cfg=cfg)
-                logger.add_test(checkpoints, batches, scored)
+                score_best(checkpoints, batches, scored)
 
 
 def main() -> None:

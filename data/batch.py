@@ -69,6 +69,9 @@ class Batch:
 
     def chunks(self, count: int) -> Iterator["Batch"]:
         """Its rows in `count` parts, or in fewer if it is too short."""
+        if count == 1:
+            yield self
+            return
         for number in range(len(self.tensors()[0].chunk(count))):
             part = self.map(lambda tensor: tensor.chunk(count)[number])  # noqa: B023
-            yield self if count == 1 else replace(part, skipped={})
+            yield replace(part, skipped={})

@@ -12,7 +12,6 @@ from feedline.data.images.crops import Crop, RandomResizedCrop, Range
 from feedline.errors import UserError
 
 MOST_VIEWS = 64
-Side = Annotated[int, Field(ge=1, le=8192)]
 
 
 class ViewKeys(AugmentOptions):
@@ -21,7 +20,7 @@ class ViewKeys(AugmentOptions):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
     count: Annotated[int, Field(ge=1, le=MOST_VIEWS)] = 1
-    image_size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
+    image_size: keys.Size | None = None
     scale: Range | None = None
     ratio: Range | None = None
     flip: keys.Share | None = None

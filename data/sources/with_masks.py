@@ -19,9 +19,9 @@ from feedline.data.sources.index import Files, Listing, Names, few, read_file, s
 from feedline.data.sources.splits import NoLabels, Splits
 from feedline.errors import UserError
 from feedline.files import create_once
+from feedline.keys import Colour
 from feedline.logs import log
 
-Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 DEMO = Path("datasets/demo_masks")
 TRIED = 64  # masks, where the classes are known and only the meaning of 255 is open
 

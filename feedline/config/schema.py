@@ -9,13 +9,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from feedline import PACKAGE
+from feedline import PACKAGE, keys
 from feedline.data.augment.options import AugmentOptions
 from feedline.keys import Amount, Count, Fraction, Keys, Node, Positive, Share, ShareBelow1, Text
 
-Side = Annotated[int, Field(ge=1, le=8192)]
-Size = Side | Annotated[list[Side], Field(min_length=2, max_length=2)]
-Colour = Annotated[list[Annotated[int, Field(ge=0, le=255)]], Field(min_length=3, max_length=3)]
 Signed = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
@@ -33,9 +30,9 @@ class Data(Node):
     root: Text
     classes: Text | None
     on_error: Literal["raise", "skip"]
-    image_size: Size | None
+    image_size: keys.Size | None
     max_side: Count | Literal["auto"] | None
-    background: Colour | Literal["auto"] | None
+    background: keys.Colour | Literal["auto"] | None
     max_value: Positive | None
     max_skipped: Share
 
@@ -85,8 +82,8 @@ class Train(Keys):
     validate_every: Count | None
     batch_size: Count
     accumulate: Count
-    image_size: Size | None
-    val_image_size: Size | None
+    image_size: keys.Size | None
+    val_image_size: keys.Size | None
     seed: Annotated[int, Field(ge=0, lt=2**64)]
     label_smoothing: Share
     balance: Literal["loss", "sampling"] | None

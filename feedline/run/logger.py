@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +20,6 @@ from feedline.data.plan import Plan
 from feedline.launch.signals import Stopped
 from feedline.logs import log
 from feedline.run import folder
-from feedline.run.checkpoints import Checkpoints
 from feedline.run.history import History, diverged, write_summary
 from feedline.run.metrics import MetricsWriter
 from feedline.run.outcome import Outcome, shown, write_report
@@ -28,7 +27,6 @@ from feedline.run.progress import Progress
 from feedline.speed import shortfall
 from feedline.speed.meter import Meter, Reading
 from feedline.training import acceleration
-from feedline.training.batches import Batches
 from feedline.training.inventory import check_skipped
 from feedline.training.scores import Scores
 
@@ -139,11 +137,6 @@ class Logger(ExitStack):
         self.rows = scores.rows
         self.write("val", scores.means)
         log.info(f"Validation after step {step} (epoch {self.plan.epoch_of(step) + 1}): {scores}")
-
-    def add_test(self, checkpoints: Checkpoints, batches: Batches, validate: Callable) -> None:
-        from feedline.run.final_score import score_best
-
-        score_best(checkpoints, batches, validate)
 
     def write(self, group: str, values: dict[str, float]) -> None:
         if self.metrics:
