@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from feedline import machine, world
 from feedline.benchmark import report
+from feedline.benchmark.handicaps import restart_with_slow_open
 from feedline.benchmark.race import Race, entrants
 from feedline.benchmark.timing import Workload
 from feedline.config.origin import Origin
@@ -33,6 +34,8 @@ def bench(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
         f"{model}{', compiled' * cfg.compile}{', CUDA graph' * bool(GRAPHS)}, "
         f"batch {cfg.batch_size}, {workload.dataset.shape[1]} px, {workload.amp.name}. "
         f"{world.size()} rank(s) on {machine.name_of(device)}, {machine.cores()} cores"
+        + ", no JPEG engines" * (not cfg.engines)
+        + f", {cfg.latency_ms} ms to open a file" * bool(cfg.latency_ms)
     )
     results: dict[str, Any] = {"title": title, "torch": str(torch.__version__), "rows": {}}
 
@@ -57,6 +60,7 @@ def bench(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
 
 
 def main() -> None:
+    restart_with_slow_open()
     launch(bench, ddp_setup, "bench")
 
 

@@ -8,11 +8,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 from PIL import Image
-from running import LOADERS, assemble, assert_same_weights, command, refusal, run, summary
+from running import LOADERS, REPO, assemble, assert_same_weights, command, refusal, run, summary
 
 import bench
-from feedline.benchmark import report, usage
+from feedline.benchmark import race, report, usage
+from feedline.config.nodes import plain
+from feedline.data.images import nvjpeg
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
 BROKEN = "{name:naive,_target_:probes.fails_on_last_rank}"
@@ -34,6 +37,31 @@ def test_the_race_reports_every_loader(device, tiny, capsys):
         assert min(row["alone_images_per_s"], row["first_batch_s"], row["cpu_cores"]) > 0
         assert re.search(rf"^{name} +{row['images_per_s']:,.0f} ", table, re.MULTILINE)
     assert Image.open("run/bench.png").width > 500
+
+
+@pytest.mark.parametrize("kind", ["augment=dino", "experiment=segmentation"])
+def test_the_rivals_make_the_views_and_masks_that_feedline_does(kind, device, tiny):
+    keys = [kind, "image_size=32", "batch_size=4", "loader.workers=0", f"device={device}"]
+    parts = assemble(*keys, *(tiny[:2] if kind == "augment=dino" else []))
+    cfg = OmegaConf.create(plain(parts.cfg) | plain(OmegaConf.load(REPO / "conf/bench.yaml")))
+    found = {}
+    for name, loader in race.entrants(cfg).items():
+        if name in ("imagefolder", "dali", "naive"):
+            with parts.loading(loader, parts.plan.train_jobs(0, 9)) as batches:
+                found[name] = [(t.shape, t.dtype, t.device) for t in next(batches).tensors()]
+    assert all(each == found["naive"] for each in found.values()) and "imagefolder" in found
+
+
+def test_latency_is_added_to_every_loaders_files(tiny):
+    keys = "loaders=[imagefolder,pinned]", "latency_ms=50", "longest_s=0.1", "run_dir=run"
+    assert "50 ms to open a file" in command(*tiny, *keys, script="bench.py", warm=False)
+    assert all(row["images_per_s"] < 1 / 0.05 for row in results("run")["rows"].values())
+
+
+def test_the_engines_can_be_turned_off(device, tiny, nvjpeg_calls):
+    keys = "loaders=[gpu_decode]", "engines=false", "deterministic=true", f"device={device}"
+    run(*tiny, *BRIEF, *keys, script=bench)
+    assert {backend for backend, _ in nvjpeg_calls} == {nvjpeg.GPU_HUFFMAN}
 
 
 def test_a_loader_that_fails_on_one_rank_does_not_end_the_race(tiny):

@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt
 
 from feedline import keys, memory, world
 from feedline.benchmark import usage
+from feedline.benchmark.handicaps import handicaps
 from feedline.benchmark.timing import Workload
 from feedline.config.loaders import has_cache, loader_named, loader_names
 from feedline.config.nodes import plain
@@ -27,9 +28,19 @@ class BenchKeys(keys.Keys):
     repeats: keys.Count
     warmup_steps: keys.Count
     alone_steps: NonNegativeInt
+    longest_s: keys.Positive
+    engines: bool
+    latency_ms: keys.Amount
 
 
-RIVALS = {"imagefolder": "imagefolder", "timm": "timm_prefetcher", "dali": "dali"}
+COLOUR = {
+    key: f"${{augment.{key}}}" for key in ("jitter", "jitter_chance", "gray", "blur", "solarize")
+}
+RIVALS: dict[str, dict[str, Any]] = {
+    "imagefolder": {"_target_": "feedline.benchmark.rivals.imagefolder", "colour": COLOUR},
+    "timm": {"_target_": "feedline.benchmark.rivals.timm_prefetcher"},
+    "dali": {"_target_": "feedline.benchmark.dali.load", "colour": COLOUR, "engines": "${engines}"},
+}
 
 
 def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
@@ -37,10 +48,7 @@ def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
     keys.check(BenchKeys, plain(cfg))
     has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
     everything = [name for name in RIVALS if name != "dali" or has_dali] + loader_names()
-    known = {
-        name: {"_target_": f"feedline.benchmark.rivals.{function}", "workers": None}
-        for name, function in RIVALS.items()
-    }
+    known = {name: node | {"workers": None} for name, node in RIVALS.items()}
     loaders = {}
     for entry in [cfg.loaders] if isinstance(cfg.loaders, str) else cfg.loaders or everything:
         loader = loader_named(entry, cfg, known)
@@ -77,13 +85,16 @@ class Race:
         row: dict[str, Any] = {"workers": workers_of(loader)}
         queued = PREFETCH * row["workers"] + 2  # the most batches that a loader holds ready
         with (
+            handicaps(cfg),
             usage.watching_host_memory() as host_gb,
             workload.loading(loader, workload.plan.train_jobs(0, sys.maxsize)) as batches,
-            workload.stopwatch(batches) as watch,
+            workload.stopwatch(batches, cfg.longest_s) as watch,
         ):
             row["first_batch_s"] = cfg.batch_size / watch.run(1, train=False)[0]
             if has_cache(loader):
-                row["first_epoch_images_per_s"] = watch.run(workload.plan.steps_per_epoch)[0]
+                row["first_epoch_images_per_s"] = watch.run(
+                    workload.plan.steps_per_epoch, whole=True
+                )[0]
             watch.run(queued, train=False)  # what piled up at the start would flatter a repeat
             watch.run(cfg.warmup_steps)
 

@@ -1,21 +1,25 @@
-"""Other libraries' loaders, each set up as its makers intend, with the same crop and flip.
+"""Other libraries' loaders, each set up as its makers intend, with the same crops and colours.
 
 They have a loader's signature, but follow their own order and draws: `jobs` only gives them the
 size and the number of the batches. None of them pauses between epochs, which a small data set
-would exaggerate.
+would exaggerate. DALI's is in dali.py.
 """
 
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import timm.data
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler
-from torchvision import transforms
-from torchvision.datasets import ImageFolder
+from torchvision import transforms, tv_tensors
+from torchvision.datasets.folder import default_loader
+from torchvision.transforms import InterpolationMode, v2
 
 from feedline import world
+from feedline.data.augment.colour import RADIUS, SIGMA
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import RandomResizedCrop
@@ -26,51 +30,118 @@ from feedline.data.workers import check_limits
 from feedline.errors import UserError
 
 
-def files_and_crop(dataset: Dataset) -> tuple[Files, Any]:
-    files, crop = dataset.sources["train"], dataset.crops["train"]
-    if not isinstance(files, Files) or not isinstance(crop, RandomResizedCrop):
-        raise UserError("It runs only on a folder of images, with augment=crop.")
-    if type(dataset) is not Dataset:
-        raise UserError("It makes one view of an image and a class, so it cannot be compared here.")
-    return files, crop
+@dataclass
+class View:
+    crop: RandomResizedCrop
+    size: Any
+    jitter: Any = 0.0
+    jitter_chance: float = 1.0
+    gray: float = 0.0
+    blur: float = 0.0
+    solarize: float = 0.0
+
+    @property
+    def strengths(self) -> list[float]:
+        return list(self.jitter) if isinstance(self.jitter, list) else [self.jitter] * 3 + [0]
+
+
+def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, list[View]]:
+    """`colour` has the run's values of View's last five keys."""
+    files, own = dataset.sources["train"], getattr(dataset, "train_views", None)
+    views = [
+        View(crop, size, **{key: options.get(key, value) for key, value in colour.items()})
+        for crop, size, options in own or [(dataset.crops["train"], dataset.shape[1:], {})]
+    ]
+    if not isinstance(files, Files) or any(type(v.crop) is not RandomResizedCrop for v in views):
+        raise UserError("It runs only on a folder of images, with random resized crops.")
+    names = set(getattr(dataset, "names", ["image"]))
+    if names - {"image", "target", "mask"} or ("mask" in names and own):
+        raise UserError("It makes views of an image, or one view with a mask, and no other fields.")
+    return files, views
+
+
+def mask_path(files: Files, index: int) -> str:
+    from feedline.data.sources.with_masks import mask_name
+
+    return f"{files.folder}/{mask_name(files.names[index])}"
+
+
+def as_batch(dataset: Dataset, images: list[Any], targets: Any) -> Batch:
+    if getattr(dataset, "has_mask", False):  # a rival may give levels for classes
+        return Batch(images[0], None, {}, {"mask": targets.long() % len(dataset.classes)})
+    return Batch(images if getattr(dataset, "train_views", None) else images[0], targets, {})
+
+
+class Photos(torch.utils.data.Dataset[Any]):
+    """torchvision's ImageFolder, with a transform for each view. Its v2 moves a mask along."""
+
+    def __init__(self, dataset: Dataset, colour: dict[str, Any]) -> None:
+        self.files, views = files_and_views(dataset, colour)
+        self.has_mask, mode = getattr(dataset, "has_mask", False), dataset.interpolation
+        self.transforms = [self.transform(view, InterpolationMode(mode)) for view in views]
+
+    def transform(self, view: View, mode: InterpolationMode) -> Any:
+        kit: Any = v2 if self.has_mask else transforms
+        optional = [
+            (kit.ColorJitter(*view.strengths), view.jitter_chance * any(view.strengths)),
+            (kit.Grayscale(3), view.gray),
+            (kit.GaussianBlur(2 * RADIUS + 1, SIGMA), view.blur),
+            (kit.RandomSolarize(128, p=1), view.solarize),
+        ]
+        steps = [
+            kit.RandomResizedCrop(view.size, view.crop.scale, view.crop.ratios(view.size), mode),
+            kit.RandomHorizontalFlip(view.crop.flip),
+            *(kit.RandomApply([step], chance) for step, chance in optional if chance),
+        ]
+        to_float = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+        steps += to_float if self.has_mask else [transforms.ToTensor()]
+        return kit.Compose([*steps, kit.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> tuple[list[Any], Any]:
+        image = default_loader(self.files.name(index))
+        if self.has_mask:
+            mask = tv_tensors.Mask(Image.open(mask_path(self.files, index)))
+            image, mask = self.transforms[0](image, mask)
+            return [image], mask[0]
+        target = 0 if self.files.labels is None else self.files.target(index)
+        return [transform(image) for transform in self.transforms], target
 
 
 def imagefolder(
-    dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
+    dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int, colour: Any
 ) -> Iterator[Batch]:
     """The loader of PyTorch's own ImageNet example."""
-    (files, crop), batch_size = files_and_crop(dataset), len(next(jobs).indices)
-    check_limits(workers, batch_size * 12 * dataset.shape[1] * dataset.shape[2])
-    steps = [
-        transforms.RandomResizedCrop(dataset.shape[1:], crop.scale, crop.ratios(dataset.shape[1:])),
-        transforms.RandomHorizontalFlip(crop.flip),
-        transforms.ToTensor(),
-        transforms.Normalize(IMAGENET_MEAN, IMAGENET_STD),
-    ]
-    photos = ImageFolder(files.folder, transforms.Compose(steps))
+    photos, batch_size = Photos(dataset, colour), len(next(jobs).indices)
+    check_limits(workers, batch_size * dataset.output_bytes)
     sampler = RandomSampler(photos, num_samples=sys.maxsize)
     pin = device.type == "cuda"
     loader = DataLoader(photos, batch_size, sampler=sampler, num_workers=workers, pin_memory=pin)
-    for (images, targets), _ in zip(loader, jobs):
-        yield Batch(images.to(device, non_blocking=True), targets.to(device, non_blocking=True), {})
+    for (views, targets), _ in zip(loader, jobs):
+        views = [images.to(device, non_blocking=True) for images in views]
+        yield as_batch(dataset, views, targets.to(device, non_blocking=True))
 
 
 def timm_prefetcher(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
     """uint8 batches from the workers, copied and normalised on a side stream."""
-    (files, crop), batch_size = files_and_crop(dataset), len(next(jobs).indices)
-    check_limits(workers, batch_size * 3 * dataset.shape[1] * dataset.shape[2])
+    if type(dataset) is not Dataset:
+        raise UserError("It makes one view of an image and a class, so it cannot be compared here.")
+    (files, (view,)), batch_size = files_and_views(dataset, {}), len(next(jobs).indices)
+    check_limits(workers, batch_size * dataset.output_bytes // 4)
     loader = timm.data.create_loader(
         timm.data.create_dataset("", files.folder, search_split=False),
         dataset.shape,
         batch_size,
         is_training=True,
-        scale=crop.scale,
-        ratio=crop.ratios(dataset.shape[1:]),
-        hflip=crop.flip,
+        scale=view.crop.scale,  # type: ignore[arg-type]
+        ratio=view.crop.ratios(view.size),  # type: ignore[arg-type]
+        hflip=view.crop.flip,
         color_jitter=None,  # type: ignore[arg-type]
-        interpolation="bilinear",
+        interpolation=dataset.interpolation,
         mean=IMAGENET_MEAN,
         std=IMAGENET_STD,
         num_workers=workers,
@@ -84,62 +155,3 @@ def timm_prefetcher(
     while True:
         for (images, targets), _ in zip(loader, jobs):
             yield Batch(images, targets, {})
-
-
-def dali(
-    dataset: Dataset,
-    jobs: Iterator[Job],
-    device: torch.device,
-    workers: int,
-    hw_decoder_load: float = 0.65,
-    share_of_workers: float = 0.75,
-) -> Iterator[Batch]:
-    """NVIDIA DALI's ResNet-50 pipeline, with the settings that made it fastest on an H100.
-
-    The JPEG engines get `hw_decoder_load` of a batch, and its threads the rest. It does best with
-    fewer threads than cores. 0.9 and 0.5 are about as good, and use less of the CPU.
-    """
-    from nvidia.dali import fn, pipeline_def, types
-    from nvidia.dali.plugin.pytorch import DALIGenericIterator
-
-    (files, crop), batch_size = files_and_crop(dataset), len(next(jobs).indices)
-    on_gpu = device.type == "cuda"
-
-    @pipeline_def(
-        batch_size=batch_size,
-        num_threads=max(round(share_of_workers * workers), 1),
-        device_id=device.index,
-        prefetch_queue_depth=3,
-        exec_dynamic=True,
-    )
-    def pipeline() -> Any:
-        data, labels = fn.readers.file(
-            files=[files.name(index) for index in range(len(files))],
-            labels=files.labels.tolist(),
-            shard_id=world.rank(),
-            num_shards=world.size(),
-            shuffle_after_epoch=True,
-            prefetch_queue_depth=4,
-        )
-        images = fn.decoders.image_random_crop(  # decodes only the part that the crop needs
-            data,
-            device="mixed" if on_gpu else "cpu",
-            random_area=list(crop.scale),
-            random_aspect_ratio=list(crop.ratios(dataset.shape[1:])),
-            hw_decoder_load=hw_decoder_load,
-            preallocate_width_hint=2500,  # or its buffers grow, and stall the GPU, as it goes
-            preallocate_height_hint=2500,
-        )
-        images = fn.resize(images, size=dataset.shape[1:], antialias=True)
-        images = fn.crop_mirror_normalize(
-            images,
-            dtype=types.FLOAT,
-            output_layout="HWC",  # channels_last
-            mean=[255 * value for value in IMAGENET_MEAN],
-            std=[255 * value for value in IMAGENET_STD],
-            mirror=fn.random.coin_flip(probability=crop.flip),
-        )
-        return images, labels.gpu() if on_gpu else labels
-
-    for (batch,), _ in zip(DALIGenericIterator(pipeline(), ["images", "labels"]), jobs):
-        yield Batch(batch["images"].permute(0, 3, 1, 2), batch["labels"].flatten().long(), {})

@@ -1,9 +1,11 @@
 """Times a supply of batches under the training step of train.py."""
 
 import gc
-from collections.abc import Callable, Iterator
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat, tee
 from typing import Any
 
@@ -71,7 +73,8 @@ class Workload:
     def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
         """A batch for each job. The end of the block stops the loader."""
         jobs, ahead = tee(jobs)
-        stream = Stream(make_loader(loader), self.augment, lambda _: enumerate(ahead))
+        augment = without(self.augment, loader.get("colour", ()))  # a rival may do these itself
+        stream = Stream(make_loader(loader), augment, lambda _: enumerate(ahead))
         gc.freeze()  # as in training
         try:
             with closing(stream):
@@ -80,11 +83,21 @@ class Workload:
             gc.unfreeze()
 
     @contextmanager
-    def stopwatch(self, batches: Iterator[Batch] | None = None) -> Iterator["Stopwatch"]:
+    def stopwatch(
+        self, batches: Iterator[Batch] | None = None, longest: float = math.inf
+    ) -> Iterator["Stopwatch"]:
         """Without `batches` it times the ceiling, on one batch that is already on the device."""
         spare = self.spare or self.warm_up()
         with closing(StallTimer(self.cfg.stall_timeout)) as timer:
-            yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer)
+            yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer, longest)
+
+
+def without(augment: Any, names: Iterable[str]) -> Any:
+    def others(stages: dict[str, Any]) -> dict[str, Any]:
+        return {name: stage for name, stage in stages.items() if name not in names}
+
+    views = {"by_view": tuple(map(others, augment.by_view))} if hasattr(augment, "by_view") else {}
+    return replace(augment, stages=others(augment.stages), **views)
 
 
 @dataclass
@@ -100,6 +113,7 @@ class Stopwatch:
     spare: Batch
     batches: Iterator[Batch]
     timer: StallTimer
+    longest: float  # seconds, for one call of `run`
     failure: str | None = None
 
     def next_batch(self) -> Batch:
@@ -109,15 +123,20 @@ class Stopwatch:
             self.failure = message_of(error)
             return self.spare
 
-    def run(self, steps: int, train: bool = True) -> tuple[float, float]:
+    def run(self, steps: int, train: bool = True, whole: bool = False) -> tuple[float, float]:
         """Images a second over all ranks, and the worst rank's share of time spent waiting."""
         clock = Clock(self.workload.device)
-        for _ in range(steps):
+        # Several ranks could not agree on where to stop without waiting for each other.
+        end = math.inf if whole or world.size() > 1 else time.monotonic() + self.longest
+        for done in range(1, steps + 1):
             with clock.waiting():
                 batch = self.next_batch()
             self.timer.reset()
             if train:
                 self.step(batch)
+            if time.monotonic() > end:
+                steps = done
+                break
         ranks, failures = zip(*world.gather((clock.read(), self.failure)))
         if any(failures):
             raise UserError(next(filter(None, failures)))
