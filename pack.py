@@ -2,7 +2,8 @@
 
     python pack.py data.root=PATH out=PATH
 
-The files are copied as they are, not encoded again.
+The files are copied as they are, not encoded again. With data=shards and no `out`, it only adds the
+index by which shards are read from a URL.
 """
 
 import io
@@ -20,6 +21,7 @@ from feedline.config.nodes import plain
 from feedline.config.origin import Origin
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
+from feedline.data.sources.by_range import INDEX, write_index
 from feedline.data.sources.classes import numbers_disagree
 from feedline.data.sources.index import Files, few
 from feedline.errors import UserError
@@ -32,12 +34,18 @@ from train import ddp_setup
 
 
 class PackKeys(keys.Keys):
-    out: keys.Text
+    out: keys.Text | None
     shard_mb: Annotated[float, Field(ge=0.001)]
 
 
 def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
     keys.check(PackKeys, plain(cfg))
+    if cfg.out is None and cfg.choices.data == "shards":
+        world.from_rank_zero(lambda: write_index(Path(cfg.data.root)))
+        log.info(f"Wrote {Path(cfg.data.root, INDEX)}. Upload it beside the shards.")
+        return
+    if cfg.out is None:
+        raise UserError("Give the folder to create, as out=PATH.")
     out, sources = Path(cfg.out), inputs.make_sources(cfg, origin)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
@@ -49,6 +57,7 @@ def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
         for split, source in sources.items():
             count = write_shards(source, partial / split, cfg.shard_mb * 1e6)
             log.info(f"{split}: {len(source):,} samples in {count} shard(s).")
+        write_index(partial)
 
     with writing(out):
         world.from_rank_zero(lambda: create_once(out, fill))

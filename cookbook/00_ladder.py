@@ -4,7 +4,6 @@ A loader can be limited by the copy or by the CPU. A slow model shows the first,
 then keep up; a fast one shows the second. Each loader is timed, and then traced for the pictures.
 """
 
-import os
 from pathlib import Path
 
 import torch
@@ -39,7 +38,6 @@ def climb(model: str, loaders: list[str], traced_steps: int, drop: int) -> dict[
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does: see question 7
     lab.introduce(__doc__)
     for folder in TRACES, PICTURES:
         folder.mkdir(parents=True, exist_ok=True)

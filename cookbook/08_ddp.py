@@ -3,8 +3,6 @@
 One rank trains ResNet-18 with and without DDP. Alone, it has no network or other rank to wait for.
 """
 
-import os
-
 import torch.distributed as dist
 
 from cookbook import lab, rig
@@ -28,7 +26,6 @@ def race(name: str, keys: tuple[str, ...]) -> None:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does
     lab.introduce(__doc__)
     keys = "model=resnet18", f"batch_size={lab.size(256, 16)}", *rig.photo_keys()
     if lab.has_gpu_for("NCCL and CUDA graphs, and so every figure"):

@@ -74,7 +74,6 @@ def by_gpu_decode(keys: list[str]) -> tuple[lab.Speed, str]:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does
     lab.introduce(__doc__)
     images = rig.some_photos(PHOTOS)
     on_gpu = lab.has_gpu_for("the figures of gpu_decode")

@@ -97,8 +97,3 @@ def thread_pool(
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def thread_count(streams: int, workers: int) -> int:
-    """A thread for each stream, but no more than the workers allowed."""
-    return max(1, min(streams, workers))

@@ -39,8 +39,13 @@ MFD_CLOEXEC = 1  # from <sys/mman.h>
 
 class Cache:
     def __init__(self, dataset: Dataset, device: torch.device, size: int) -> None:
-        """Room for `size` bytes on `device`. All ranks must call it."""
+        """Room for `size` bytes on `device`. All ranks must call it.
+
+        Host memory is taken only as it fills. It stops filling early if the model, or another
+        program, takes half of what would have been left.
+        """
         shared = device.type == "cpu"
+        self.leave_free = (memory.free_memory() - size) // 2 if shared else 0
 
         def table(length: int, kind: np.dtype) -> np.ndarray:
             if shared:
@@ -71,7 +76,7 @@ class Cache:
 
     def keep(self, split: str, decoded: Decoded) -> None:
         """Copy in those that are worth their room."""
-        if not decoded:
+        if not decoded or (self.leave_free and memory.free_at_peak() < self.leave_free):
             return
         indices, states = decoded.rows["index"], self.states[split]
         sizes, costs = decoded.lengths(), decoded.rows["cost"]

@@ -55,6 +55,7 @@ class Dataset:
     transform: Any = None  # the user's own: see transform.py
     target_scale: tuple[list[float], list[float]] | None = None  # float targets' mean and deviation
     strict_scale: bool = True  # refuse a mean or std that seems to be in levels of 255
+    scoring: bool = False  # whether agreement with Pillow counts for more than speed
 
     def __post_init__(self) -> None:
         self.options = Options(self.max_side, self.background, self.max_value)
@@ -112,9 +113,9 @@ class Dataset:
         decoder = decode_image if isinstance(content, bytes) else with_pillow
         return decoder(content, self.options)
 
-    def read(self, split: str, index: int) -> Sample:
+    def read(self, split: str, index: int, stored: Any = None) -> Sample:
         """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
-        content, target = read(self.sources[split], index)
+        content, target = stored or read(self.sources[split], index)
         sample = Sample(self.pixels_of(content), target)
         if (kind := self.kind_of_sample(sample)) != self.kind:
             raise UserError(
@@ -124,12 +125,12 @@ class Dataset:
             )
         return sample
 
-    def decode(self, split: str, index: int) -> Sample:
+    def decode(self, split: str, index: int, stored: Any = None) -> Sample:
         """`read`, but a bad file is named or, with on_error=skip, replaced by another sample."""
         source, attempt = self.sources[split], index
         for tries in range(STAND_INS):
             try:
-                sample = self.read(split, attempt)
+                sample = self.read(split, attempt, None if tries else stored)
                 return sample._replace(skipped=source.name(index)) if tries else sample
             except (UserError, MemoryError):
                 raise
@@ -146,9 +147,9 @@ class Dataset:
             "place. Is data.root right, and its disk mounted?"
         )
 
-    def sample_of(self, job: Job, index: int) -> Sample:
-        """`decode`, and then any transform."""
-        sample = self.decode(job.split, index)
+    def sample_of(self, job: Job, index: int, stored: Any = None) -> Sample:
+        """`decode`, and then any transform. `stored` is the sample, if it has been read already."""
+        sample = self.decode(job.split, index, stored)
         if self.transform is None or job.split != "train":
             return sample
         from feedline.data.transform import transformed

@@ -2,16 +2,15 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from feedline.data import plan
 from feedline.data.dataset import Dataset
-from feedline.data.sources import Source
+from feedline.data.sources import Source, for_each
 from feedline.data.sources.index import Names, composed
-from feedline.data.survey import Survey, checksum
+from feedline.data.survey import Survey, checksum, ignoring_bad_files
 
 MOST_SAMPLES, MOST_BYTES = 256, 64 << 20  # that are read, for each split
 
@@ -37,11 +36,16 @@ def fingerprint(source: Source, root: str) -> dict[str, Any]:
     """`probes` has the name and the checksum of some samples from all over the source."""
     probes, size = [], 0
     count = 0 if Survey(source).is_random else MOST_SAMPLES
-    for index in plan.shuffled(len(source), "probes")[:count].tolist():
-        content, length = None, 0
-        with suppress(Exception):  # a bad file is reported when its batch comes
-            content, length = checksum(source, index)
-        probes.append((relative_name(source, index, root), content))
+
+    def probe(index: int) -> tuple[str, int | None, int]:
+        name = relative_name(source, index, root)
+        with ignoring_bad_files():
+            return name, *checksum(source, index)
+        return name, None, 0
+
+    indices = plan.shuffled(len(source), "probes")[:count].tolist()
+    for name, content, length in for_each(source, probe, indices):
+        probes.append((name, content))
         if (size := size + length) > MOST_BYTES:
             break
     return {"size": len(source), "names": digest_of_names(source, root), "probes": probes}

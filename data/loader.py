@@ -23,7 +23,7 @@ import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch.utils._pytree import tree_leaves
 
-from feedline import world
+from feedline import QUEUES, world
 from feedline.data import frameworks, loaders, neighbours
 from feedline.data.augment.options import AugmentOptions
 from feedline.data.batch import Batch
@@ -40,7 +40,6 @@ from feedline.keys import Share, ShareBelow1
 from feedline.logs import log
 
 NAMES = "auto", "resident", *(module.name for module in iter_modules(loaders.__path__))
-QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 OMP_PAUSE_SOFT = 1  # from <omp.h>
 STARTED: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -303,10 +302,10 @@ class Loader:
         if name in (None, "auto"):
             name = suited(self._dataset, device, 1e9 * (budget_gb or 0))
         nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
-        if nvjpeg and self._dataset.survey.has_jpegs and QUEUES not in os.environ:
+        if nvjpeg and QUEUES not in os.environ:
             warnings.warn(
-                f"Start this program with {QUEUES}=32 in its environment. CUDA reads it once, as "
-                "it starts. Without it, JPEG decoding waits behind your training step.",
+                "Import feedline before the program first uses CUDA. Otherwise it cannot set "
+                f"{QUEUES}, and JPEG decoding may wait behind your training step.",
                 stacklevel=6,
             )
         if name in ("cached", "resident"):

@@ -7,7 +7,7 @@ depend on the loader, the workers, the ranks or timing, and a run can start at a
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,9 @@ class Job:
         """Each of its samples once, in the same order."""
         firsts = np.sort(np.unique(self.indices, return_index=True)[1])
         return replace(self, indices=self.indices[firsts])
+
+    def without(self, indices: Any) -> "Job":
+        return replace(self, indices=self.indices[~np.isin(self.indices, indices)])
 
     def parts(self, size: int) -> list["Job"]:
         """The same samples, as jobs of at most `size`."""

@@ -8,6 +8,7 @@ they are there.
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import LifoQueue
 from typing import Any
@@ -18,36 +19,34 @@ from torch import Tensor
 
 from feedline.data import uncropped
 from feedline.data.dataset import Dataset
-from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import Jpegs, file_type
+from feedline.data.images.encoded import COSTS, OTHER, Encoded, file_type, for_gpu
 from feedline.data.plan import Job
-from feedline.data.sources import read
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
 from feedline.processes import WORKERS
 
 BLOCK_BYTES = 64 << 20  # per reader: some 600 ImageNet photos as files, or 100 decoded
-
+ALIGNMENT = 4  # of each file, as nvCOMP needs
 
 Reply = tuple[Any, np.ndarray | None]  # a table; and its content, if the block was too small
 
 
-def read_jpegs(dataset: Dataset, job: Job, block: Tensor) -> Reply:
-    """Runs in a reader: the job's ordinary JPEGs, end to end."""
+def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) -> Reply:
+    """Runs in a reader: those of the job's files that a GPU can decode, end to end."""
     rows, used = [], 0
     memory: Any = block.numpy().data
-    for index in job.indices.tolist():
-        with suppress(Exception):  # `decode_samples` will meet the same fault, and deal with it
-            data, target = read(dataset.sources[job.split], index)
-            if isinstance(data, bytes) and (frame := jpeg_frame(data)):
-                if used + len(data) > len(block) and isinstance(memory, memoryview):
-                    memory = bytearray(memory[:used])  # which grows as it is written to
-                memory[used : used + len(data)] = data
-                rows.append((index, used, len(data), *frame, np.asarray(target)))
-                used += len(data)
-    overflow = np.frombuffer(memory, np.uint8) if used > len(block) else None
-    return np.array(rows, file_type(dataset.survey.target)), overflow
+    for index, stored in uncropped.read_all(dataset, job):
+        if stored and (found := for_gpu(stored[0], pngs)):
+            data, header = found
+            if used + len(data) + ALIGNMENT > len(block) and isinstance(memory, memoryview):
+                memory = bytearray(memory[:used])  # which grows as it is written to
+            rows.append((index, 0, used, len(data), *header, np.asarray(stored[1])))
+            for piece in data, bytes(-len(data) % ALIGNMENT):
+                memory[used : used + len(piece)] = piece
+                used += len(piece)
+    overflow = None if isinstance(memory, memoryview) else np.frombuffer(memory, np.uint8)
+    return (np.array(rows, file_type(dataset.survey.target)), used), overflow
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
@@ -86,14 +85,15 @@ class Reader:
             self.process = WORKERS.Process(target=serve, args=arguments, daemon=True)
             self.process.start()
 
-    def read(self, job: Job) -> Jpegs:
-        """The job's ordinary JPEGs, undecoded. They last until the next call."""
-        return Jpegs(*self.call(read_jpegs, job))
+    def read(self, job: Job, pngs: bool, pin: bool) -> Encoded:
+        """Those of the job's files that a GPU can decode, in a copy of their own."""
+        (rows, used), content = self.call(partial(read_files, pngs=pngs), job)
+        return Encoded(rows, [content[:used].pin_memory() if pin else content[:used].clone()])
 
     def decode(self, job: Job, pin: bool) -> Decoded:
         """The job's images, in a copy of their own."""
         (rows, skipped), content = self.call(decode_samples, job)
-        pixels = content.view(self.dtype)[: rows["shape"].prod(axis=1).sum()]
+        pixels, rows["cost"] = content.view(self.dtype)[: rows["shape"].prod(1).sum()], COSTS[OTHER]
         return Decoded(rows, [pixels.pin_memory() if pin else pixels.clone()], skipped)
 
     def call(

@@ -1,5 +1,7 @@
 """Which loader suits the data and the device: loader=auto, and feedline.Loader's default."""
 
+from importlib.util import find_spec
+
 import torch
 
 from feedline import memory
@@ -17,6 +19,7 @@ def cache_room(ranks_on_machine: int) -> float:
 def suited(dataset: Dataset, device: torch.device, room: float) -> str:
     """A cache if all the decoded images fit in `room` bytes, or else the fastest decoder."""
     # Only plain files: any other source may give a new image each time that it is read.
-    if isinstance(dataset.survey.source, Files) and dataset.total_bytes <= room:
-        return "cached"
-    return "gpu_decode" if device.type == "cuda" else "pinned"
+    fits = isinstance(dataset.survey.source, Files) and dataset.total_bytes <= room
+    names = ["cached"] * fits + ["gpu_decode"] * (device.type == "cuda")
+    # A fork may have deleted either.
+    return next((name for name in names if find_spec(f"{__package__}.loaders.{name}")), "pinned")

@@ -16,12 +16,12 @@ from torch import Tensor
 from feedline.data import plan
 from feedline.data.batch import Target
 from feedline.data.images import png
-from feedline.data.images.decode import decode_image, jpeg_frame
+from feedline.data.images.decode import decode_image
 from feedline.data.images.formats import TIFF, open_image
 from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrunk_size
-from feedline.data.sources import Source, read
-from feedline.errors import MissingLibrary, UserError
+from feedline.data.sources import Source, for_each, read
+from feedline.errors import UserError
 
 SAMPLES = 64
 Size = int | Sequence[int]  # a side, or a height and a width
@@ -42,14 +42,19 @@ class Survey:
         """Undecoded, with their indices. Only if `whole` does an image come with its mask."""
         source, faults = self.source, []
         indices = np.unique(plan.uniform(np.arange(SAMPLES), 1, "survey") * len(source) // 1)
-        for index in map(int, indices):
+
+        def attempt(index: int) -> Any:
             try:
                 data, target = read(source, index)
-                yield index, data if whole else getattr(data, "image", data), target
+                return index, data if whole else getattr(data, "image", data), target
+            except UserError:
+                raise
             except Exception as error:  # a bad file is reported when its batch comes,
                 faults.append(f"{source.name(index)}: {error}")
+
+        yield from filter(None, for_each(source, attempt, map(int, indices)))
         if len(faults) == len(indices):  # unless there seem to be no others
-            raise UserError(f"None of {len(faults)} files tried can be read.\n{faults[0]}")
+            raise UserError(f"None of {len(faults)} files tried can be read.\n{min(faults)}")
 
     def output_shape(self, image_size: Size | None, max_side: int | None) -> tuple[int, int, int]:
         """[C, H, W] in a batch. With no `image_size`, tensors keep the size that they have."""
@@ -60,12 +65,6 @@ class Survey:
         if self.of_files:
             raise UserError("These images need a size to be cropped to. Set image_size.")
         return channels, *shrunk_size(height, width, max_side)
-
-    @cached_property
-    def has_jpegs(self) -> bool:
-        """That nvJPEG may decode. An image that has a mask is decoded with it, on the CPU."""
-        found = (data for _, data, _ in self.samples(whole=True))
-        return any(isinstance(data, bytes) and jpeg_frame(data) for data in found)
 
     @cached_property
     def sizes(self) -> list[Sequence[int]]:
@@ -103,7 +102,7 @@ class Survey:
 def ignoring_bad_files() -> Iterator[None]:
     try:
         yield
-    except MissingLibrary:
+    except UserError:  # such as a library that is missing, or a server that is down
         raise
     except Exception:  # a bad file is reported when its batch comes
         pass

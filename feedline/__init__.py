@@ -1,5 +1,7 @@
 """Feedline: one training loop, any loader, the same batches."""
 
+import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,12 @@ PACKAGE = Path(__file__).resolve().parent
 HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent
 if HOME != PACKAGE:
     __path__.append(str(HOME))  # Python then finds feedline.data and feedline.models there.
+
+# CUDA spreads all streams over 8 hardware queues by default, and nvJPEG's small kernels then wait
+# behind whole training steps. It reads this variable once, as it starts.
+QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+if not ("torch.cuda" in sys.modules and sys.modules["torch.cuda"].is_initialized()):
+    os.environ.setdefault(QUEUES, "32")
 
 
 def __getattr__(name: str) -> Any:

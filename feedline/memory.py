@@ -1,6 +1,7 @@
 """How much memory a cache may take, and giving back what PyTorch holds."""
 
 import gc
+import resource
 from itertools import chain
 
 import psutil
@@ -22,6 +23,12 @@ def free_memory() -> int:
             files = sum(stat.get(f"total_{kind}", stat.get(kind, 0)) for kind in kinds)
             free.append(int(limit) - int(used) + files)
     return max(0, min(free))
+
+
+def free_at_peak() -> int:
+    """As if this process held the most that it ever has, as it will again in a step on the CPU."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    return free_memory() - max(0, peak - psutil.Process().memory_info().rss)
 
 
 def release_memory() -> None:

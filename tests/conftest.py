@@ -11,7 +11,6 @@ from hydra._internal.hydra import Hydra
 from PIL import Image
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks PyPI for its latest version
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # as train.py does, before CUDA starts
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
     os.environ["TESTS_WITHOUT_GPU"] = "1"
@@ -69,12 +68,12 @@ def nvjpeg_calls(device, monkeypatch):
     calls = []
 
     class Noting(nvjpeg.Decoder if device == "cuda" else PillowAsNvjpeg):
-        def __init__(self, backend):
-            super().__init__(backend)
+        def __init__(self, backend, flags):
+            super().__init__(backend, flags)
             self.backend = backend
 
         def decode(self, files, decoded):
-            assert device == "cpu" or files.content.is_pinned()
+            assert device == "cpu" or all(block.is_pinned() for block in files.blocks)
             super().decode(files, decoded)
             calls.append((self.backend, files.rows))
 
@@ -86,12 +85,12 @@ def nvjpeg_calls(device, monkeypatch):
 
 
 class PillowAsNvjpeg:
-    def __init__(self, backend):
+    def __init__(self, backend, flags):
         pass
 
     def decode(self, files, decoded):
         for row, pixels in zip(files.rows, decoded.arrays(), strict=True):
-            data = files.content[row["start"] :][: row["length"]].numpy().tobytes()
+            data = files.blocks[row["block"]][row["start"] :][: row["length"]].numpy().tobytes()
             try:
                 pixels[:] = np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).transpose(
                     2, 0, 1

@@ -61,8 +61,8 @@ def assemble(*arguments):
 
 @contextmanager
 def loading(*arguments):
-    """The data set, the jobs of a whole run, and the loader's batches for them."""
-    parts = assemble(*arguments)
+    """The data set, the jobs of a whole run, and the batches for them: by default, `pinned`'s."""
+    parts = assemble("loader=pinned", *arguments)
     jobs = [job for _, job in parts.plan.jobs_from(Place(1))]
     with parts.loading(parts.cfg.loader, iter(jobs)) as batches:
         yield parts.dataset, jobs, batches

@@ -217,9 +217,9 @@ ready.wait()
 
 
 @pytest.mark.gpu
-def test_it_says_what_to_set_before_cuda_starts(photos, monkeypatch):
+def test_it_says_when_it_was_imported_too_late(photos, monkeypatch):
     monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
-    with pytest.warns(match="CUDA_DEVICE_MAX_CONNECTIONS=32"):
+    with pytest.warns(match="Import feedline before"):
         epochs(Loader(photos, device="cuda"), 1)
 
 

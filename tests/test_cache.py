@@ -9,6 +9,7 @@ from photos import make_mixed, pillow
 from running import (
     COUNTING,
     all_batches,
+    assemble,
     assert_same_batches,
     loading,
     reads,
@@ -18,6 +19,7 @@ from feedline.data import cache, uncropped
 from feedline.data.background import thread_pool
 from feedline.data.batch import Sample
 from feedline.data.images.decoded import Decoded
+from feedline.data.plan import Job
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 2])
@@ -91,3 +93,15 @@ def test_max_side_changes_the_batches_but_the_budget_does_not(device, tiny):
     whole = all_batches(*arguments)
     assert_same_batches(reduced, whole, 0.3)
     assert not torch.equal(reduced[0].images, whole[0].images)
+
+
+def test_a_cache_stops_filling_when_something_else_takes_the_memory(tiny, monkeypatch):
+    free, every = [10**9], Job("train", 0, np.arange(16))
+    monkeypatch.setattr("feedline.memory.free_memory", lambda: free[0])
+    monkeypatch.setattr("feedline.memory.free_at_peak", lambda: free[0])
+    dataset = assemble(*tiny).dataset
+    store = cache.Cache(dataset, torch.device("cpu"), 10**8)
+    for job in every.parts(8):
+        store.keep("train", uncropped.decode_all(dataset, job))
+        free[0] = 4 * 10**8
+    assert store.find(every)[0].rows["index"].tolist() == list(range(8))

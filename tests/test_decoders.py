@@ -26,6 +26,7 @@ from test_files import encoded, odd_files, turned
 
 from feedline.data.dataset import Dataset
 from feedline.data.images import decode, nvjpeg
+from feedline.data.images.encoded import BASELINE, PROGRESSIVE
 from feedline.data.images.levels import Options
 
 PICTURE = photo(5, 90, 70)
@@ -85,29 +86,48 @@ def test_a_large_jpeg_is_never_decoded_at_full_size(monkeypatch):
     assert max(sizes) == (201, 151)
 
 
-@pytest.mark.parametrize("engines", [False, True])
-def test_each_kind_of_file_goes_its_own_way(
-    engines, device, tiny, mixed, nvjpeg_calls, monkeypatch
-):
+def test_each_kind_of_file_goes_its_own_way(device, tiny, mixed, nvjpeg_calls, monkeypatch):
     arguments = *tiny, f"data.root={mixed}", "loader.workers=2", "epochs=1"
     expected, read = all_batches(*arguments), Dataset.read
-    if not engines:
-        monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
-    elif nvjpeg.ENGINES not in nvjpeg.backends(torch.device(device, 0)):
+    if nvjpeg.ENGINES not in nvjpeg.backends(torch.device(device, 0)):
         pytest.skip("this GPU has no JPEG engines")
 
-    def note_process(self, split, index):
+    def note_process(self, split, index, stored):
         Path(f"{os.getpid()}-{split}-{Path(self.sources[split].name(index)).name}").touch()
-        return read(self, split, index)
+        return read(self, split, index, stored)
 
     monkeypatch.setattr(Dataset, "read", note_process)
     found = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
     assert_same_batches(found, expected, ONE_LEVEL)
-    ways = Counter((way, each) for way, files in nvjpeg_calls for each in files["progressive"])
-    baseline = nvjpeg.ENGINES if engines else nvjpeg.HYBRID
-    assert ways == {(baseline, False): 18, (nvjpeg.HYBRID, True): 18}
+    ways = Counter((way, each) for way, files in nvjpeg_calls for each in files["kind"])
+    assert ways == {(nvjpeg.ENGINES, BASELINE): 18, (nvjpeg.HYBRID, PROGRESSIVE): 18}
     assert len(list(Path().glob("*.png"))) == 18 and not list(Path().glob("*.jpg"))
     assert not list(Path().glob(f"{os.getpid()}-*"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["scoring", "progressive", "no engines"])
+def test_nvjpeg_interpolates_chroma_as_pillow_does(way, tiny, monkeypatch):
+    """Thin stripes of colour, where repeating the chroma would be tens of levels off."""
+    stripes = np.zeros((48, 48, 3), np.uint8)
+    stripes[:, :, 0], stripes[:, :, 2] = np.arange(48) % 6 // 3 * 255, np.arange(48) % 8 // 4 * 255
+    for name in (f"{split}/{k % 2}/{k}.jpg" for split in ("train", "val") for k in range(60)):
+        options = {"subsampling": 2, "progressive": way == "progressive"}
+        save(Image.fromarray(stripes), Path("set", name), **options)
+    keys = *tiny, "data.root=set", "augment=none", "image_size=48", "epochs=1", "batch_size=60"
+    expected, keys = all_batches(*keys)[-1].images, (*keys, "loader=gpu_decode", "device=cuda")
+    set_up = Dataset.__post_init__
+
+    def as_in_scoring(dataset):
+        dataset.scoring = True
+        set_up(dataset)
+
+    if way == "no engines":
+        monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
+    if way == "scoring":
+        monkeypatch.setattr(Dataset, "__post_init__", as_in_scoring)
+    found = all_batches(*keys)[-1]
+    assert (found.images.cpu() - expected).abs().max() < 5 * ONE_LEVEL
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +152,19 @@ def test_every_loader_shrinks_alike(loader, device, tiny, large, nvjpeg_calls):
         size = [round(side * min(60 / max(picture.size), 1)) for side in picture.size]
         small = picture.resize(size, Image.Resampling.BILINEAR)
         assert levels_apart(image, validation_crop(small, 48)) < 1
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("mode", ["train", "eval", "predict"])
+def test_only_scoring_pays_the_engines_for_libjpegs_chroma(mode, tiny, nvjpeg_calls, monkeypatch):
+    keys, asked, create = [*tiny, "max_steps=1"], set(), nvjpeg.Decoder
+    keys += (
+        [] if mode == "train" else [f"mode={mode}", f"weights={run(*keys, run_dir='a')}/last.pt"]
+    )
+    nvjpeg.idle_decoders.cache_clear()
+    monkeypatch.setattr(nvjpeg, "Decoder", lambda *given: asked.add(given) or create(*given))
+    run(*keys, "loader=gpu_decode")
+    assert asked == {(nvjpeg.ENGINES, 0 if mode == "train" else nvjpeg.AS_LIBJPEG)}
 
 
 def test_a_checkpoint_keeps_max_side(tiny, large):

@@ -164,7 +164,7 @@ def test_a_file_that_fails_a_whole_decode_call_is_singled_out(
 ):
     arguments, _ = spoilt
     monkeypatch.setattr(
-        "feedline.data.readers.jpeg_frame",
+        "feedline.data.images.encoded.jpeg_frame",
         lambda data: Frame(1, 1, 1, False) if data == bad_files()["page.jpg"] else jpeg_frame(data),
     )
     batches = all_batches(*arguments, "loader=gpu_decode", f"device={device}")

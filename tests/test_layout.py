@@ -47,6 +47,7 @@ ROOMS = (
     "exports",
     "predictor",
     "data.sources.shards",
+    "data.sources.by_range",
     *(f"data.sources.{name}" for name in ("imagenette", "table", "parquet", "remote")),
 )
 
@@ -126,7 +127,10 @@ open("imported.txt", "w").write("\\n".join(files))
 
 def test_the_import_is_light_and_the_loader_needs_no_hydra():
     script = """
-import sys, feedline
+import os, sys
+os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS")
+import feedline
+assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == "32"
 assert not {"torch", "numpy"} & sys.modules.keys()
 feedline.Loader
 assert not {"hydra", "omegaconf", "timm"} & sys.modules.keys()

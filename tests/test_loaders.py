@@ -61,9 +61,7 @@ def test_every_loader_gives_the_reference_batches(loader, workers, device, tiny,
     assert_matches_reference(photos, jobs, batches)
 
 
-@pytest.mark.parametrize(
-    "name", ["tensor_per_image", "read_in_threads", "normal_priority", "dataloader"]
-)
+@pytest.mark.parametrize("name", ["tensor_per_image", "read_in_threads"])
 def test_variants_of_gpu_decode_give_the_reference_batches(
     name, device, tiny, photos, nvjpeg_calls
 ):
@@ -190,7 +188,7 @@ def test_large_photos_are_made_in_parts(loader, device, tiny, photos, monkeypatc
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="Linux only")
 def test_too_little_shared_memory_is_reported_at_the_start(tiny, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=64 << 20))
-    arguments = *tiny, "image_size=224", "loader.workers=4", "max_steps=1"
+    arguments = *tiny, "loader=pinned", "image_size=224", "loader.workers=4", "max_steps=1"
     assert "which has 64 MB" in refusal(*arguments)
     assert not Path("run/last.pt").exists()
     assert summary(run(*arguments, "loader=gpu_decode"))["steps"] == 1
@@ -207,7 +205,7 @@ def test_256_open_files_are_enough(loader, tiny, tmp_path):
         with loading(*tiny, *arguments) as (*_, batches):
             assert [len(batch.images) for batch in batches] == [300, 3, 300, 3]
         if loader == "pinned":
-            assert "ulimit -n" in refusal(*tiny, "loader.workers=64")
+            assert "ulimit -n" in refusal(*tiny, "loader=pinned", "loader.workers=64")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -266,7 +266,7 @@ def test_a_failing_nvjpeg_is_named_once_and_asked_once_a_batch(
         call("DecodeBatched")
 
     monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID, nvjpeg.ENGINES])
-    monkeypatch.setattr(nvjpeg, "Decoder", lambda _: SimpleNamespace(decode=fail))
+    monkeypatch.setattr(nvjpeg, "Decoder", lambda *_: SimpleNamespace(decode=fail, close=Mock()))
     monkeypatch.setattr(nvjpeg, "library", lambda: Mock(nvjpegDecodeBatched=lambda: status))
     nvjpeg.report.cache_clear()
     assert_same_batches(all_batches(*arguments, f"device={device}"), expected, ONE_LEVEL)

@@ -17,6 +17,7 @@ from running import all_batches, assert_same_batches, refusal, run, started, sum
 import pack
 from feedline import files
 from feedline.data.sources import remote
+from feedline.data.sources.by_range import INDEX
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -38,6 +39,7 @@ def bucket(photos, monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setattr(remote, "CHUNK", 20_000)
     run(f"data.root={photos}", "out=packed", "shard_mb=0.1", script=pack, run_dir=None)
+    Path("packed", INDEX).rename(INDEX)  # so that they are copied
     system = s3fs.S3FileSystem(skip_instance_cache=True)
     system.mkdirs("photos", exist_ok=True)
     system.put("packed/", "photos/set", recursive=True)
@@ -81,7 +83,7 @@ def test_a_copy_continues_after_a_lost_connection_and_a_full_disk(
 ):
     monkeypatch.setattr(remote, "TRIES", 2)
     requests.faults = [ConnectionResetError()] * 99
-    assert "the copy will continue" in refusal(*tiny, *KEYS)
+    assert "What has arrived is kept" in refusal(*tiny, *KEYS)
     requests.faults = [ConnectionResetError()]  # one is forgiven
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
@@ -114,6 +116,13 @@ def test_a_copy_continues_after_a_kill(bucket, requests, tiny):
 def size_of(path):
     with suppress(FileNotFoundError):  # a small file has just been finished
         return path.stat().st_size
+
+
+def test_indexed_shards_are_read_by_range(bucket, requests, tiny):
+    bucket.put(INDEX, f"photos/set/{INDEX}")
+    found = all_batches(*tiny, *KEYS, "loader=gpu_decode", "loader.workers=2")
+    assert_same_batches(found, all_batches(*tiny))
+    assert sum(path.stat().st_size for path in Path("cache/objects").iterdir()) < 10_000
 
 
 def test_mistakes_are_explained(bucket, tiny):

@@ -1,10 +1,26 @@
 """What can go wrong only on a GPU: races between streams, and hidden waits on the host."""
 
+import sys
+from functools import partial
+from unittest.mock import Mock
+
 import pytest
 import torch
-from running import EVERY_AUGMENT, LOADERS, STRATEGIES, loading, run, summary
+from photos import make_folder
+from running import (
+    EVERY_AUGMENT,
+    LOADERS,
+    ONE_LEVEL,
+    STRATEGIES,
+    all_batches,
+    assert_same_batches,
+    command,
+    loading,
+    run,
+    summary,
+)
 
-from feedline.data import uncropped
+from feedline.data import gpu_memory, uncropped
 from feedline.data.background import side_stream
 from feedline.run.logger import Logger
 
@@ -105,3 +121,32 @@ def test_memory_is_flat_over_40_short_epochs(loader, on_gpu):
             batch.images.sum()
             reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[len(reserved) // 4] + (24 << 20)  # of 380 MB that went by
+
+
+def test_the_default_loader_fits_wherever_pinned_does(tiny, tmp_path):
+    """Each run is a process of its own, under PyTorch's limit on its GPU memory."""
+    root = make_folder(tmp_path / "many", train=128, val=8)
+    keys = f"data.root={root}", "model=resnet18", "image_size=320", "batch_size=64", "epochs=6"
+    keys = *tiny, *keys, "device=cuda", "loader.workers=2", "nproc=1", "deterministic=true"
+    script = """
+import sys, torch, train
+if limit := float(sys.argv.pop(2)):
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+sys.argv.pop(0)
+train.main()
+print(torch.cuda.max_memory_reserved())
+"""
+    limited = partial(command, launcher=(sys.executable, "-c", script))
+    needed = int(limited(0, *keys, "loader=pinned", "run_dir=pinned").split()[-1])
+    tight = limited(needed, *keys, "run_dir=tight")
+    assert "Chose loader=cached" in tight and "Too little of the GPU's memory" in tight
+    assert summary("tight")["steps"] == 12
+
+
+@pytest.mark.parametrize("loader", ["gpu_decode", "cached"])
+@pytest.mark.parametrize("rooms", [(0,), (1e12, 0)])
+def test_a_loader_that_finds_no_room_leaves_the_gpu(loader, rooms, on_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_memory, "room_on", Mock(side_effect=rooms))
+    found = all_batches(*on_gpu, f"loader={loader}")
+    assert_same_batches(found, all_batches(*on_gpu), ONE_LEVEL)
+    assert "Too little of the GPU's memory" in "".join(capsys.readouterr())

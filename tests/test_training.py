@@ -35,7 +35,7 @@ def test_the_default_run_learns_and_fills_its_folder(device):
     result = summary(folder)
     assert result["val"]["top1"] > 90
     assert (result["steps"], result["val"]["count"], result["skipped"]) == (300, 300, [])
-    assert (result["loader"], result["world_size"]) == ("pinned", 1)
+    assert (result["loader"], result["world_size"]) == ("cached", 1)
     assert result["classes"] == sorted(os.listdir("datasets/demo/train"))
     assert result["images_per_s"] > 0 and 0 <= result["data_wait"] <= 1
     assert OmegaConf.to_container(OmegaConf.load(folder / "config.yaml"))["image_size"] == 32

@@ -1,6 +1,6 @@
 """A plain, eager ResNet-50 script, before and after it takes feedline.Loader.
 
-CUDA_DEVICE_MAX_CONNECTIONS=32 python tools/measure_own_loop.py PATH     where PATH holds train/
+python tools/measure_own_loop.py PATH     where PATH holds train/
 
 Its DataLoader is tuned. With --untuned it is as people first write it, for the doctor to diagnose.
 """

@@ -8,5 +8,6 @@ val_split: null  # the one that picks best.pt, or that mode=eval scores; false h
 test_split: null  # the one that is scored when the run has finished; false scores none
 holdout: 0.1  # with no validation split: the share of each class to validate on
 index_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline/shards  # where the indexes are kept
-cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # where a URL's files are copied to
+cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # where a URL's files are kept
+cache_gb: null  # how much of a URL's indexed shards is kept there; by default, half of the free disk
 image_size: 224  # the default for image_size

@@ -9,9 +9,12 @@ defaults:
   - override /task: simclr
 
 epochs: 200  # it goes on improving for much longer
-batch_size: 256  # the other samples of a batch are the negatives
+batch_size: 512  # the other samples of a batch are the negatives
 image_size: 32  # CIFAR-10's
 decay_norms_and_biases: false  # only the other weights decay
+validate_every: 2000  # steps. Comparing every pair of embeddings takes seconds
+optim:
+  lr: 2.0e-3  # for that batch
 schedule:
   warmup_epochs: 2  # then cosine
 augment:

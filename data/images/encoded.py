@@ -1,36 +1,104 @@
-"""JPEG files that have been read but not decoded: a table, and the bytes that it points into."""
+"""Files that have been read for a GPU to decode: a table, and the bytes that it points into."""
 
+import zlib
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from feedline.data.batch import Target
+from feedline.data.images import png
+from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded, row_type
+from feedline.data.images.formats import MAX_PIXELS
+from feedline.data.survey import Survey
+
+BASELINE, PROGRESSIVE, PNG, OTHER = range(4)  # the kinds of file
+COSTS = np.array([1, 5, 16, 16])  # the time that a pixel of each takes, roughly
+PNG_CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # 8-bit gray and RGB, not interlaced
+
+
+class Header(NamedTuple):
+    kind: int
+    height: int
+    width: int
+    orientation: int = 1
+    channels: int = 3  # in a PNG's stream
+
+
+def for_gpu(data: Any, pngs: bool) -> tuple[bytes, Header] | None:
+    """What a GPU's decoder needs of a file, or None if it is one for the CPU."""
+    if not isinstance(data, bytes):
+        return None
+    if frame := jpeg_frame(data):
+        return data, Header(PROGRESSIVE if frame.progressive else BASELINE, *frame[:3])
+    return deflated(data) if pngs else None
+
+
+def deflated(data: bytes) -> tuple[bytes, Header] | None:
+    """A plain PNG's compressed pixels. Damaged ones could crash the GPU, so all sums must agree."""
+    chunks, view = list(png.chunks(data)), memoryview(data)
+    order = [name for name, _ in groupby(name for name, _, _ in chunks)]
+    is_whole = order[:1] == [b"IHDR"] and order[-1] == b"IEND" and order.count(b"IDAT") == 1
+    if not is_whole or b"tRNS" in order or data[24:29] not in PNG_CHANNELS:
+        return None
+    for _, at, end in chunks:
+        if zlib.crc32(view[at + 4 : end - 4]).to_bytes(4) != data[end - 4 : end]:
+            return None
+    stream = b"".join(view[at + 8 : end - 4] for name, at, end in chunks if name == b"IDAT")
+    width, height = int.from_bytes(data[16:20]), int.from_bytes(data[20:24])
+    is_zlib = len(stream) > 6 and stream[0] & 0x8F == 8 and not stream[1] & 0x20
+    if not (is_zlib and 0 < width * height <= MAX_PIXELS and png.is_plain(data)):
+        return None
+    return stream[2:], Header(PNG, height, width, channels=PNG_CHANNELS[data[24:29]])
+
+
+def shares_of_kinds(survey: Survey) -> np.ndarray:
+    """Roughly. An image that has a mask counts as OTHER, since it is decoded with its mask."""
+    found = [for_gpu(data, pngs=True) for _, data, _ in survey.samples(whole=True)]
+    counts = Counter(each[1].kind if each else OTHER for each in found)
+    return np.array([counts[kind] for kind in range(len(COSTS))]) / len(found)
 
 
 def file_type(target: Target) -> np.dtype:
-    whole_numbers = "index", "start", "length", "height", "width", "orientation"
-    fields = [(name, np.dtype(np.int64)) for name in whole_numbers]
-    return np.dtype([*fields, ("progressive", bool), ("target", row_type(target)["target"])])
+    fields = [(name, np.int64) for name in ("index", "block", "start", "length", *Header._fields)]
+    return np.dtype([*fields, ("target", row_type(target)["target"])])
 
 
 @dataclass
-class Jpegs:
+class Encoded:
     rows: np.ndarray  # one per file; see file_type
-    content: Tensor  # uint8, on the host
+    blocks: list[Tensor]  # uint8
 
-    def __getitem__(self, which: np.ndarray | slice) -> "Jpegs":
-        return Jpegs(self.rows[which], self.content)
+    @staticmethod
+    def joined(pieces: Iterable["Encoded"]) -> "Encoded":
+        tables, blocks = [], list[Tensor]()
+        for piece in pieces:
+            tables.append(piece.rows.copy())
+            tables[-1]["block"] += len(blocks)
+            blocks += piece.blocks
+        return Encoded(np.concatenate(tables), blocks)
 
-    def parts(self, size: int) -> list["Jpegs"]:
-        return [self[start : start + size] for start in range(0, len(self.rows), size)]
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def copy(self, pin: bool) -> "Jpegs":
-        """The same files, in memory of their own."""
-        content = self.content[: (self.rows["start"] + self.rows["length"]).max(initial=0)]
-        return Jpegs(self.rows, content.pin_memory() if pin else content.clone())
+    def __getitem__(self, which: np.ndarray | slice) -> "Encoded":
+        return Encoded(self.rows[which], self.blocks)
+
+    def of_kind(self, kind: int) -> "Encoded":
+        return self[self.rows["kind"] == kind]
+
+    def parts(self, size: int) -> list["Encoded"]:
+        return [self[start : start + size] for start in range(0, len(self), size)]
+
+    def addresses(self) -> np.ndarray:
+        starts = np.array([block.data_ptr() for block in self.blocks])
+        return starts[self.rows["block"]] + self.rows["start"]
 
     def room_on(self, device: torch.device) -> Decoded:
         """Their images, with the pixels yet to be written: RGB, interleaved, end to end."""
@@ -38,10 +106,14 @@ class Jpegs:
         lengths, one = 3 * height * width, np.ones_like(width)
         rows = np.zeros(len(lengths), row_type(self.rows["target"][0]))
         rows["index"], rows["target"] = self.rows["index"], self.rows["target"]
+        rows["cost"] = COSTS[self.rows["kind"]]
         rows["shape"] = np.column_stack([3 * one, height, width])
         rows["strides"] = np.column_stack([one, 3 * width, 3 * one])
         rows["size"], rows["offset"] = rows["shape"][:, 1:], lengths.cumsum() - lengths
-        # In a few sizes only, so that PyTorch's allocator can hand the same blocks out again.
-        step = 1 << max(int(lengths.sum()).bit_length() - 3, 0)
-        length = (int(lengths.sum()) // step + 1) * step
-        return Decoded(rows, [torch.empty(length, dtype=torch.uint8, device=device)])
+        return Decoded(rows, [empty_block(int(lengths.sum()), device)])
+
+
+def empty_block(least: int, device: torch.device) -> Tensor:
+    """In a few sizes only, so that PyTorch's allocator can hand the same blocks out again."""
+    step = 1 << max(least.bit_length() - 3, 0)
+    return torch.empty((least // step + 1) * step, dtype=torch.uint8, device=device)

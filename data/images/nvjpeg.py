@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_size_t, c_void_p
 from functools import cache
+from itertools import product
 from pathlib import Path
 from queue import LifoQueue
 from typing import Any
@@ -20,16 +21,17 @@ from torch.profiler import record_function
 
 from feedline.data.images.decode import fast_decoders, upright
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import Jpegs
+from feedline.data.images.encoded import Encoded
 from feedline.data.transfer import wait_for_stream
 from feedline.logs import log
 
-HYBRID, ENGINES = 1, 3  # from nvjpeg.h: two backends,
+HYBRID, GPU_HUFFMAN, ENGINES = 1, 2, 3  # from nvjpeg.h: three backends,
+AS_LIBJPEG = 1 << 5  # the flag to interpolate chroma, as Pillow does, and not to repeat it,
 INTERLEAVED_RGB, FULL_CHROMA = 5, 0  # an output format and a subsampling,
 OUT_OF_MEMORY, ARCH_MISMATCH = 5, 7  # two statuses, and those that do not blame a file
 FAILURES = {1: "NOT_INITIALIZED", 6: "EXECUTION_FAILED", 7: "ARCH_MISMATCH", 8: "INTERNAL_ERROR"}
-DECODERS = {ENGINES: 2, HYBRID: 64}  # at most, per GPU
-USUAL_SIDE = 2500  # the engines' buffers start out large enough for this
+DECODERS = {ENGINES: 2, GPU_HUFFMAN: 1, HYBRID: 64}  # at most, per GPU
+USUAL_FILES, USUAL_SIDE = 256, 2500  # the engines' buffers start out large enough for these
 PADDING = 16 << 20  # other buffers grow in steps of this many bytes
 
 
@@ -68,24 +70,26 @@ def report(name: str, status: int) -> None:
 
 
 class Decoder:
-    """For one thread at a time. It lasts as long as the process."""
+    """For one thread at a time."""
 
-    def __init__(self, backend: int) -> None:
-        self.handle, self.state = c_void_p(), c_void_p()
-        call("CreateEx", backend, None, None, 0, byref(self.handle))
+    def __init__(self, backend: int, flags: int) -> None:
+        self.handle, self.state, self.is_small = c_void_p(), c_void_p(), backend == ENGINES
+        call("CreateEx", backend, None, None, flags, byref(self.handle))
         call("SetDeviceMemoryPadding", c_size_t(PADDING), self.handle)
         call("SetPinnedMemoryPadding", c_size_t(PADDING), self.handle)
         call("JpegStateCreate", self.handle, byref(self.state))
-        if backend == ENGINES:
-            largest = 256, USUAL_SIDE, USUAL_SIDE, FULL_CHROMA, INTERLEAVED_RGB
-            call("DecodeBatchedPreAllocate", self.handle, self.state, *largest)
 
-    def decode(self, files: Jpegs, decoded: Decoded) -> None:
+    def close(self) -> None:
+        call("JpegStateDestroy", self.state)
+        call("Destroy", self.handle)
+
+    def decode(self, files: Encoded, decoded: Decoded) -> None:
         """Write the pixels to where `decoded` points, and wait until they are there."""
-        starts, lengths = (
-            files.rows["start"] + files.content.data_ptr(),
-            files.rows["length"].copy(),
-        )
+        if self.is_small:
+            largest = USUAL_FILES, USUAL_SIDE, USUAL_SIDE, FULL_CHROMA, INTERLEAVED_RGB
+            call("DecodeBatchedPreAllocate", self.handle, self.state, *largest)
+            self.is_small = False
+        starts, lengths = files.addresses(), files.rows["length"].copy()
         outputs = np.zeros((len(files.rows), 8), np.int64)  # four planes' addresses, then pitches
         outputs[:, 0], outputs[:, 4] = decoded.addresses(), decoded.rows["strides"][:, 1]
         arrays = [c_void_p(array.ctypes.data) for array in (starts, lengths, outputs)]
@@ -98,7 +102,7 @@ class Decoder:
 
 
 @cache
-def idle_decoders(device: torch.device, backend: int) -> LifoQueue[Decoder | None]:
+def idle_decoders(device: torch.device, backend: int, flags: int) -> LifoQueue[Decoder | None]:
     """None stands for one that has not been needed yet."""
     idle: LifoQueue[Decoder | None] = LifoQueue()
     for _ in range(DECODERS[backend]):
@@ -107,12 +111,23 @@ def idle_decoders(device: torch.device, backend: int) -> LifoQueue[Decoder | Non
 
 
 @contextmanager
-def borrow(device: torch.device, backend: int) -> Iterator[Decoder]:
-    decoder = idle_decoders(device, backend).get()
+def borrow(device: torch.device, backend: int, scoring: bool = False) -> Iterator[Decoder]:
+    # The flag is free on the other backends, but leaves the engines a quarter of their speed.
+    flags = AS_LIBJPEG if scoring or backend != ENGINES else 0
+    decoder = idle_decoders(device, backend, flags).get()
     try:
-        yield (decoder := decoder or Decoder(backend))
+        yield (decoder := decoder or Decoder(backend, flags))
     finally:
-        idle_decoders(device, backend).put(decoder)
+        idle_decoders(device, backend, flags).put(decoder)
+
+
+def release(device: torch.device) -> None:
+    """Give back the memory of the decoders that are not in use."""
+    for backend, flags in product(DECODERS, (0, AS_LIBJPEG)):
+        with (idle := idle_decoders(device, backend, flags)).mutex:
+            unused, idle.queue[:] = list(idle.queue), [None] * len(idle.queue)
+        for decoder in filter(None, unused):
+            decoder.close()
 
 
 @cache
@@ -129,23 +144,23 @@ def backends(device: torch.device) -> list[int]:
     return found
 
 
-def decode(files: Jpegs, backend: int, device: torch.device) -> Decoded:
+def decode(files: Encoded, backend: int, device: torch.device, scoring: bool) -> Decoded:
     """Upright images. A file that nvJPEG refuses is left out, and so are all if it fails."""
-    if not len(files.rows):
+    if not files:
         return Decoded.of({})
     decoded = files.room_on(device)
     # The engines write at once, whatever is still queued on the stream, and that may be the crop
     # of the batch that had this memory before. See github.com/meta-pytorch/torchcodec/pull/1634.
     wait_for_stream(device)
     try:
-        with borrow(device, backend) as decoder, record_function("decode"):
+        with borrow(device, backend, scoring) as decoder, record_function("decode"):
             decoder.decode(files, decoded)
     except Failure as failure:
         report(*failure.args)
         return Decoded.of({})
     except Refusal:  # one such file fails the whole list: halve it to find the file
-        halves = files.parts((len(files.rows) + 1) // 2) if len(files.rows) > 1 else []
-        return Decoded.joined(decode(half, backend, device) for half in halves)
+        halves = files.parts((len(files) + 1) // 2) if len(files) > 1 else []
+        return Decoded.joined(decode(half, backend, device, scoring) for half in halves)
     turned = files.rows["orientation"] > 1
     orientations = iter(files.rows["orientation"][turned].tolist())
     return decoded[~turned] + decoded[turned].map(lambda image: upright(image, next(orientations)))

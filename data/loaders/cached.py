@@ -6,6 +6,7 @@ to decode, and the rest are decoded each time.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -14,18 +15,17 @@ from torch.profiler import record_function
 
 from feedline import keys
 from feedline.data import uncropped
-from feedline.data.background import in_background, thread_count, thread_pool
+from feedline.data.background import Fetch, thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, upload
 from feedline.data.dataset import Dataset
+from feedline.data.gpu_memory import FIRST_STEPS, room_on, sparingly
 from feedline.data.images.decoded import Decoded
 from feedline.data.loaders import gpu_decode
-from feedline.data.loaders.gpu_decode import STREAMS, Streams, decoding
+from feedline.data.loaders.gpu_decode import STREAMS, Decoding, Streams
 from feedline.data.plan import Job
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
-
-FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
 
 
 @keys.checked
@@ -48,9 +48,9 @@ def load(
             "This source gives another image each time that a sample is read, and a cache would "
             "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
         )
-    home, threads = device if on_gpu else torch.device("cpu"), thread_count(streams, workers)
+    home = device if on_gpu else torch.device("cpu")
 
-    def fetch(job: Job) -> Decoded:
+    def fetch(decode: Fetch, job: Job) -> Decoded:
         with record_function("cache lookup"):
             found, missing = cache.find(job)
         decoded = decode(missing)
@@ -58,9 +58,9 @@ def load(
             cache.keep(job.split, decoded)
         return upload(uncropped.needed(dataset, job, found), device, cores) + decoded
 
-    with decoding(dataset, device, workers, threads) as decode, thread_pool(workers) as cores:
+    with Decoding(dataset, device, workers, streams) as decoding, thread_pool(workers) as cores:
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
-            yield from in_background(decode, dataset, islice(jobs, FIRST_STEPS), device, threads)
+            yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
         if np.asarray(dataset.survey.target).nbytes * sum(map(len, dataset.sources.values())) > max(
             size, GB
@@ -71,4 +71,8 @@ def load(
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )
         cache = Cache(dataset, home, size)
-        yield from in_background(fetch, dataset, jobs, device, threads)
+        make = partial(decoding.batches, fetch=fetch)
+        if on_gpu:
+            yield from make(jobs, room_on(device))
+        else:
+            yield from sparingly(make, dataset, jobs, device, workers)

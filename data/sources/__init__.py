@@ -4,7 +4,7 @@ Each file here has `splits(root, classes, training, ...)`, which returns the sou
 "val", and "train" too if `training`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.batch import Target
+from feedline.data.sources.in_flight import in_flight
 
 Content = bytes | Tensor | Image
 SplitKey = str | int | list[str | int] | Literal[False] | None  # data.val_split and its like
@@ -42,6 +43,13 @@ def read(source: Source, index: int) -> tuple[Any, Target]:
     content, target = sample
     content = bytes(content) if isinstance(content, bytearray | memoryview) else content
     return content, int(target) if isinstance(target, np.integer) else target
+
+
+def for_each(
+    source: Source, work: Callable[[int], Any], indices: Iterable[int], most: int = 16
+) -> Iterator[Any]:
+    """`work` reads one sample. On slow storage several run at once, if the source allows that."""
+    return in_flight(work, indices, most if getattr(source, "thread_safe", True) else 1)
 
 
 def is_plain_pair(sample: Any) -> bool:

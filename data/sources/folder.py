@@ -68,10 +68,9 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
 
         check_classes(folder, found, classes, finder, training)
     names, counts = Names(), []
-    for name in found:
-        before = len(names)
-        names.extend(finder.walk(folder / name, f"{name}/"))
-        counts.append(len(names) - before)
+    for in_class in finder.walk_each(folder, found):
+        names.extend(in_class)
+        counts.append(len(in_class))
     if not (all(counts) if training else any(counts)):
         from feedline.data.sources.folder_faults import empty_class
 

@@ -47,6 +47,9 @@ class FromTorch:
         if isinstance(dataset, Mapping) or not len(dataset):
             raise UserError(f"This {type(dataset).__name__} is empty, or is not one split.")
         self.dataset, self.folder, self.rows = dataset, folder, np.arange(len(dataset))
+        # A DataLoader reads a Dataset in one thread, so most may rely on that.
+        of_files = type(dataset).__module__ == "torchvision.datasets.folder"
+        self.thread_safe = getattr(dataset, "thread_safe", of_files)
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
         self.further, self.pairs_only = list[str](), further == []

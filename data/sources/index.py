@@ -7,6 +7,7 @@ each page of it as it touches the reference counts. Packed into arrays, it is sm
 import os
 import stat
 import sys
+import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,10 +21,12 @@ import numpy as np
 import torch
 
 from feedline.data.batch import Target
+from feedline.data.sources.in_flight import in_flight
 from feedline.errors import UserError
 from feedline.logs import log
 
 AS_FILES_ARE = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as in os.fsencode
+COUNTING = threading.Lock()
 
 
 class Names:
@@ -153,7 +156,7 @@ class Listing:
             return
         if above and real in above[0].parents:
             raise UserError(f"{folder} is a link to {real}, which holds other data too. Remove it.")
-        files, folders = [], []
+        files, folders, others = [], [], Counter[str]()
         with os.scandir(folder) as entries:
             for entry in entries:
                 # Following a link costs a system call, so one with a sample's name is trusted.
@@ -165,10 +168,18 @@ class Listing:
                 elif entry.is_dir():
                     folders.append(name)
                 else:
-                    self.left_out[os.path.splitext(name)[1].lower() or "no extension"] += 1
+                    others[os.path.splitext(name)[1].lower() or "no extension"] += 1
+        with COUNTING:
+            self.left_out.update(others)
         yield from map(prefix.__add__, self.in_order(files))
-        for name in self.in_order(folders):
-            yield from self.walk(folder / name, f"{prefix}{name}/", (*above, real))
+        for names in self.walk_each(folder, self.in_order(folders), prefix, (*above, real)):
+            yield from names
+
+    def walk_each(
+        self, folder: Path, names: Iterable[str], prefix: str = "", above: tuple[Path, ...] = ()
+    ) -> Iterator[Names]:
+        """The files in each of these subfolders. On slow storage, many are listed at once."""
+        return in_flight(lambda n: Names(self.walk(folder / n, f"{prefix}{n}/", above)), names, 64)
 
     def in_order(self, names: list[str]) -> list[str]:
         plain = all(map(str.isascii, names))

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -25,7 +26,8 @@ from feedline.extras import needs
 from feedline.files import atomic, create_once, lock_for, writing
 from feedline.logs import log
 
-CHUNK, THREADS, TRIES = 16 << 20, 8, 5
+CHUNK, THREADS, TRIES = 16 << 20, 8, 7  # the tries take 16 s in all
+CONNECTIONS = 100  # of each process, as aiohttp has by default. boto has 10
 # What file systems call the thing that changes with an object's content.
 VERSIONS = (
     "ETag",
@@ -46,8 +48,12 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
         if not Path(root).is_dir():
             raise UserError(f"data.root={root} is not a folder.")
         return Path(root)
+    return censored(copy_of, url, endings, cache)
+
+
+def censored(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
     try:
-        return copy_of(url, endings, cache)
+        return function(url, *arguments)
     except UserError as error:  # a library's message may quote the URL, or one it was led to
         kind, message = type(error), without_credentials(str(error))
     password, query = "".join(LOGIN.findall(url)).partition(":")[2], url.partition("?")[2]
@@ -80,16 +86,24 @@ def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
     return folder
 
 
+def file_system(url: str) -> tuple[Any, str]:
+    """With the URL's path in it."""
+    if LIBRARIES.get(scheme := url.partition("://")[0]) == "aiohttp":
+        return import_module(f"{__name__}_http").file_system(url)
+    options = {"config_kwargs": {"max_pool_connections": CONNECTIONS}} if scheme == "s3" else {}
+    return url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **options)
+
+
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
     scheme = url.partition("://")[0]
     if library := LIBRARIES.get(scheme):
         with needs(library, f"{scheme}://"):
             import_module(library)
     try:
+        system, top = file_system(url)
         if library == "aiohttp":
-            system, objects = import_module(f"{__name__}_http").list_objects(url, endings)
+            objects = import_module(f"{__name__}_http").list_objects(system, top, endings)
         else:
-            system, top = url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
             found = system.find(top, detail=True)
             objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}
     except ImportError as error:  # fsspec knows what the other schemes need
@@ -151,9 +165,9 @@ def persistently(request: Any, path: str, **options: Any) -> Any:
         except Exception as error:
             if attempt == TRIES - 1:
                 raise UserError(
-                    f"Cannot fetch {path}: {type(error).__name__}: {error}\n"
-                    "Run the command again, and the copy will continue."
-                ) from error
+                    without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
+                    + "\nRun the command again. What has arrived is kept."
+                ) from None
             time.sleep(2**attempt / 4)
 
 

@@ -10,12 +10,11 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from feedline.data.sources.index import is_clutter
 
-THREADS = 8
+THREADS = 64
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
 
 
-def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
-    """The file system, and each file's size and version by its name under `url`."""
+def file_system(url: str) -> tuple[Any, str]:
     top, _, query = url.partition("?")
     system = HTTPFileSystem(
         skip_instance_cache=True,
@@ -24,16 +23,17 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
         headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
         params=query or None,  # with every request, since it may be a token
     )
-    links = {
-        name: link
-        for name, link in walk(system, top.rstrip("/") + "/")
-        if name.lower().endswith(endings)
-    }
+    return system, top.rstrip("/") + "/"
+
+
+def list_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, Any]:
+    """Each file's size and version, by its name under `top`."""
+    links = {name: link for name, link in walk(system, top) if name.lower().endswith(endings)}
     with ThreadPoolExecutor(THREADS) as pool:  # a page gives no sizes
         objects = dict(zip(links, pool.map(system.info, links.values())))
     if unsized := [name for name, info in objects.items() if info["size"] is None]:
         raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
-    return system, objects
+    return objects
 
 
 def walk(system: Any, folder: str) -> Iterator[tuple[str, str]]:

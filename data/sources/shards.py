@@ -4,6 +4,7 @@ They are read by position, not as streams, so the plan shuffles and resumes as i
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -24,9 +25,8 @@ from feedline.data.sources.holdout import by_name, divide
 from feedline.data.sources.index import Names, few, read_file
 from feedline.data.sources.split_paths import files_in, in_file_names
 from feedline.data.sources.splits import NoLabels, Splits, decide
+from feedline.data.sources.tar_index import SHARDS
 from feedline.errors import UserError
-
-EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
 
 
 @dataclass
@@ -37,6 +37,7 @@ class Shards:
     places: np.ndarray  # of each sample: its label, start and length
     classes: list[str]
     folder: str = ""  # data.root, if a checkpoint may list those of the samples that it held out
+    fetch: Callable[[str, int, int], bytes] = read_file  # a path, a start and a length
 
     @property
     def labels(self) -> np.ndarray:
@@ -57,7 +58,7 @@ class Shards:
         if label == tar_index.NO_LABEL:
             raise ValueError("it has no .cls member that holds a class number")
         check_label(label, self.classes)
-        return read_file(self.paths[self.shard[index]], start, length), label
+        return self.fetch(self.paths[self.shard[index]], start, length), label
 
     def subset(self, chosen: np.ndarray) -> "Shards":
         names = self.names.take(np.flatnonzero(chosen))
@@ -71,20 +72,29 @@ def splits(
     training: bool,
     index_dir: keys.Text | None = None,
     cache_dir: keys.Text = "~/.cache/feedline",
+    cache_gb: keys.Amount | None = None,
     holdout: keys.Holdout = 0.1,
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
 ) -> Splits:
-    given = str(root)
-    root = remote.local(root, (*EXTENSIONS, "classes.txt"), Path(cache_dir).expanduser())
+    given, copies, ranged = str(root), Path(cache_dir).expanduser(), None
+    if "://" in given:
+        from feedline.data.sources.by_range import open_url
+
+        ranged = remote.censored(open_url, given, copies, cache_gb)
+    root = ranged.folder if ranged else remote.local(root, (*SHARDS, "classes.txt"), copies)
     cache = Path(index_dir).expanduser() if index_dir else None
-    names, choice = files_in(root, EXTENSIONS), (train_split, val_split, test_split)
+    names = ranged.names if ranged else files_in(root, SHARDS)
+    choice = train_split, val_split, test_split
     parts = in_file_names(names, choice)
     sources = decide(parts, root, training, choice)
     for split in sources.wanted:
-        own = compress(names, sources.of_rows(parts, len(names)) == split)
-        sources[split] = load([root / name for name in own], cache)
+        own = list(compress(names, sources.of_rows(parts, len(names)) == split))
+        if ranged:
+            sources[split] = replace(joined(own, list(map(ranged.index_of, own))), fetch=ranged)
+        else:
+            sources[split] = load([root / name for name in own], cache)
     if (root / "classes.txt").exists():
         packed = read_classes(root / "classes.txt")
         if classes and classes != packed:
@@ -122,16 +132,19 @@ def load(shards: list[Path], cache: Path | None) -> Shards:
         mine = shards[world.local_rank() :: world.local_size()]
         tar_index.index_all(mine, cache, min(machine.cores_per_rank(), 16))
         world.gather(None)
-    indexes = [tar_index.index_of(shard, cache) for shard in shards]
+    return joined(list(map(str, shards)), [tar_index.index_of(shard, cache) for shard in shards])
+
+
+def joined(shards: list[str], indexes: list[np.ndarray]) -> Shards:
     shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
     keys = np.concatenate([index["key"] for index in indexes])
-    indexes = [repack_fields(index[["label", "start", "length"]]) for index in indexes]
+    indexes[:] = [repack_fields(index[["label", "start", "length"]]) for index in indexes]
     places = np.concatenate(indexes)
-    del indexes
+    indexes.clear()
     if not (places["start"] >= 0).any() or places["label"].max() < 0:
         raise NoLabels(f"{shards[0]} has no samples made of an image and a .cls member.")
     # In the order of their keys, so that how they were dealt into shards changes no batch.
     order = np.argsort(keys, kind="stable")
     places, shard_of = places[order], shard_of[order]
     names = Names(os.fsdecode(keys[number]) for number in order)
-    return Shards(list(map(str, shards)), names, shard_of, places, [])
+    return Shards(shards, names, shard_of, places, [])

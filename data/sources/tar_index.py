@@ -18,6 +18,7 @@ from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
 VERSION = 2
+SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
 LONGEST_KEY, LONGEST_HEADER = 512, 1 << 16  # bytes
 MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts at the end
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start

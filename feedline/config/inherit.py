@@ -42,8 +42,8 @@ def for_resuming(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
     root = theirs["data"]["root"]
     if "data" in cfg.given.typed and "://" not in root and not Path(root).exists():
         theirs["data"] = theirs["data"] | {"root": cfg.data.root}  # the project has moved
-    if "loader" in fresh or cfg.loader.name == "auto":
-        del theirs["loader"]
+    if "loader" in fresh or cfg.loader.name == "auto" == theirs.get("choices", {}).get("loader"):
+        theirs["loader"] = {"workers": theirs["loader"].get("workers")}  # so auto chooses anew
     theirs["choices"] = {k: v for k, v in theirs.get("choices", {}).items() if k not in fresh}
     return combined(cfg, theirs, fresh, Path(cfg.run_dir, "last.pt"))
 

@@ -1,6 +1,5 @@
 """Runs a function on every rank: in this process, in spawned ones, or under torchrun or srun."""
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -28,10 +27,6 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
 
     With a `mode` other than train, the `run` of that file in feedline/modes/ is called instead.
     """
-    # CUDA spreads all streams over 8 hardware queues by default, and nvJPEG's small kernels then
-    # wait behind whole training steps. It reads this once, when it starts.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-
     sweep: Any = None
 
     def main(cfg: DictConfig) -> float | None:

@@ -30,7 +30,9 @@ class SimCLR(nn.Module):
     ) -> None:
         super().__init__()
         self.outputs, self.temperature, self.neighbours = embedding, temperature, neighbours
-        self.project = nn.Sequential(nn.ReLU(), nn.Linear(embedding, projection))
+        self.project = nn.Sequential(
+            nn.Linear(embedding, 2 * embedding), nn.ReLU(), nn.Linear(2 * embedding, projection)
+        )
 
     def step(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         if not isinstance(views := batch["image"], list) or len(views) != 2:

@@ -47,6 +47,7 @@ def make_dataset(
         views=plain(keys).get("views") if cfg.mode == "train" else None,
         target_scale=origin.target_scale or target_scale(sources.get("train")),
         strict_scale=not (origin.trained or origin.resumed),  # those keep what they had
+        scoring=cfg.mode != "train",
     )
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
@@ -69,7 +70,7 @@ def with_data_defaults(cfg: DictConfig, dataset: Dataset, device: torch.device) 
 def chosen_loader(
     cfg: DictConfig, loader: DictConfig, dataset: Dataset, device: torch.device
 ) -> DictConfig:
-    if "_target_" in loader:
+    if loader.get("_target_"):
         return loader
     from feedline.config.loaders import loader_named
     from feedline.data import strategy
@@ -77,7 +78,10 @@ def chosen_loader(
     room = strategy.cache_room(world.local_size()) if cfg.mode == "train" else 0  # a single pass
     name = world.from_rank_zero(lambda: strategy.suited(dataset, device, room))
     log.info(f"Chose loader={name}.")
-    return loader_named(DictConfig(plain(loader) | {"name": name}), cfg)
+    keys = {key: value for key, value in plain(loader).items() if key != "_target_"} | {
+        "name": name
+    }
+    return loader_named(DictConfig(keys), cfg)
 
 
 def make_augment(cfg: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Augment:

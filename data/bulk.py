@@ -1,0 +1,170 @@
+"""Shares files between the cores and the GPU's own processors: PNGs, and JPEGs without engines.
+
+The GPU gives each such file to a few threads, and training all but stops while they work. A call
+takes as long as its largest file, however many there are. So the files of several batches form one
+group. The cores decode all of it that they can, largest first, and when the group is due the GPU
+takes the rest in one call. Under a slow model, nothing is left for it.
+"""
+
+import shlex
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from importlib import import_module
+from itertools import groupby, islice
+from threading import Event
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from feedline import memory, world
+from feedline.data import uncropped
+from feedline.data.background import adopt, mark, stream_pool
+from feedline.data.batch import Batch
+from feedline.data.images import nvjpeg
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.encoded import BASELINE, PNG, Encoded
+from feedline.data.plan import Job
+from feedline.logs import log
+
+if TYPE_CHECKING:
+    from feedline.data.loaders.gpu_decode import Decoding
+
+MANY = 0.2  # of the files. With fewer, the cores cope
+MOST_FILES, FEWEST_FILES = 2048, 256  # in a group
+MOST_BYTES = 3 << 29  # of a group's pixels
+COPIES = 12  # the memory that groups take in all, on the GPU or the host, over one group's pixels
+READ_AT_ONCE = 128  # files, by one reader
+SLOWER = 8  # the GPU's time for a single file, over a core's
+
+
+def helper_for(decoding: "Decoding", room: float) -> "Bulk | None":
+    """None if the files are too few or too large, or the memory too small, for a group to pay."""
+    dataset, shares = decoding.dataset, decoding.shares
+    pixels = min(MOST_BYTES, min(room, memory.free_memory() / world.local_size()) / COPIES)
+    size = min(MOST_FILES, int(pixels / max(dataset.full_bytes, dataset.output_bytes)))
+    if size < FEWEST_FILES:
+        return None
+    pngs = png_decoder(decoding.device) if shares[PNG] > MANY else None
+    lacks_engines = decoding.backends and nvjpeg.ENGINES not in decoding.backends
+    return (
+        Bulk(decoding, size, pngs) if pngs or (lacks_engines and shares[BASELINE] > MANY) else None
+    )
+
+
+@cache  # so that the advice is given once
+def png_decoder(device: torch.device) -> Callable[[Encoded, torch.device], Decoded] | None:
+    if device.type != "cuda" or not uncropped.kernel_works(device):
+        return None
+    try:
+        import_module("nvidia.libnvcomp")
+    except ImportError:
+        wheel = f"nvidia-libnvcomp-cu{str(torch.version.cuda).partition('.')[0]}"
+        log.warning(
+            "Only the cores decode these PNGs. With nvCOMP, the GPU would take what they cannot: "
+            f"{shlex.quote(sys.executable)} -m pip install {wheel}"
+        )
+        return None
+    return import_module("feedline.data.images.gpu_png").decode
+
+
+@dataclass
+class Bulk:
+    decoding: "Decoding"
+    size: int  # of a group, in files
+    decode_pngs: Callable[[Encoded, torch.device], Decoded] | None
+
+    def batches(self, jobs: Iterator[Job], fetch: Callable[..., Decoded]) -> Iterator[Batch]:
+        """While the loop trains on a group, the GPU ends the next, and the cores begin a third."""
+        dataset, device = self.decoding.dataset, self.decoding.device
+
+        def make(group: list[Job], due: Event, turn: Any) -> tuple[deque[Batch], Any]:
+            whole = replace(group[0], indices=np.concatenate([job.indices for job in group]))
+            decoded = fetch(partial(self.decode, due), whole.distinct())
+            if turn:  # keep pace with the GPU, as in background.py
+                turn.synchronize()
+            return deque(uncropped.finish(dataset, job, decoded) for job in group), mark(device)
+
+        def hand_over(batches: deque[Batch], ready: Any) -> Iterator[Batch]:
+            while batches:
+                adopt(batches[0].tensors(), ready)
+                yield batches.popleft()
+
+        with stream_pool(device, range(2)) as pool:
+            pending: deque[Future[Any]] = deque()
+            due = Event()
+            try:
+                for group in groups(jobs, self.size):
+                    due.set()  # that of the group before
+                    pending.append(pool.submit(make, group, due := Event(), mark(device)))
+                    if len(pending) > 2:
+                        yield from hand_over(*pending.popleft().result())
+            finally:
+                due.set()
+            while pending:
+                yield from hand_over(*pending.popleft().result())
+
+    def decode(self, due: Event, job: Job) -> Decoded:
+        if not len(job.indices):
+            return Decoded.of({})
+        decoding = self.decoding
+        read = partial(decoding.read, pngs=bool(self.decode_pngs))
+        files = Encoded.joined(decoding.cores.map(read, job.parts(READ_AT_ONCE)))
+        jpegs = (files.rows["kind"] == BASELINE) & bool(decoding.backends)
+        # Decoders differ a little in a JPEG's pixels, so timing may not choose where that counts.
+        repeatable = job.split != "train" or torch.are_deterministic_algorithms_enabled()
+        for_gpu = jpegs & (repeatable or nvjpeg.ENGINES in decoding.backends)
+        shared = (files.rows["kind"] == PNG) | (jpegs & ~for_gpu)
+
+        started = decoding.start_on_cpu(job.without(files.rows["index"][for_gpu | shared]))
+        pieces = largest_first(
+            files, np.flatnonzero(shared), decoding.piece * decoding.dataset.full_bytes
+        )
+        offers = [
+            decoding.cores.submit(decoding.on_cpu, replace(job, indices=files.rows["index"][piece]))
+            for piece in pieces
+        ]
+        if offers:
+            offers[-1].add_done_callback(lambda _: due.set())
+            due.wait()
+        lengths = [files.rows["length"][piece] for piece in pieces]
+        left = sum(each.sum() for each, offer in zip(lengths, offers) if not offer.done())
+        for piece, each, offer in zip(pieces, lengths, offers):
+            is_quicker = SLOWER * each.max() < left / max(decoding.workers, 1)
+            for_gpu[piece] = is_quicker and offer.cancel()  # which fails once a core has begun it
+
+        decoded = self.on_gpu(files[for_gpu])
+        decoded += decoding.upload(each for each in started + offers if not each.cancelled())
+        refused = job.without(decoded.rows["index"]).parts(decoding.piece)
+        # In this thread, since the cores are busy with the next group by now.
+        return sum((decoding.on_cpu(each).to(decoding.device) for each in refused), decoded)
+
+    def on_gpu(self, files: Encoded) -> Decoded:
+        decoding, jpegs = self.decoding, files.of_kind(BASELINE)
+        if nvjpeg.ENGINES in decoding.backends:
+            parts = jpegs.parts(nvjpeg.USUAL_FILES)
+            decoded = Decoded.joined(decoding.on_gpu(part, nvjpeg.ENGINES) for part in parts)
+        else:
+            decoded = decoding.on_gpu(jpegs, nvjpeg.GPU_HUFFMAN)
+        if self.decode_pngs:
+            whole = self.decode_pngs(files.of_kind(PNG), decoding.device)
+            decoded += uncropped.shrink_all(whole, decoding.dataset.max_side)
+        return decoded
+
+
+def groups(jobs: Iterator[Job], size: int) -> Iterator[list[Job]]:
+    for _, alike in groupby(jobs, lambda job: (job.split, job.epoch)):
+        for first in alike:
+            yield [first, *islice(alike, max(0, size // len(first.indices) - 1))]  # noqa: B031
+
+
+def largest_first(files: Encoded, chosen: np.ndarray, piece_bytes: int) -> list[np.ndarray]:
+    """Those rows' numbers, in pieces of about that many bytes of pixels."""
+    order = chosen[np.argsort(-files.rows["length"][chosen])]
+    pixels = 3 * files.rows["height"][order] * files.rows["width"][order]
+    cuts = np.flatnonzero(np.diff(pixels.cumsum() // piece_bytes)) + 1
+    return np.split(order, cuts) if len(order) else []

@@ -1,0 +1,145 @@
+"""Shards behind a URL, read a sample at a time by range requests, with no copy beforehand.
+
+That takes an index beside the shards, which pack.py writes. It has a checksum for each sample, so
+no changed or short object is ever accepted. The same checksum shows whether the local copy of a
+shard, a sparse file that fills as samples arrive, has a sample yet. So that copy needs no lock.
+"""
+
+import io
+import os
+import shutil
+import zlib
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.recfunctions import append_fields
+
+from feedline import machine
+from feedline.data.sources import remote, tar_index
+from feedline.data.sources.index import few, read_file
+from feedline.data.sources.split_paths import files_in
+from feedline.data.urls import without_credentials
+from feedline.errors import UserError
+from feedline.files import write_atomically, writing
+from feedline.logs import log
+from feedline.processes import WORKERS, exit_with_parent
+
+INDEX = "feedline-index.npz"
+MARGIN = 2560  # bytes on each side of an image that its checksum covers too: its label is there
+TO_INDEX = f"Run `python pack.py data=shards data.root=FOLDER` on the shards, and upload {INDEX}."
+
+
+def span(start: int, length: int, shard_size: int) -> tuple[int, int]:
+    return max(start - MARGIN, 0), min(start + length + MARGIN, shard_size)
+
+
+def write_index(root: Path) -> None:
+    names = files_in(root, tar_index.SHARDS)
+    with ProcessPoolExecutor(min(machine.cores(), 16), WORKERS, exit_with_parent) as pool:
+        tables = list(pool.map(with_checksums, [root / name for name in names]))
+    sizes, counts = [(root / name).stat().st_size for name in names], list(map(len, tables))
+    arrays: dict[str, Any] = {"names": names, "sizes": sizes, "counts": counts}
+    np.savez_compressed(content := io.BytesIO(), samples=np.concatenate(tables), **arrays)
+    write_atomically(root / INDEX, content.getvalue())
+
+
+def with_checksums(shard: Path) -> np.ndarray:
+    table, size = tar_index.scan(shard), shard.stat().st_size
+    spans = (span(start, length, size) for start, length in table[["start", "length"]].tolist())
+    sums = [zlib.crc32(read_file(str(shard), first, end - first)) for first, end in spans]
+    return append_fields(table, "checksum", np.array(sums, np.uint32), usemask=False)
+
+
+def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | None":
+    """None if the shards must be copied whole."""
+    system, objects = remote.list_objects(url, (*tar_index.SHARDS, INDEX))
+    if not (index := objects.pop(INDEX, None)):
+        log.info(f"These shards have no index, so they are copied before training. {TO_INDEX}")
+    elif len(remote.persistently(system.cat_file, index["name"], start=1, end=2)) != 1:
+        log.info("This server ignores ranges, so the shards are copied before the first step.")
+    else:
+        return ByRange(url, objects, cache, budget_gb)
+    return None
+
+
+@cache
+def file_system(url: str, _process: int) -> Any:
+    """Its connections do not survive a fork."""
+    return remote.file_system(url)[0]
+
+
+class ByRange:
+    def __init__(
+        self, url: str, objects: dict[str, Any], cache: Path, budget_gb: float | None
+    ) -> None:
+        self.url, self.objects = url, objects
+        self.folder = remote.local(url, (INDEX, "classes.txt"), cache)
+        try:
+            with np.load(self.folder / INDEX) as index:
+                self.names, sizes = index["names"].tolist(), index["sizes"].tolist()
+                tables = np.split(index["samples"], index["counts"].cumsum()[:-1])
+        except Exception as error:  # NumPy, zipfile and zlib each have their own kinds
+            raise UserError(f"{INDEX} is damaged ({error}). {TO_INDEX}") from error
+        listed = {(name, info["size"]) for name, info in objects.items()}
+        if changed := sorted({name for name, _ in listed ^ set(zip(self.names, sizes))}):
+            raise UserError(
+                f"These shards have been added, removed or changed since {INDEX} was written: "
+                f"{few(changed)}. {TO_INDEX}"
+            )
+        self.tables = dict(zip(self.names, tables))  # until `index_of` takes each
+        self.checksums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.copies = cache / "ranges" / remote.digest(without_credentials(url))
+        with writing(self.copies):
+            self.kept = self.make_room(sum(sizes), budget_gb)
+
+    def make_room(self, total: int, budget_gb: float | None) -> float:
+        """The share of each shard that is kept. An epoch reads all alike, so any part will do."""
+        self.copies.mkdir(parents=True, exist_ok=True)
+        held = sum(512 * path.stat().st_blocks for path in self.copies.iterdir())
+        usual = (shutil.disk_usage(self.copies).free + held) / 2
+        share = min(1, (usual if budget_gb is None else 1e9 * budget_gb) / max(total, 1))
+        sizes = {remote.digest(name): info["size"] for name, info in self.objects.items()}
+        for path in self.copies.iterdir():
+            os.truncate(path, min(path.stat().st_size, int(share * sizes.get(path.name, 0))))
+        log.info(
+            f"Reading {total / 1e9:.2f} GB of shards by range. {share:.0%} of what arrives is kept "
+            f"in {self.copies}, and data.cache_gb sets that."
+        )
+        return share
+
+    def index_of(self, name: str) -> np.ndarray:
+        table = self.tables.pop(name)
+        order = table["start"].argsort()
+        self.checksums[name] = table["start"][order], table["checksum"][order]
+        return table
+
+    def __call__(self, name: str, start: int, length: int) -> bytes:
+        """As `read_file`, for one image of the shard of that name."""
+        (starts, checksums), size = self.checksums[name], self.objects[name]["size"]
+        checksum, (first, end) = checksums[starts.searchsorted(start)], span(start, length, size)
+        copy, is_kept, data = self.copies / remote.digest(name), end <= self.kept * size, b""
+        with suppress(OSError):
+            data = read_file(str(copy), first, end - first) if is_kept else b""
+        if not data or zlib.crc32(data) != checksum:
+            data = remote.persistently(self.fetch, self.objects[name]["name"], start=first, end=end)
+            if zlib.crc32(data) != checksum:
+                raise UserError(f"{name} has changed since {INDEX} was written. {TO_INDEX}")
+            if is_kept:
+                keep(copy, first, data)
+        return data[start - first : start - first + length]
+
+    def fetch(self, path: str, start: int, end: int) -> bytes:
+        data = file_system(self.url, os.getpid()).cat_file(path, start=start, end=end)
+        if len(data) != end - start:
+            raise OSError(f"{len(data):,} bytes came in place of {end - start:,}")
+        return data
+
+
+def keep(copy: Path, start: int, data: bytes) -> None:
+    """A full disk costs only speed."""
+    with suppress(OSError), open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        os.pwrite(file.fileno(), data, start)

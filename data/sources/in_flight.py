@@ -1,0 +1,47 @@
+"""Keeps as many reads in flight as the storage's latency needs, and on a fast disk only one."""
+
+import resource
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+SLOW = 0.0005  # seconds. A file in the page cache takes a tenth of this
+THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+class Storage:
+    slow = False  # whether every read of the last call waited
+
+
+def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) -> Iterator[Any]:
+    """`map(read, items)`. Once a read has had to wait, up to `most` threads share the rest.
+
+    A pool starts a thread only when none is idle, so their number follows the latency.
+    """
+    items, most = iter(items), min(most, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    alone = most <= 1 or threading.current_thread().name.startswith("in_flight")
+    for item in items if alone or not Storage.slow else ():
+        result, waited = timed(read, item)
+        yield result
+        if waited and not alone:
+            break
+    with ThreadPoolExecutor(max(most, 1), "in_flight") as pool:
+        started = (pool.submit(timed, read, item) for item in items)
+        pending, slow = deque(islice(started, most)), True
+        while pending:
+            result, waited = pending.popleft().result()
+            pending.extend(islice(started, 1))
+            Storage.slow = slow = slow and waited
+            yield result
+
+
+def timed(read: Callable[[Any], Any], item: Any) -> tuple[Any, bool]:
+    """A read has waited if it took long and slept. One that only lacked a core has not slept."""
+    sleeps, began = resource.getrusage(THIS_THREAD).ru_nvcsw, time.perf_counter()
+    result = read(item)
+    took_long = time.perf_counter() - began > SLOW
+    return result, took_long and resource.getrusage(THIS_THREAD).ru_nvcsw > sleeps
