@@ -125,6 +125,7 @@ class Loader:
         self._augmentation = AugmentOptions(**augmentation)
         self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
         self._stream: Stream | None = None
+        self._chosen = strategy
         self._may_size_a_schedule: bool | None = None  # unknown until a rank reads the length
         neighbours.announce()
 
@@ -301,6 +302,7 @@ class Loader:
             budget_gb = cache_room(ranks_here) / 1e9
         if name in (None, "auto"):
             name = suited(self._dataset, device, 1e9 * (budget_gb or 0))
+        self._chosen = name
         nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
         if nvjpeg and QUEUES not in os.environ:
             warnings.warn(

@@ -80,12 +80,16 @@ def slow_start(_):
 def make_loader():
     if FAULT == "stream":
         return DataLoader(Stream(), BATCH)
-    if FAULT == "feedline_loader":
+    if FAULT.startswith("feedline"):
         import feedline
 
-        images = [(torch.ones(3, 2, 2, dtype=torch.uint8), 0)] * 80
-        loader = feedline.Loader(images, BATCH, image_size=2, strategy="cached", workers=0)
-        return (batch.cpu() for _ in range(1000) for batch, _ in loader)
+        options = {"transform": slowly} if FAULT == "feedline_transform" else {}
+        return feedline.Loader(photos(), BATCH, image_size=2, holdout=0, device="cpu", **options)
+    if FAULT.startswith("folder"):
+        from torchvision import datasets, transforms
+
+        steps = transforms.Compose([transforms.RandomResizedCrop(2), transforms.ToTensor()])
+        return DataLoader(datasets.ImageFolder(photos(), steps, loader=opened_slowly), BATCH)
     if FAULT == "new_iterators":
         loader = DataLoader(torch.ones(80, 2), BATCH)
         return (next(iter(loader)) for _ in range(1000))
@@ -95,6 +99,23 @@ def make_loader():
     return DataLoader(
         Samples(), BATCH, num_workers=workers, worker_init_fn=start, collate_fn=collate
     )
+
+
+def photos():
+    for number in range(80 * BATCH):
+        os.makedirs(folder := f"set/train/{number % 2}", exist_ok=True)
+        Image.effect_noise((16, 16), 40).convert("RGB").save(f"{folder}/{number}.jpg")
+    return "set/train"
+
+
+def slowly(image):
+    time.sleep(STEP)
+    return image
+
+
+def opened_slowly(path):
+    busy(STEP / 2)
+    return Image.open(path)
 
 
 def slowly_stacked(samples):
@@ -120,6 +141,9 @@ def train(rank=None):
         for _ in range(1 if FAULT == "short" else 1000):
             for step, batch in enumerate(tqdm(loader, disable=True)):
                 batch = batch[0] if FAULT == "too_many_workers" else batch
+                if FAULT.startswith(("feedline", "folder")):
+                    assert FAULT != "folder_of_lists" or type(batch) is list
+                    batch = batch[0].flatten(1)[:, :2]
                 time.sleep(STEP)
                 model(batch).sum().backward()
                 if FAULT == "stream" and step % 2:

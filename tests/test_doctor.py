@@ -109,24 +109,48 @@ def test_lightning_is_timed_and_leaves_no_checkpoint():
         ("short", "too soon to be timed"),
         ("fails", "AssertionError: its own error"),
         ("new_iterators", "make the iterator once"),
-        ("feedline_loader", "train from feedline.Loader"),
     ],
 )
 def test_a_script_that_cannot_be_timed_is_explained(fault, expected):
     assert expected in doctor(fault, status=1)[0]
 
 
+def test_the_loader_that_it_suggests_is_timed():
+    output, found = doctor("folder")
+    (change,) = [each for each in found["advice"] if each["cause"] == "feedline_loader"]
+    assert change["measured"] and "feedline.Loader('set/train', 4, holdout=0" in output
+    if "QUIET" in os.environ:  # a step of 0.1 s, in place of that and 0.2 s of loading
+        assert change["gain"] == pytest.approx(3, rel=0.15)
+
+
+@needs_a_quiet_machine
+def test_a_script_that_fails_on_the_suggested_loader_still_gets_its_report():
+    output, found = doctor("folder_of_lists")
+    assert found["of_ceiling"] < 0.5 and "The script failed on these batches" in output
+
+
+def test_a_script_with_a_feedline_loader_is_diagnosed():
+    first = doctor("feedline_transform")[1]["advice"][0]
+    assert first["cause"] == "slow_transform" and first["measured"]
+
+
+@needs_a_quiet_machine
+def test_a_healthy_script_with_a_feedline_loader_gets_no_advice():
+    _, found = doctor("feedline_healthy")
+    assert found["ceiling_samples_per_s"] == pytest.approx(TRUE_CEILING, rel=0.1)
+    assert not found["advice"]
+
+
 def lines_to_paste(transform, batch_size=4):
     """For a stock loader on a small folder. Also that loader's first batch."""
-    from feedline.doctor import stages
+    from feedline.doctor import snippet
 
     for number in range(4):
         save(photo(number).resize((20, 12)), Path(f"set/train/{'ab'[number % 2]}/{number}.png"))
     loader = torch.utils.data.DataLoader(ImageFolder("set/train", transform), batch_size)
     batch = next(iter(loader))
-    return [
-        line.strip() for line in stages.describe(loader, batch)["replacement"].split("\n")
-    ], batch
+    suggestion, _ = snippet.suggest(loader, batch, on_gpu=True)
+    return [line.strip() for line in suggestion.words.split("\n")[1:]], batch
 
 
 @pytest.mark.parametrize(

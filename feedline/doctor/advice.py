@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # The stages of loading a sample, as stages.py names them.
 WAITING, DECODING = "reading (waiting for storage)", "decoding"
@@ -29,12 +29,21 @@ REMEDIES = {  # by stage: the cause, what to do, and the lesson
 }
 
 
+class Suggestion(NamedTuple):
+    """A change that brings in feedline.Loader, or alters it."""
+
+    cause: str
+    words: str
+    lesson: str
+    is_equal: bool = True  # whether the script would train as before
+
+
 @dataclass
 class Change:
     cause: str
     words: str
     lesson: str
-    gain: float | None  # as a multiple of today's speed
+    gain: float  # as a multiple of today's speed
     measured: bool = False
 
 
@@ -47,6 +56,7 @@ class Timings:
     restart: float  # the part of `actual` that goes to starting epochs
     trial: float | None
     unblocked: float | None
+    feedline: float | None
 
     @property
     def loader_is_slow(self) -> bool:
@@ -54,18 +64,24 @@ class Timings:
 
 
 def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
-    found = (
-        [*sample_changes(notes, times), *worker_changes(notes, times)]
-        if times.loader_is_slow
-        else []
-    )
-    # A cause comes before the extra workers that only hide it.
-    found.sort(key=lambda each: -(each.gain or 0) / (1.15 if "too_few" in each.cause else 1))
-    found = [each for each in [*found, *copy_changes(notes, times)] if (each.gain or 0) >= MIN_GAIN]
-    if notes["replacement"] and times.loader_is_slow:
-        words = "Replace the data set, its transforms, any sampler and the DataLoader:"
-        found.append(Change("feedline_loader", words + notes["replacement"], "ladder", None))
-    return found
+    found, unequal = [], list[Change]()
+    if times.loader_is_slow:
+        found += sample_changes(notes, times)
+        found += worker_changes(notes, times) if notes["is_torchs"] else ()
+    if times.loader_is_slow and "suggestion" in notes:
+        cause, words, lesson, is_equal = notes["suggestion"]
+        if notes.get("suggestion_failed"):
+            words += "\n     The script failed on these batches, which are on the device already."
+        gain = times.actual / (times.feedline or times.ceiling)
+        if times.feedline or notes["is_torchs"] or not found:  # a mere guess yields to a cause
+            (found if is_equal else unequal).append(
+                Change(cause, words, lesson, gain, bool(times.feedline))
+            )
+    # A cause comes before the extra workers, or the other loader, that only hide it.
+    hiding = "too_few_workers", "feedline_loader"
+    found.sort(key=lambda each: -each.gain / (1.15 if each.cause in hiding else 1))
+    found += [*copy_changes(notes, times), *unequal]
+    return [each for each in found if each.gain >= MIN_GAIN]
 
 
 def gain_without(share: float, workers: int, times: Timings) -> float:

@@ -1,10 +1,11 @@
-"""Runs inside the script. It takes the training DataLoader through these phases:
+"""Runs inside the script. It takes the training loader through these phases:
 
     as_is       its own batches
     replay      one batch over and over, which gives the ceiling
     transfers   the same, with each copy to the GPU and each wait for it timed
     unblocked   the same, pinned, and copied with non_blocking=True
     trial       its own batches, from another number of workers
+    feedline    the batches of the feedline.Loader that the doctor would suggest
 
 The training loader is the one whose batches are followed by a backward pass.
 """
@@ -12,11 +13,11 @@ The training loader is the one whose batches are followed by a backward pass.
 import copy
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,7 +26,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.doctor import advice, stages, transfers
+from feedline.doctor import advice, snippet, stages, transfers
 from feedline.doctor.replay import Replay
 from feedline.doctor.steps import Mark, Steps
 from feedline.files import write_atomically
@@ -34,11 +35,31 @@ MIN_STEPS = 6  # in each phase
 LEAD = 3  # the ranks agree on a change of phase this many steps ahead
 MAX_WARM_UP = 3  # times --seconds
 MAX_UNTIMED = 20  # if this many batches are trained on and no step is recognised, none will be
-original_iter = DataLoader.__iter__
+FEEDLINE_STEPS = 48  # of which the later half count. By then, it has no batches made in advance
+ORIGINALS: dict[type, Any] = {}  # each watched class's own __iter__
+
+
+@cache
+def the_probe() -> "Probe":
+    return Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"]))
+
+
+def original_iter(loader: Any) -> Iterator[Any]:
+    return next(own(loader) for kind, own in ORIGINALS.items() if isinstance(loader, kind))
+
+
+def watch(kind: Any) -> None:
+    """`kind` is DataLoader or feedline.Loader. The second may use the first, for its own jobs."""
+
+    def timed(loader: Any) -> Iterator[Any]:
+        is_inner = len(ORIGINALS) > 1 and type(loader.dataset).__name__ == "ByJob"
+        return original_iter(loader) if is_inner else TimedIterator(the_probe(), loader)
+
+    ORIGINALS[kind], kind.__iter__ = kind.__iter__, timed
 
 
 def install() -> None:
-    probe, backward = Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"])), torch.autograd.backward
+    probe, backward = the_probe(), torch.autograd.backward
 
     @wraps(backward)
     def counted(*args: Any, **options: Any) -> Any:
@@ -46,13 +67,13 @@ def install() -> None:
         return backward(*args, **options)
 
     torch.autograd.backward = counted
-    DataLoader.__iter__ = lambda loader: TimedIterator(probe, loader)  # type: ignore[assignment,method-assign,return-value]
+    watch(DataLoader)
 
 
 class TimedIterator:
     """What the script gets for `iter(loader)`."""
 
-    def __init__(self, probe: "Probe", loader: DataLoader) -> None:
+    def __init__(self, probe: "Probe", loader: Any) -> None:
         began = time.perf_counter()
         self.probe, self.loader, self.taken = probe, loader, 0
         self.handed_at = 0.0  # when the script got its last batch
@@ -97,7 +118,7 @@ class Probe:
         self.unpatch: Callable[[], Any] = lambda: None
         self.begin("warm_up")
 
-    def replaces(self, loader: DataLoader) -> bool:
+    def replaces(self, loader: Any) -> bool:
         return loader is self.loader and self.phase not in ("warm_up", "as_is")
 
     def begin(self, phase: str) -> None:
@@ -116,9 +137,6 @@ class Probe:
         self.trained_on.add(self.batches)
         if len(self.trained_on) > MAX_UNTIMED:
             self.finish(unrecognised_loop=True)
-        uses_feedline_loader = not self.batches and "feedline.data.loader" in sys.modules
-        if uses_feedline_loader and self.backwards > MAX_UNTIMED:
-            self.finish(feedline_loader=True)
 
     def finish(self, **notes: Any) -> NoReturn:
         """Wait to be killed. No more of the script runs, not even its `finally` blocks."""
@@ -154,11 +172,13 @@ class Probe:
 
     def phase_is_long_enough(self) -> bool:
         steps, elapsed = len(self.steps.ended), (time.perf_counter() - self.began) / self.seconds
-        queue = self.loader.num_workers * (self.loader.prefetch_factor or 0)
+        queue = stages.queue_of(self.loader)
         if self.phase == "warm_up":  # until the batches that piled up at the start are gone
             return steps >= LEAD and (steps >= queue or elapsed > MAX_WARM_UP)
         if self.phase == "as_is":
             return elapsed > 1 and steps >= max(MIN_STEPS, queue)
+        if self.phase == "feedline":
+            return steps >= (FEEDLINE_STEPS if elapsed < MAX_WARM_UP else 2 * MIN_STEPS)
         rounds = self.notes["trial_workers"] if self.phase == "trial" else 0
         share = 0.1 if self.phase == "transfers" else 0.5
         return elapsed > share and steps >= MIN_STEPS * max(rounds, 1)
@@ -186,11 +206,11 @@ class Probe:
         self.unpatch = transfers.unblock()
         self.begin("unblocked")
 
-    def after_unblocked(self, _: TimedIterator) -> None:
+    def after_unblocked(self, iterator: TimedIterator) -> None:
         self.unpatch()
         self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
         if (workers := stages.workers_to_try(self.notes)) is None:
-            self.finish()
+            return self.after_trial(iterator)
         other = copy.copy(self.loader)
         # Through vars(), since a DataLoader refuses to have some of these set once it is built.
         vars(other).update(num_workers=workers, persistent_workers=workers > 0, _iterator=None)
@@ -198,10 +218,26 @@ class Probe:
         self.notes["trial_workers"], self.substitutes = workers, endless(other)
         self.begin("trial")
 
-    def after_trial(self, _: TimedIterator) -> None:
+    def after_trial(self, iterator: TimedIterator) -> None:
+        self.substitutes, found = iter(()), None  # which ends the trial's workers
+        if stages.is_slow(self.notes) and isinstance(self.loader, DataLoader):
+            found = snippet.suggest(self.loader, iterator.first.batch, self.notes["on_gpu"])
+        elif stages.is_slow(self.notes):
+            found = import_module("feedline.doctor.own_loader").better(
+                self.loader, self.notes["cores"]
+            )
+        if not found:
+            self.finish()
+        self.notes["suggestion"], other = found
+        if other is None:
+            self.finish()
+        self.substitutes = endless(other)
+        self.begin("feedline")
+
+    def after_feedline(self, _: TimedIterator) -> None:
         self.finish()
 
 
-def endless(loader: DataLoader) -> Iterator[Any]:
+def endless(loader: Any) -> Iterator[Any]:
     while True:
         yield from original_iter(loader)

@@ -20,6 +20,10 @@ def step_seconds(notes: Notes, phase: str) -> float | None:
 def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
     """Why there is nothing to report, if there is not."""
     trained = [notes for notes in ranks if notes["steps"]]
+    if status and any("feedline" in notes["times"] for notes in trained):  # all else was timed
+        for notes in trained:
+            notes["suggestion_failed"], notes["times"]["feedline"] = True, []
+        return None
     if trained and not status and all(step_seconds(notes, "replay") for notes in trained):
         return None
     if status and any("replay" in notes["times"] for notes in ranks):
@@ -29,12 +33,6 @@ def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | Non
         )
     if status:
         return f"The script failed with status {status}. Its own error is above."
-    if any("feedline_loader" in notes for notes in ranks):
-        return (
-            "The script seems to train from feedline.Loader, and the doctor times only a torch "
-            "DataLoader.\nFor the ceiling of Feedline's loaders on your data and a model like "
-            "yours, run: feedline data=folder data.root=PATH model=timm model.name=NAME loader=auto"
-        )
     if any("unrecognised_loop" in notes for notes in ranks):
         return (
             "The script's loop does not take one batch after another from a DataLoader, so it "
@@ -44,7 +42,7 @@ def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | Non
         )
     ending = f"was ended after --timeout={timeout:g} s" if status is None else "ended"
     if not ranks:
-        return f"The script {ending}, and had not used a torch DataLoader, which is what is timed."
+        return f"The script {ending}, and had not used a torch DataLoader or a feedline.Loader."
     if not trained:
         return f"The script {ending}, and no backward pass had followed a DataLoader's batch."
     return f"The script {ending} too soon to be timed. Let it train longer, or lower --seconds."
@@ -64,8 +62,8 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
     if "seconds" not in notes.get("stages", {}):  # it was ended before its profile
         notes["stages"] = next((each["stages"] for each in ranks if "stages" in each), {})
     steps = max(len(notes["times"].get("transfers", [])), 1)
-    trial, unblocked = step_seconds(notes, "trial"), step_seconds(notes, "unblocked")
-    advice = changes(notes, Timings(actual, ceiling, restart, trial, unblocked))
+    trials = [step_seconds(notes, phase) for phase in ("trial", "unblocked", "feedline")]
+    advice = changes(notes, Timings(actual, ceiling, restart, *trials))
     return {
         "of_ceiling": ceiling / actual,
         "samples_per_s": len(ranks) * notes["batch_size"] / actual,
@@ -129,7 +127,7 @@ def format_findings(found: dict[str, Any]) -> str:
         lines.append("\nThe loader costs time, but no single cause stands out.")
     for number, change in enumerate(found["advice"], 1):
         how = "measured" if change["measured"] else "estimated"
-        gain = f"{change['gain']:.2f}x, {how}" if change["gain"] else "Gain not estimated"
+        gain = f"{change['gain']:.2f}x, {how}"
         lines += [
             f"  {number}. {change['words']}",
             f"     {gain}. In Feedline's repository, see docs/{LESSONS[change['lesson']]}",

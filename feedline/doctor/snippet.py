@@ -2,7 +2,12 @@
 
 from typing import Any
 
+import torch
+
+import feedline
 from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD
+from feedline.doctor.advice import Suggestion
+from feedline.errors import UserError
 
 CONVERSIONS = "ToTensor", "PILToTensor", "ToImage", "ToPureTensor", "ConvertImageDtype", "ToDtype"
 DEFAULTS = {  # feedline.Loader's, which need not be written
@@ -16,10 +21,12 @@ DEFAULTS = {  # feedline.Loader's, which need not be written
 }
 
 
-def replacement(dataset: Any, batch_size: int, shape: tuple[int, ...]) -> str | None:
-    """None unless it is a folder of images, whose batches have the `shape` [N, 3, H, W]."""
+def suggest(loader: Any, batch: Any, on_gpu: bool) -> tuple[Suggestion, Any] | None:
+    """The lines, and the loader that they make. None unless it has pairs from an ImageFolder."""
+    dataset = loader.dataset
     is_folder = all(hasattr(dataset, name) for name in ("root", "class_to_idx", "samples"))
-    if not is_folder or len(shape) != 4 or shape[1] != 3:
+    is_pair = isinstance(batch, list | tuple) and [getattr(t, "ndim", 0) for t in batch] == [4, 1]
+    if not (is_folder and is_pair) or (shape := tuple(batch[0].shape))[1] != 3:
         return None
     keywords: dict[str, Any] = {"image_size": shape[2] if shape[2] == shape[3] else shape[2:]}
     keywords |= {"scale": None, "flip": 0, "mean": (0, 0, 0), "std": (1, 1, 1)}  # until one is met
@@ -30,15 +37,23 @@ def replacement(dataset: Any, batch_size: int, shape: tuple[int, ...]) -> str | 
             left_out.append(name_of(step))
         keywords |= found or {}
 
-    arguments = [repr(str(dataset.root)), str(batch_size), "holdout=0"]
-    arguments += [f"{key}={value!r}" for key, value in keywords.items() if value != DEFAULTS[key]]
-    lines = ["  import feedline", f"  loader = feedline.Loader({', '.join(arguments)})"]
+    keywords = {"holdout": 0} | {k: value for k, value in keywords.items() if value != DEFAULTS[k]}
+    if torch.cuda.is_available() and not on_gpu:
+        keywords["device"] = "cpu"
+    given = str(dataset.root), loader.batch_size or shape[0]
+    arguments = [*map(repr, given), *(f"{key}={value!r}" for key, value in keywords.items())]
+    lines = ["Replace the data set, its transforms, any sampler and the DataLoader:"]
+    lines += ["  import feedline", f"  loader = feedline.Loader({', '.join(arguments)})"]
     if left_out:
         lines.append(
             f"This changes your training, since it leaves out {', '.join(left_out)}. "
             "docs/api.md has the keywords for others."
         )
-    return "".join(f"\n     {line}" for line in lines)
+    try:
+        other = feedline.Loader(*given, **keywords)
+    except (UserError, ValueError):  # it would not work for the user either
+        return None
+    return Suggestion("feedline_loader", "\n     ".join(lines), "ladder", not left_out), other
 
 
 def name_of(thing: Any) -> str:

@@ -27,23 +27,30 @@ from feedline.doctor.report import step_seconds
 MAX_WORKERS, MAX_SAMPLES = 32, 500
 
 
-def describe(loader: DataLoader, batch: Any) -> dict[str, Any]:
+def queue_of(loader: Any) -> int:
+    """The batches that it makes in advance, roughly."""
+    if isinstance(loader, DataLoader):
+        return loader.num_workers * (loader.prefetch_factor or 0)
+    return 24
+
+
+def describe(loader: Any, batch: Any) -> dict[str, Any]:
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     ranks = neighbours.count(
         world_size, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     )
     batch_size = loader.batch_size or (len(tensors[0]) if tensors else 1)
-    shape = tuple(tensors[0].shape) if tensors else ()
+    is_torchs = isinstance(loader, DataLoader)
     return {
-        "workers": loader.num_workers,
-        "persistent": loader.persistent_workers,
+        "workers": loader.num_workers if is_torchs else 1,
+        "persistent": not is_torchs or loader.persistent_workers,
         "is_stream": isinstance(loader.dataset, IterableDataset),
         "batch_size": batch_size,
-        "cuda_batches": any(tensor.is_cuda for tensor in tensors),
+        "cuda_batches": is_torchs and any(tensor.is_cuda for tensor in tensors),
         "on_gpu": torch.cuda.is_initialized(),
         "cores": neighbours.cores(world_size, ranks),
-        "replacement": snippet.replacement(loader.dataset, batch_size, shape),
+        "is_torchs": is_torchs,
     }
 
 
@@ -90,8 +97,13 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         yield timer
 
 
-def profile(loader: DataLoader, seconds: float) -> dict[str, Any]:
+def profile(loader: Any, seconds: float) -> dict[str, Any]:
     """Loads some samples in this process, as a worker would."""
+    if not isinstance(
+        loader, DataLoader
+    ):  # only a Dataset inside a Loader has code of the script's
+        inner = getattr(loader.dataset, "dataset", None)
+        return {} if inner is None else profile(DataLoader(inner, None), seconds)
     with timing_stages(loader.dataset) as timer:
         collates = loader.batch_sampler is not None
         collate = timer.timed(COLLATING, loader.collate_fn) if collates else len
@@ -155,11 +167,16 @@ def find_composes(holder: Any, depth: int = 3) -> list[Any]:
     return list({id(each): each for each in found}.values())
 
 
+def is_slow(notes: dict[str, Any]) -> bool:
+    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    return 0 < ceiling < HEALTHY * actual
+
+
 def workers_to_try(notes: dict[str, Any]) -> int | None:
     """The number that the profile suggests, if the loader is slow and has another."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
-    actual, ceiling = (step_seconds(notes, phase) for phase in ("as_is", "replay"))
-    if not (spent and actual and ceiling) or notes["cuda_batches"] or ceiling > HEALTHY * actual:
+    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    if not (spent and is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:
         return None
     sample = sum(spent.values())
     if (batch := sample * notes["batch_size"]) < (actual - ceiling) / 4:

@@ -12,9 +12,11 @@ from typing import Any
 HERE = os.path.dirname(__file__)
 
 
-class AfterTorch:
+class AfterImport:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or not (spec := PathFinder.find_spec(name, path)):
+        if name not in ("torch", "feedline.data.loader") or not (
+            spec := PathFinder.find_spec(name, path)
+        ):
             return None
         loader: Any = spec.loader
         run = loader.exec_module
@@ -25,13 +27,13 @@ class AfterTorch:
             from feedline.doctor import probe
 
             sys.path.pop()
-            probe.install()
+            probe.install() if name == "torch" else probe.watch(module.Loader)
 
         loader.exec_module = run_and_probe
         return spec
 
 
-sys.meta_path.insert(0, AfterTorch())
+sys.meta_path.insert(0, AfterImport())
 theirs = PathFinder.find_spec("sitecustomize", [each for each in sys.path if each != HERE])
 if theirs and theirs.origin:  # this file hides it
     runpy.run_path(theirs.origin)
