@@ -105,3 +105,9 @@ def test_a_cache_stops_filling_when_something_else_takes_the_memory(tiny, monkey
         store.keep("train", uncropped.decode_all(dataset, job))
         free[0] = 4 * 10**8
     assert store.find(every)[0].rows["index"].tolist() == list(range(8))
+
+
+def test_fill_first_reads_every_training_file_before_the_first_batch(tiny):
+    with loading(*tiny, COUNTING, "loader=cached", "loader.fill_first=true") as (*_, batches):
+        next(batches)
+        assert len({name for name in reads() if "train" in name}) == 48

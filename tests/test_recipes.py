@@ -18,6 +18,8 @@ from running import (
 from torch.optim.swa_utils import AveragedModel
 
 from feedline.models.resnet9 import ResNet9
+from feedline.models.speednet import decorrelating_filters
+from feedline.training.muon import orthogonal
 
 NET = "model=resnet9", "model.width=4"
 
@@ -84,11 +86,12 @@ RECIPES = {path.stem for path in REPO.glob("conf/experiment/*")}
 
 @pytest.mark.parametrize("name", sorted(RECIPES - {"segmentation"}))  # test_masks.py has that one
 def test_an_experiment_trains(name, device, tiny):
-    small = (
-        "model.width=4"
-        if name in ("cifar10", "simclr")
-        else "model.name=test_resnet model.pretrained=false"
-    )
+    own = {
+        "cifar10": "model.width=4",
+        "simclr": "model.width=4",
+        "cifar10_fast": "model.widths=[4]",
+    }
+    small = own.get(name, "model.name=test_resnet model.pretrained=false")
     arguments = f"experiment={name}", *small.split(), "image_size=32", f"device={device}"
     if name == "distill":
         arguments += (f"task.teacher={run(*tiny, 'max_steps=1', run_dir='teacher')}/best.pt",)
@@ -100,3 +103,30 @@ def test_the_second_recipe_converts_torchvisions_numbers():
     assert int(cfg.val_image_size / cfg.augment.val.fraction) == 232
     their_share = (1 - 0.99998) * cfg.batch_size * 32 / cfg.epochs  # once in 32 steps
     assert 1 - cfg.ema_decay**32 == pytest.approx(their_share, rel=0.01)
+
+
+def test_muons_update_has_the_gradients_directions_at_nearly_one_size():
+    gradient = torch.randn(8, 4, 3, 3, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(gradient.flatten(1), full_matrices=False)
+    sizes = left.T @ orthogonal(gradient, rounds=5).flatten(1).float() @ right.T
+    assert (sizes - sizes.diag().diag()).abs().max() < 0.05
+    assert sizes.diag().min() > 0.6 and sizes.diag().max() < 1.25
+
+
+def test_speednets_first_filters_lose_nothing():
+    filters = decorrelating_filters(3).flatten(1)
+    torch.testing.assert_close(filters.T @ filters, 2 * torch.eye(12), atol=1e-5, rtol=0)
+
+
+def test_cifar10_fast_learns_and_resumes_exactly(device):
+    keys = "experiment=cifar10_fast", "data=demo", "model.widths=[24,32]", "batch_size=100"
+    keys += (
+        "epochs=3",
+        "optim.sgd_scale=100",
+        "loader.workers=0",
+        f"device={device}",
+        "deterministic=true",
+    )
+    run(*keys, "max_steps=3")
+    assert_same_weights(run(*keys), run(*keys, run_dir="unbroken"))
+    assert summary("run")["val"]["top1"] > 60

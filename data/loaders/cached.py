@@ -5,6 +5,7 @@ and get the batches that any other loader would give. If not all fit, it keeps t
 to decode, and the rest are decoded each time.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -27,6 +28,8 @@ from feedline.data.plan import Job
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
 
+FILL_AT_ONCE = 256  # images
+
 
 @keys.checked
 def load(
@@ -37,6 +40,7 @@ def load(
     streams: Streams = STREAMS,
     on_gpu: bool = False,
     budget_gb: keys.Amount | None = None,
+    fill_first: bool = False,
 ) -> Iterator[Batch]:
     if dataset.transform is not None:
         log.info("augment.transform changes each image anew in every epoch, so none is cached.")
@@ -72,6 +76,9 @@ def load(
         )
         cache = Cache(dataset, home, size)
         make = partial(decoding.batches, fetch=fetch)
+        if fill_first and "train" in dataset.sources:
+            everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
+            deque(make(iter(everything.parts(FILL_AT_ONCE)), room_on(device)), maxlen=0)
         if on_gpu:
             yield from make(jobs, room_on(device))
         else:

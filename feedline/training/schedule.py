@@ -35,7 +35,7 @@ class WarmupThenDecay(LRScheduler):
         if self.decay == "step":
             return self.step_factor ** ((step - 1) // self.steps_per_drop)
         done = (step - 1 - self.warmup) / max(self.steps - self.warmup, 1)
-        return (1 + math.cos(math.pi * done)) / 2
+        return 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
 
     def get_lr(self) -> list[Any]:
         return [peak * self.factor(self.last_epoch + 1) for peak in self.base_lrs]

@@ -1,0 +1,70 @@
+"""A network that learns CIFAR-10 in seconds, from the ideas of Jordan (2024), arXiv 2404.00498.
+
+It begins with fixed filters that decorrelate neighbouring values, and its convolutions start out
+close to the identity. Both spare it the first few epochs of an ordinary network.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from feedline import keys
+from feedline.errors import UserError
+
+SHRINK = 256  # the head's outputs are divided by this, so that they start near zero
+
+
+@keys.checked
+class SpeedNet(nn.Module):
+    def __init__(
+        self, channels: int, outputs: int, widths: list[keys.Width], pretrained: bool = False
+    ) -> None:
+        super().__init__()
+        if pretrained:
+            raise UserError("model=speednet has no pretrained weights. Add model.pretrained=false.")
+        self.whiten = nn.Conv2d(channels, 8 * channels, 2, bias=False).requires_grad_(False)
+        self.whiten.weight.copy_(decorrelating_filters(channels))
+        # Its eps keeps it from amplifying the filters that see almost nothing but noise.
+        layers = [norm(8 * channels, eps=5e-4), nn.GELU()]
+        for inputs, width in zip([8 * channels, *widths], widths):
+            layers += [convolution(inputs, width), nn.MaxPool2d(2), norm(width), nn.GELU()]
+            layers += [convolution(width, width), norm(width), nn.GELU()]
+        self.features = nn.Sequential(*layers)
+        self.head = nn.Linear(widths[-1], outputs, bias=False)
+        nn.init.normal_(self.head.weight)
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def forward(self, images: Tensor) -> Tensor:
+        """[N, channels, H, W] -> [N, outputs]"""
+        features = self.features(self.whiten(images)).amax(dim=(2, 3))
+        return self.head(features) / SHRINK
+
+
+def decorrelating_filters(channels: int) -> Tensor:
+    """Each with its negative. The paper computes the principal components of 2 x 2 patches.
+
+    In photos, those are close to a cosine basis along the colours, the rows and the columns.
+    """
+    filters = torch.kron(cosines(channels), torch.kron(cosines(2), cosines(2)))
+    return torch.cat([filters, -filters]).view(-1, channels, 2, 2)
+
+
+def cosines(size: int) -> Tensor:
+    """The orthonormal basis of the discrete cosine transform, in rows."""
+    waves = torch.outer(torch.arange(size), torch.arange(size) + 0.5).mul(torch.pi / size).cos()
+    return nn.functional.normalize(waves)
+
+
+def convolution(inputs: int, outputs: int) -> nn.Conv2d:
+    """Its first filters pass their inputs on unchanged."""
+    layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(layer.weight[:inputs].detach())
+    return layer
+
+
+def norm(width: int, eps: float = 1e-12) -> nn.BatchNorm2d:
+    """It learns only its bias, and its statistics follow the last few batches."""
+    layer = nn.BatchNorm2d(width, eps, momentum=0.4)
+    layer.weight.requires_grad_(False)
+    return layer
