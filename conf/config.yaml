@@ -32,7 +32,7 @@ monitor: null  # the score that picks best.pt, such as f1 or loss; by default to
 clip_grad: null  # the largest norm that the gradient may have
 decay_norms_and_biases: true  # false spares them optim.weight_decay
 head_lr_scale: 1.0  # the head's learning rate, as a multiple of optim.lr
-layer_decay: 1.0  # each layer's rate is this share of the next one's
+layer_decay: 1.0  # each layer's rate is this share of the next one's; auto suits it to the model
 ema_decay: null  # score a moving average of the weights, which keeps this share at each step
 freeze_backbone: false  # train only the head
 sync_batchnorm: false  # batch norm over the batches of all ranks
@@ -78,7 +78,7 @@ export:
 scheduler: null  # one of PyTorch's, in place of schedule: +scheduler._target_=... and its arguments
 schedule:
   warmup_epochs: 0.5  # the learning rate rises linearly for this long
-  decay: cosine  # then it falls: cosine (to zero), or step
+  decay: cosine  # then it falls: cosine or linear (to zero), or step
   step_epochs: 30  # with decay=step: every this many epochs,
   step_factor: 0.1  # multiply it by this
 

@@ -131,3 +131,29 @@ def test_an_automatic_rate_follows_the_weights_size_and_is_kept_by_its_run(photo
     assert rate(run(*keys, run_dir="0.02")) == pytest.approx(1e-4)
     assert rate(run(*keys, "weights=0.3/last.pt", "max_steps=1")) == pytest.approx(1.5e-3)
     assert rate(run(*keys, "model.pretrained=false", "max_steps=1", run_dir="new")) == 5e-4
+
+
+@pytest.fixture
+def vit(photos):
+    """experiment=finetune with a tiny transformer, whose weights are for 160 px."""
+    torch.manual_seed(1)
+    torch.save(timm.create_model("test_vit").state_dict(), "weights.pth")
+    model = "model.name=test_vit", "+model.pretrained_cfg_overlay.file=weights.pth"
+    return "experiment=finetune", *model, f"data.root={photos}", "batch_size=12", "max_steps=2"
+
+
+@pytest.mark.parametrize("sizes", ["", "image_size=[40,64] val_image_size=[48,90]"])
+def test_finetuning_a_transformer_takes_any_size_with_no_further_keys(sizes, vit, device):
+    folder = run(*vit, *sizes.split(), "loader.workers=0", f"device={device}", "deterministic=true")
+    assert weights(folder, key="config")["layer_decay"] == 0.85
+    assert weights(folder)["pos_embed"].shape[1] == 1 + (3 * 4 if sizes else 10 * 10)
+    assert len(rows(run("mode=eval", "weights=run/best.pt", "image_size=32", run_dir="e"))) == 5
+    formats = "export.formats=[pt2,safetensors]"
+    assert (run("mode=export", "weights=run/best.pt", formats, run_dir="x") / "model.pt2").exists()
+
+
+def test_layer_decay_follows_the_model_unless_it_is_typed(vit, photos):
+    typed = run(*vit, "image_size=32", "layer_decay=0.5", "loader.workers=0", run_dir="typed")
+    assert weights(typed, key="config")["layer_decay"] == 0.5
+    resnet = run("experiment=finetune", *pretrained(photos)[2], "max_steps=1")
+    assert weights(resnet, key="config")["layer_decay"] == 1

@@ -56,7 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("cifar", type=Path)
     parser.add_argument("fashion", type=Path)
     parser.add_argument("--recipes", nargs="+", default=["", "tutorial"])
-    parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50"])
+    parser.add_argument("--models", nargs="+", default=["vit_small_patch16_224", "resnet50"])
     parser.add_argument("--tasks", nargs="+", default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", default=[0, 1, 2])
     parser.add_argument("--tuning", action="store_true")

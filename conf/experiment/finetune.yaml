@@ -3,13 +3,14 @@
 defaults:
   - override /data: folder
   - override /loader: cached
-  - override /model: resnet50
+  - override /model: vit_small
   - override /optim: adamw
 
 epochs: 15  # the weights start out good
 batch_size: 32  # so that a small data set still gives many steps
 label_smoothing: 0.1  # against overconfidence
 head_lr_scale: 1.5  # the head starts at random
+layer_decay: auto  # as suits the model
 decay_norms_and_biases: false  # only the other weights decay
 data:
   max_side: auto  # a phone's photo has fifty times the pixels that the crops need

@@ -1,9 +1,9 @@
-"""optim.lr=auto: a learning rate that suits the weights that a run starts from."""
+"""optim.lr=auto and layer_decay=auto: rates that suit the weights that a run starts from."""
 
 from statistics import median
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from feedline import world
 from feedline.config.nodes import instantiate
@@ -12,26 +12,38 @@ from feedline.logs import log
 
 AUTO_LR = 0.005  # times the size of the trained weights that a run starts from
 SCRATCH_LR = 5e-4  # for random ones
+LAYER_DECAY = 0.85
 
 
-def peak_rate(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
-    """Adam moves a weight by about `lr` a step, and one model's are ten times another's in size."""
-    size = cfg.mode == "train" and world.from_rank_zero(lambda: size_of_weights(cfg, origin))
-    if not size:
-        return {"optim.lr": SCRATCH_LR}
-    rate = float(f"{AUTO_LR * size:.2g}")
-    log.info(f"optim.lr={rate:g}, to suit weights of a typical size of {size:.2g}.")
-    return {"optim.lr": rate}
+def rates(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
+    found = world.from_rank_zero(lambda: suited(first_weights(cfg, origin)))
+    chosen = {key: value for key, value in found.items() if OmegaConf.select(cfg, key) == "auto"}
+    if cfg.mode == "train":
+        log.info(
+            f"To suit the first weights: {', '.join(f'{k}={v:g}' for k, v in chosen.items())}."
+        )
+    return chosen
 
 
-def size_of_weights(cfg: DictConfig, origin: Origin) -> float | None:
-    """The root mean square of the first weights, in their median layer. None if they are random."""
+def first_weights(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
+    """Empty if they are random."""
     if origin.initial:
-        state = origin.initial["model"]
-    elif cfg.model.get("pretrained"):
-        state = instantiate(cfg.model, without=("static",), channels=3, outputs=1).state_dict()
-    else:
-        return None
+        return origin.initial["model"]
+    if cfg.mode == "train" and cfg.model.get("pretrained"):
+        return instantiate(cfg.model, without=("static",), channels=3, outputs=1).state_dict()
+    return {}
+
+
+def suited(state: dict[str, Any]) -> dict[str, float]:
+    """Adam moves a weight by about `lr` a step, and one model's are ten times another's in size.
+
+    Smaller rates in the early layers help a vision transformer, and not a ResNet. Batch norm is
+    what tells the two kinds apart here.
+    """
     layers = [each for each in state.values() if getattr(each, "ndim", 0) > 1]
     sizes = [each.square().mean().sqrt().item() for each in layers if each.is_floating_point()]
-    return median(sizes) if sizes else None
+    if not sizes or not median(sizes):
+        return {"optim.lr": SCRATCH_LR, "layer_decay": 1.0}
+    has_batch_norm = any(name.endswith("running_var") for name in state)
+    rate = float(f"{AUTO_LR * median(sizes):.2g}")
+    return {"optim.lr": rate, "layer_decay": 1.0 if has_batch_norm else LAYER_DECAY}

@@ -117,10 +117,10 @@ def chosen_anew(cfg: DictConfig, theirs: Tree) -> set[str]:
 
 
 def look_alike(group: str, one: Tree, other: Tree) -> bool:
-    """Whether two configurations seem to have made the same choice. A recipe shows in its model."""
+    """Whether two configurations seem to have made the same choice. A recipe shows in `optim`."""
 
     def marks(tree: Tree) -> set[tuple[str, str]]:
-        section = tree.get("model" if group == "experiment" else group)
+        section = tree.get("optim" if group == "experiment" else group)
         return {leaf for leaf in leaves(section) if leaf[0].endswith(TELLING_KEYS)}
 
     return marks(one) == marks(other)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from omegaconf import DictConfig
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
@@ -13,10 +14,27 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 
+def bare_model(cfg: DictConfig) -> Any:
+    return instantiate(cfg.model, without=("static",), channels=3, outputs=1, pretrained=False)
+
+
+def size_keys(cfg: DictConfig) -> dict[str, Any]:
+    """A transformer has a weight for each position, which timm resamples if it is told the size."""
+    about = getattr(model := bare_model(cfg), "pretrained_cfg", {})
+    if not about.get("fixed_input_size") or not cfg.image_size:
+        return {}
+    size, found = np.broadcast_to(cfg.image_size, 2), dict[str, Any]()
+    if hasattr(model, "dynamic_img_size"):  # it can also take other sizes later, and pad to a patch
+        size = size + -size % model.patch_embed.patch_size
+        found = {"dynamic_img_size": True, "dynamic_img_pad": True}
+    if size.tolist() != list(about["input_size"][1:]):
+        found["img_size"] = size.tolist()
+    return {f"model.{key}": value for key, value in found.items() if key not in cfg.model}
+
+
 def expected_by_timm(cfg: DictConfig) -> dict[str, Any]:
     """timm describes its weights in the model's `pretrained_cfg`. This downloads none of them."""
-    bare = instantiate(cfg.model, without=("static",), channels=3, outputs=1, pretrained=False)
-    if not (about := getattr(bare, "pretrained_cfg", None)):
+    if not (about := getattr(bare_model(cfg), "pretrained_cfg", None)):
         return {}
     _, height, width = about["input_size"]
     if height != width or about["crop_pct"] > 1 or about["crop_mode"] == "border":

@@ -24,10 +24,14 @@ def resolve(cfg: DictConfig, origin: Origin) -> DictConfig:
         from feedline.config.targets import kind_of_targets
 
         cfg = updated(cfg, kind_of_targets(cfg, origin))
-    if cfg.optim.lr == "auto":
-        from feedline.config.auto_rate import peak_rate
+    if cfg.model.get("pretrained") and not (origin.resumed or origin.initial or origin.trained):
+        from feedline.config.pretrained import size_keys
 
-        cfg = updated(cfg, peak_rate(cfg, origin))
+        cfg = updated(cfg, size_keys(cfg))
+    if "auto" in (cfg.optim.lr, cfg.layer_decay):
+        from feedline.config.auto_rate import rates
+
+        cfg = updated(cfg, rates(cfg, origin))
     return cfg
 
 

@@ -67,7 +67,7 @@ class Optim(Node):
 
 class Schedule(Keys):
     warmup_epochs: Amount
-    decay: Literal["cosine", "step"]
+    decay: Literal["cosine", "linear", "step"]
     step_epochs: Positive
     step_factor: Share
 
@@ -91,7 +91,7 @@ class Train(Keys):
     clip_grad: Positive | None
     decay_norms_and_biases: bool
     head_lr_scale: Amount
-    layer_decay: Share
+    layer_decay: Share | Literal["auto"]
     patience: Count | None
     report: bool
     ema_decay: ShareBelow1 | None
