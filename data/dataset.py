@@ -5,7 +5,7 @@ loaders that crop on the device.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -30,11 +30,12 @@ from feedline.data.images.normalise import (
     usual_statistics,
 )
 from feedline.data.plan import Job
-from feedline.data.sources import Source, is_plain_pair, read
-from feedline.data.survey import Size, Survey
+from feedline.data.sources import Source, for_each, is_plain_pair, read
+from feedline.data.survey import Size, Survey, ignoring_bad_files
 from feedline.errors import UserError
 
 STAND_INS = 100  # how many other samples to try in place of a bad one
+READ_BYTES = 256 << 20  # the most pixels whose files are read at once, on slow storage
 
 
 @dataclass
@@ -63,6 +64,7 @@ class Dataset:
         self.survey = survey = Survey(next(iter(self.sources.values())))
         self.dtype, self.example_target = survey.dtype, survey.target
         self.shape = survey.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
+        self.full_bytes = survey.mean_bytes(None)  # of a decoded image, before any `max_side`
         val_shape = survey.output_shape(self.val_image_size or self.image_size, self.max_side)
         self.shapes = {"train": self.shape, "val": val_shape}
         example = Sample(torch.empty(self.shape, dtype=self.dtype, device="meta"), survey.target)
@@ -93,11 +95,6 @@ class Dataset:
         """The size of all the decoded images, roughly."""
         return self.decoded_bytes * sum(map(len, self.sources.values()))
 
-    @cached_property
-    def full_bytes(self) -> int:
-        """The same, before it is shrunk to `max_side`."""
-        return self.survey.mean_bytes(None)
-
     def kind_of_sample(self, sample: Sample) -> str:
         """What must be the same for samples to share a batch, in words."""
         (channels, height, width), dtype = sample.image.shape, sample.image.dtype
@@ -112,6 +109,17 @@ class Dataset:
             return resize.shrink(content, self.max_side)
         decoder = decode_image if isinstance(content, bytes) else with_pillow
         return decoder(content, self.options)
+
+    def read_all(self, job: Job) -> Iterator[tuple[int, Any]]:
+        """Each index, with its undecoded sample or None. `decode` deals with a bad file."""
+        source = self.sources[job.split]
+
+        def attempt(index: int) -> tuple[int, Any]:
+            with ignoring_bad_files():
+                return index, read(source, index)
+            return index, None
+
+        return for_each(source, attempt, job.indices.tolist(), READ_BYTES // self.full_bytes)
 
     def read(self, split: str, index: int, stored: Any = None) -> Sample:
         """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
@@ -165,18 +173,19 @@ class Dataset:
     def view_tables(self, job: Job, sizes: np.ndarray) -> list[np.ndarray]:
         return [self.views(job, sizes)]
 
-    def prepare(self, job: Job) -> Sample:
-        """Decode, crop and normalise the one sample of `job`, on the CPU."""
-        sample = self.sample_of(job, job.indices.item())
-        (view,) = self.views(job, np.array([sample.image.shape[1:]]))
+    def prepare(self, job: Job) -> Iterator[Sample]:
+        """Read, decode, crop and normalise each of its samples, on the CPU."""
         out = self.shapes[job.split][1:]
-        image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)
-        return sample._replace(image=image)
+        for one, (index, stored) in zip(job.parts(1), self.read_all(job)):
+            sample = self.sample_of(job, index, stored)
+            (view,) = self.views(one, np.array([sample.image.shape[1:]]))
+            image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)
+            yield sample._replace(image=image)
 
     def make_on_cpu(self, job: Job) -> Batch:
         """A whole float batch: what a classic DataLoader worker makes."""
         with record_function("decode and crop"):
-            samples = [self.prepare(one) for one in job.parts(1)]
+            samples = list(self.prepare(job))
         # In a worker, default_collate stacks straight into shared memory.
         images, targets = default_collate([sample[:2] for sample in samples])
         skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}

@@ -36,7 +36,7 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
     """Runs in a reader: those of the job's files that a GPU can decode, end to end."""
     rows, used = [], 0
     memory: Any = block.numpy().data
-    for index, stored in uncropped.read_all(dataset, job):
+    for index, stored in dataset.read_all(job):
         if stored and (found := for_gpu(stored[0], pngs)):
             data, header = found
             if used + len(data) + ALIGNMENT > len(block) and isinstance(memory, memoryview):

@@ -34,3 +34,12 @@ def event_of(_stream: torch.cuda.Stream) -> Event:
     event = Event(blocking=True)
     event.record()  # PyTorch makes it only now
     return event
+
+
+def block_to_send(length: int, dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor. In a worker it is in shared memory, and so is sent without a copy."""
+    if torch.utils.data.get_worker_info() is None:
+        return torch.empty(length, dtype=dtype)
+    # As default_collate does. The public share_memory_() would copy it first.
+    storage = torch.UntypedStorage._new_shared(length * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(storage)

@@ -3,10 +3,8 @@
 decode_all  ->  Decoded  ->  finish
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,32 +17,14 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.resize import crop_one, shrink
 from feedline.data.plan import Job
-from feedline.data.sources import for_each, read
 from feedline.data.transfer import to_device
-from feedline.errors import UserError
 from feedline.logs import log
 
 PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
-MOST_READS = 256  # in flight, likewise
 
 
 def decode_all(dataset: Dataset, job: Job) -> Decoded:
-    return Decoded.of({i: dataset.sample_of(job, i, each) for i, each in read_all(dataset, job)})
-
-
-def read_all(dataset: Dataset, job: Job) -> Iterator[tuple[int, Any]]:
-    """Each index, with its undecoded sample or None. `Dataset.decode` deals with a bad file."""
-    source, most = dataset.sources[job.split], min(MOST_READS, PART_BYTES // dataset.full_bytes)
-
-    def attempt(index: int) -> tuple[int, Any]:
-        try:
-            return index, read(source, index)
-        except (UserError, MemoryError):
-            raise
-        except Exception:
-            return index, None
-
-    return for_each(source, attempt, job.indices.tolist(), most)
+    return Decoded.of({i: dataset.sample_of(job, i, each) for i, each in dataset.read_all(job)})
 
 
 def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:

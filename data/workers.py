@@ -61,15 +61,6 @@ def job_options(
     }
 
 
-def block_to_send(length: int, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor. In a worker it is in shared memory, and so is sent without a copy."""
-    if torch.utils.data.get_worker_info() is None:
-        return torch.empty(length, dtype=dtype)
-    # As default_collate does. The public share_memory_() would copy it first.
-    storage = torch.UntypedStorage._new_shared(length * dtype.itemsize)
-    return torch.empty(0, dtype=dtype).set_(storage)
-
-
 def start_worker(_worker_id: int = 0) -> None:
     # Ctrl-C and schedulers signal every process. The rank needs its workers until it has saved.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:

@@ -1,6 +1,7 @@
 """A mask shares all of its image's geometry, and the two worked forks."""
 
 import io
+import itertools
 import shutil
 from pathlib import Path
 
@@ -250,6 +251,20 @@ def test_simclr_has_the_papers_loss(simclr):
         others = likeness[i].sum() - likeness[i, i]
         expected -= (likeness[i, (i + 12) % 24] / others).log().item() / 24
     assert curve(run(*simclr, "max_steps=1"), "train/loss") == [(1, pytest.approx(expected, 1e-4))]
+
+
+def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
+    keys = *simclr, "augment.views=[{},{count:2,image_size:8}]"
+    parts, batch = assemble(*keys), all_batches(*keys)[0]
+    points = [parts.task.project(parts.network(view)) for view in batch.images]
+    points, losses = torch.nn.functional.normalize(torch.cat(points)), []
+    for one, other in itertools.permutations(range(36), 2):
+        if one % 12 == other % 12:
+            odds = (points @ points[one] / 0.2).exp()
+            losses.append(-(odds[other] / (odds.sum() - odds[one])).log().item())
+    assert parts.task.step(parts.network, batch)["loss"].item() == pytest.approx(
+        np.mean(losses), 1e-4
+    )
 
 
 def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simclr):

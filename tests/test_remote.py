@@ -196,10 +196,11 @@ def test_a_web_copy_continues_and_follows_a_change(ranges, site, monkeypatch):
     assert contents(copy()) == published
 
 
-def test_only_links_into_the_folder_are_followed(site):
+@pytest.mark.parametrize("inner", ["/set/sub%20folder/", "sub%20folder"])
+def test_only_links_into_the_folder_are_followed(inner, site):
     published = publish()
     Path("www/outside.bin").touch()
-    links = "./a.bin", "/set/sub%20folder/", "../", "./", "?C=N;O=D", "../outside.bin", "/"
+    links = "./a.bin", inner, "../", "./", "?C=N;O=D", "../outside.bin", "/"
     Path("www/set/index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
     assert contents(remote.local(f"http://{site}/set", (".bin",), Path("cache"))) == published
 

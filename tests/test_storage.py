@@ -11,11 +11,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from running import all_batches, assert_same_batches, assert_same_weights, refusal, run, sources_of
+from running import (
+    all_batches,
+    assert_same_batches,
+    assert_same_weights,
+    refusal,
+    run,
+    sources_of,
+)
 
 import feedline
 import pack
-from feedline.data.sources import index, remote
+from feedline.data.sources import for_each, index, remote
 from feedline.data.sources.by_range import INDEX
 from feedline.data.sources.in_flight import Storage, in_flight
 
@@ -62,7 +69,7 @@ def test_work_that_never_waits_gets_no_threads_even_after_some_that_did():
     assert set(in_flight(busy, range(20))) == {threading.current_thread()}
 
 
-@pytest.mark.parametrize("loader", ["gpu_preprocess", "gpu_decode", "cached"])
+@pytest.mark.parametrize("loader", ["pinned", "gpu_preprocess", "gpu_decode", "cached"])
 @pytest.mark.parametrize("kind", ["folder", "shards"])
 def test_slow_files_are_read_together(
     loader, kind, device, tiny, photos, nvjpeg_calls, monkeypatch
@@ -172,6 +179,9 @@ def test_passing_faults_are_retried_and_lasting_ones_are_never_skipped(store, ti
     source = sources_of(*store.keys)["train"]
     store.faults += ["short", "busy", "dropped"]
     assert source.read(3) == sources_of(*tiny)["train"].read(3) and not store.faults
+    store.faults += ["short", "busy", "dropped"]
+    found = list(for_each(source, source.read, range(10, 30)))
+    assert found == list(map(sources_of(*tiny)["train"].read, range(10, 30))) and not source.arrived
     monkeypatch.setattr(remote, "TRIES", 1)
     store.faults += ["short"] * 999
     assert "bytes came in place of" in refusal(*store.keys, "data.on_error=skip")

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from feedline.data.sources.index import read_file
 from feedline.processes import WORKERS, exit_with_parent
 
 
@@ -16,7 +17,12 @@ def serve(folder: Path, listener: socket.socket, seconds: float) -> None:
     @web.middleware
     async def late(request: web.Request, handler: Any) -> Any:
         await asyncio.sleep(seconds)
-        return await handler(request)
+        if "Range" not in request.headers:
+            return await handler(request)
+        # aiohttp's own answer takes several times the CPU, which the loaders need.
+        part = request.http_range
+        content = read_file(f"{folder}{request.path}", part.start, part.stop - part.start)
+        return web.Response(body=content, status=206)
 
     exit_with_parent()
     app = web.Application(middlewares=[late])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from feedline.data.images import jpeg, png
 from feedline.data.images.formats import MAX_PIXELS, open_image
-from feedline.data.images.levels import Options, to_rgb
+from feedline.data.images.levels import Options
 from feedline.data.images.resize import shrink, shrunk_size
 from feedline.logs import log
 
@@ -90,6 +90,8 @@ def as_tensor(data: bytes) -> Tensor:
 
 
 def with_pillow(image: Image.Image, options: Options) -> Tensor:
+    from feedline.data.images.rgb import to_rgb
+
     width, height = size = shrunk_size(*image.size, options.max_side)
     reduced = int(DRAFT_MARGIN * width), int(DRAFT_MARGIN * height)
     draft = image.draft(None, reduced) if image.format in ("JPEG", "MPO") else None

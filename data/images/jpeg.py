@@ -14,7 +14,6 @@ from PIL import ExifTags, Image
 
 START, END, EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
 BASELINE_FRAME, PROGRESSIVE_FRAME, SCAN, METADATA, ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
-APPLICATIONS = set(range(0xE1, 0xF0)) - {ADOBE}
 ORIENTATION = ExifTags.Base.Orientation
 TABLES = {0xC4, 0xDB}  # Huffman and quantisation; nvJPEG does not notice if they are missing
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of all kinds. A file has one
@@ -64,22 +63,6 @@ def ordinary_frame(data: bytes) -> Frame | None:
             return None
         seen.add(marker)
     return None
-
-
-def without_metadata(data: bytes) -> bytes | None:
-    """The file with only the segments that decide its pixels."""
-    kept = bytearray(START)
-    for marker, at, end in segments(data):
-        if marker == SCAN:
-            return bytes(kept) + data[at:]
-        if marker not in APPLICATIONS:
-            kept += data[at:end]
-    return None
-
-
-def orientation_of_file(data: bytes) -> int:
-    bodies = (data[at + 4 : end] for marker, at, end in segments(data) if marker == METADATA)
-    return orientation_in(next((body for body in bodies if body.startswith(EXIF)), b""))
 
 
 def orientation_in(exif: bytes) -> int:

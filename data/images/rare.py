@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from feedline.data.images import jpeg, levels, png
+from feedline.data.images import jpeg, levels, png, rgb
 from feedline.data.images.formats import (
     BIG_TIFF,
     FORMATS,
@@ -19,6 +19,7 @@ from feedline.data.images.formats import (
 )
 from feedline.extras import needs
 
+APPLICATIONS = set(range(0xE1, 0xF0)) - {jpeg.ADOBE}  # the markers of metadata
 HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 
 
@@ -36,12 +37,12 @@ def open_rare(data: bytes, options: levels.Options) -> Image.Image:
         with needs("imagecodecs", "A 16-bit PNG with colour or transparency"):
             import imagecodecs
 
-        return levels.from_array(imagecodecs.png_decode(data), options, image)
+        return rgb.from_array(imagecodecs.png_decode(data), options, image)
     return image
 
 
 def is_opaque_gray(image: Image.Image) -> bool:
-    return levels.is_16_bit(image) and not image.has_transparency_data
+    return rgb.is_16_bit(image) and not image.has_transparency_data
 
 
 def is_ordinary_tiff(data: bytes) -> bool:
@@ -73,11 +74,11 @@ def second_try(data: bytes, error: Exception) -> Image.Image:
             from pi_heif import HeifImageFile
 
         return HeifImageFile(io.BytesIO(data))
-    if bare := jpeg.without_metadata(data) or png.without_metadata(data):
+    if bare := bare_jpeg(data) or png.without_metadata(data):
         with suppress(Exception):
             image = Image.open(io.BytesIO(bare), formats=FORMATS)
             if data.startswith(jpeg.START):
-                image.getexif()[jpeg.ORIENTATION] = jpeg.orientation_of_file(data)
+                image.getexif()[jpeg.ORIENTATION] = orientation_of_file(data)
             return image
     if isinstance(error, UnidentifiedImageError):
         raise ValueError("it is not an image, or its header is damaged" if data else "it is empty")
@@ -94,4 +95,22 @@ def open_jpeg_xl(data: bytes, options: levels.Options) -> Image.Image:
     except ValueError:
         raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     check_size(pixels.shape[1], pixels.shape[0])
-    return levels.from_array(pixels, options)
+    return rgb.from_array(pixels, options)
+
+
+def bare_jpeg(data: bytes) -> bytes | None:
+    """The file with only the segments that decide its pixels."""
+    kept = bytearray(jpeg.START)
+    for marker, at, end in jpeg.segments(data):
+        if marker == jpeg.SCAN:
+            return bytes(kept) + data[at:]
+        if marker not in APPLICATIONS:
+            kept += data[at:end]
+    return None
+
+
+def orientation_of_file(data: bytes) -> int:
+    bodies = (
+        data[at + 4 : end] for marker, at, end in jpeg.segments(data) if marker == jpeg.METADATA
+    )
+    return jpeg.orientation_in(next((body for body in bodies if body.startswith(jpeg.EXIF)), b""))

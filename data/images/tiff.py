@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.data.images import levels
+from feedline.data.images import levels, rgb
 from feedline.data.images.jpeg import ORIENTATION
 from feedline.extras import needs
 
@@ -56,7 +56,7 @@ def open_unusual(
             raise ValueError("its zero stands for white. Save it with black as zero")
         top = (bits > 8 and options.max_value) or 2**bits - 1
         values = (top - values.clip(max=top)).astype(values.dtype)
-    image = levels.from_array(values, options)
+    image = rgb.from_array(values, options)
     if page.extrasamples[-1:] == (PREMULTIPLIED,):
         premultiplied = Image.frombytes(image.mode[:-1] + "a", image.size, image.tobytes())
         image = premultiplied.convert(image.mode)

@@ -18,7 +18,8 @@ from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
 from feedline.data.loaders import pinned
 from feedline.data.plan import Job
-from feedline.data.workers import block_to_send, job_options
+from feedline.data.transfer import block_to_send
+from feedline.data.workers import job_options
 from feedline.logs import log, without_gpu
 
 
@@ -53,8 +54,7 @@ def prepare_samples(dataset: Dataset, job: Job) -> list[Sample]:
     """
     shape, samples = dataset.shapes[job.split], []
     memory = block_to_send(len(job.indices) * math.prod(shape), torch.float32)
-    for place, one in zip(memory.view(-1, *shape), job.parts(1)):
-        image, target, skipped = dataset.prepare(one)
+    for place, (image, target, skipped) in zip(memory.view(-1, *shape), dataset.prepare(job)):
         numbers: Any = np.asarray(target).tolist()
         samples.append(Sample(place.copy_(image), numbers, skipped))
     return samples

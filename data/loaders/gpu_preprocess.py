@@ -15,7 +15,8 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.plan import Job
-from feedline.data.workers import block_to_send, job_options
+from feedline.data.transfer import block_to_send
+from feedline.data.workers import job_options
 from feedline.logs import without_gpu
 
 

@@ -49,7 +49,8 @@ def for_each(
     source: Source, work: Callable[[int], Any], indices: Iterable[int], most: int = 16
 ) -> Iterator[Any]:
     """`work` reads one sample. On slow storage several run at once, if the source allows that."""
-    return in_flight(work, indices, most if getattr(source, "thread_safe", True) else 1)
+    most = most if getattr(source, "thread_safe", True) else 1
+    return getattr(source, "in_flight", in_flight)(work, indices, most)
 
 
 def is_plain_pair(sample: Any) -> bool:

@@ -9,18 +9,23 @@ import io
 import os
 import shutil
 import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
 from feedline.data.sources import remote, tar_index
+from feedline.data.sources.in_flight import MOST
 from feedline.data.sources.index import few, read_file
+from feedline.data.sources.shards import Shards, joined
 from feedline.data.sources.split_paths import files_in
 from feedline.data.urls import without_credentials
 from feedline.errors import UserError
@@ -30,6 +35,7 @@ from feedline.processes import WORKERS, exit_with_parent
 
 INDEX = "feedline-index.npz"
 MARGIN = 2560  # bytes on each side of an image that its checksum covers too: its label is there
+WRITING = os.O_WRONLY | os.O_CREAT
 TO_INDEX = f"Run `python pack.py data=shards data.root=FOLDER` on the shards, and upload {INDEX}."
 
 
@@ -90,7 +96,7 @@ class ByRange:
                 f"These shards have been added, removed or changed since {INDEX} was written: "
                 f"{few(changed)}. {TO_INDEX}"
             )
-        self.tables = dict(zip(self.names, tables))  # until `index_of` takes each
+        self.tables = dict(zip(self.names, tables))  # until `source` takes each
         self.checksums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.copies = cache / "ranges" / remote.digest(without_credentials(url))
         with writing(self.copies):
@@ -111,35 +117,81 @@ class ByRange:
         )
         return share
 
-    def index_of(self, name: str) -> np.ndarray:
-        table = self.tables.pop(name)
-        order = table["start"].argsort()
-        self.checksums[name] = table["start"][order], table["checksum"][order]
-        return table
+    def source(self, names: list[str]) -> "RemoteShards":
+        for name in names:
+            table = self.tables[name]
+            order = table["start"].argsort()
+            self.checksums[name] = table["start"][order], table["checksum"][order]
+        return RemoteShards(**vars(joined(names, list(map(self.tables.pop, names)))), store=self)
 
-    def __call__(self, name: str, start: int, length: int) -> bytes:
-        """As `read_file`, for one image of the shard of that name."""
-        (starts, checksums), size = self.checksums[name], self.objects[name]["size"]
-        checksum, (first, end) = checksums[starts.searchsorted(start)], span(start, length, size)
-        copy, is_kept, data = self.copies / remote.digest(name), end <= self.kept * size, b""
+    def range_of(self, name: str, start: int, length: int) -> "Range":
+        (starts, checksums), about = self.checksums[name], self.objects[name]
+        first, end = span(start, length, about["size"])
+        copy = f"{self.copies}/{remote.digest(name)}" if end <= self.kept * about["size"] else None
+        return Range(about["name"], first, end, int(checksums[starts.searchsorted(start)]), copy)
+
+
+class Range(NamedTuple):
+    """The bytes around one image."""
+
+    path: str
+    first: int
+    end: int
+    checksum: int
+    copy: str | None  # the local file, if this part of it is within the budget
+
+    def is_right(self, data: Any) -> bool:
+        return isinstance(data, bytes) and zlib.crc32(data) == self.checksum
+
+    def from_disk(self) -> bytes | None:
         with suppress(OSError):
-            data = read_file(str(copy), first, end - first) if is_kept else b""
-        if not data or zlib.crc32(data) != checksum:
-            data = remote.persistently(self.fetch, self.objects[name]["name"], start=first, end=end)
-            if zlib.crc32(data) != checksum:
-                raise UserError(f"{name} has changed since {INDEX} was written. {TO_INDEX}")
-            if is_kept:
-                keep(copy, first, data)
-        return data[start - first : start - first + length]
+            data = self.copy and read_file(self.copy, self.first, self.end - self.first)
+            return data if data and self.is_right(data) else None
+        return None
 
-    def fetch(self, path: str, start: int, end: int) -> bytes:
-        data = file_system(self.url, os.getpid()).cat_file(path, start=start, end=end)
+    def keep(self, data: bytes) -> bytes:
+        """A full disk costs only speed."""
+        if self.copy:
+            with suppress(OSError), open(os.open(self.copy, WRITING, 0o666), "wb", 0) as file:
+                os.pwrite(file.fileno(), data, self.first)
+        return data
+
+
+@dataclass(kw_only=True)
+class RemoteShards(Shards):
+    store: ByRange
+    arrived: dict[Range, bytes | None] = field(default_factory=dict)  # and not yet asked for
+
+    def fetch(self, shard: str, start: int, length: int) -> bytes:
+        wanted = self.store.range_of(shard, start, length)
+        if not (data := self.arrived.pop(wanted, None) or wanted.from_disk()):
+            data = remote.persistently(
+                self.request, wanted.path, start=wanted.first, end=wanted.end
+            )
+            if not wanted.is_right(data):
+                raise UserError(f"{shard} has changed since {INDEX} was written. {TO_INDEX}")
+            wanted.keep(data)
+        return data[start - wanted.first : start - wanted.first + length]
+
+    def request(self, path: str, start: int, end: int) -> bytes:
+        data = file_system(self.store.url, os.getpid()).cat_file(path, start=start, end=end)
         if len(data) != end - start:
             raise OSError(f"{len(data):,} bytes came in place of {end - start:,}")
         return data
 
-
-def keep(copy: Path, start: int, data: bytes) -> None:
-    """A full disk costs only speed."""
-    with suppress(OSError), open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-        os.pwrite(file.fileno(), data, start)
+    def in_flight(self, work: Callable[[int], Any], indices: Iterable[int], most: int) -> Any:
+        """One call makes many requests, for a third of the CPU time that threads would take."""
+        indices, system = iter(indices), file_system(self.store.url, os.getpid())
+        while some := list(islice(indices, max(1, min(most, MOST)))):
+            places = zip(self.shard[some].tolist(), self.places[some].tolist())
+            ranges = [self.store.range_of(self.paths[k], *at[1:]) for k, at in places if at[1] >= 0]
+            found = {each: each.from_disk() for each in ranges}
+            if missing := [each for each in found if not found[each]]:
+                paths, firsts, ends, *_ = map(list, zip(*missing))
+                replies = zip(missing, system.cat_ranges(paths, firsts, ends, batch_size=MOST))
+                found |= {each: each.keep(data) for each, data in replies if each.is_right(data)}
+            self.arrived.update(found)  # `fetch` tries again for any that failed
+            results = list(map(work, some))
+            for each in found:
+                self.arrived.pop(each, None)
+            yield from results

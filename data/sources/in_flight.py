@@ -1,15 +1,22 @@
 """Keeps as many reads in flight as the storage's latency needs, and on a fast disk only one."""
 
+import os
 import resource
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
 from itertools import islice
+from multiprocessing import current_process
 from typing import Any
 
+from feedline.processes import Worker
+
 SLOW = 0.0005  # seconds. A file in the page cache takes a tenth of this
+MOST = 256  # reads in flight in one process
 THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
@@ -22,14 +29,16 @@ def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) 
 
     A pool starts a thread only when none is idle, so their number follows the latency.
     """
-    items, most = iter(items), min(most, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    items, most = iter(items), min(most, MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     alone = most <= 1 or threading.current_thread().name.startswith("in_flight")
     for item in items if alone or not Storage.slow else ():
         result, waited = timed(read, item)
         yield result
         if waited and not alone:
             break
-    with ThreadPoolExecutor(max(most, 1), "in_flight") as pool:
+    # Starting a thread costs more than a read does, so a loader's own processes keep theirs.
+    is_worker = isinstance(current_process(), Worker)
+    with nullcontext(lasting_pool(os.getpid())) if is_worker else new_pool() as pool:
         started = (pool.submit(timed, read, item) for item in items)
         pending, slow = deque(islice(started, most)), True
         while pending:
@@ -37,6 +46,13 @@ def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) 
             pending.extend(islice(started, 1))
             Storage.slow = slow = slow and waited
             yield result
+
+
+def new_pool(_process: int = 0) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST, "in_flight")
+
+
+lasting_pool = cache(new_pool)
 
 
 def timed(read: Callable[[Any], Any], item: Any) -> tuple[Any, bool]:

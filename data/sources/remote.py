@@ -79,7 +79,7 @@ def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
     with writing(cache), lock_for(cache / "urls" / digest(url)):
         if missing := [(objects[name], copy) for name, copy in copies.items() if not copy.exists()]:
             size = sum(info["size"] for info, _ in missing)
-            log.warning(f"Copying {size / 1e9:.2f} GB from {url} into {cache}. This happens once.")
+            log.warning(f"Copying {size / 1e6:,.1f} MB from {url} into {cache}, once.")
             (cache / "objects").mkdir(exist_ok=True)
             fetch_all(system, missing, size)
         create_once(folder := cache / "urls" / digest(*sorted(copies.values())), fill)

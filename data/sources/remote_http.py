@@ -45,7 +45,13 @@ def walk(system: Any, folder: str) -> Iterator[tuple[str, str]]:
         # A page also links to its parent, to other sites, and to itself in other orders.
         if {"?", "#"} & set(relative) or not all(parts) or any(map(is_clutter, parts)):
             continue
-        if relative.endswith("/"):
-            yield from ((f"{name}/{inner}", at) for inner, at in walk(system, folder + relative))
+        if relative.endswith("/") or ("." not in parts[-1] and is_page(system, folder + relative)):
+            inside = walk(system, folder + relative.removesuffix("/") + "/")
+            yield from ((f"{name}/{inner}", at) for inner, at in inside)
         else:
             yield name, folder + relative
+
+
+def is_page(system: Any, link: str) -> bool:
+    """Some servers link to a folder without the closing slash."""
+    return system.info(link).get("mimetype") == "text/html"

@@ -4,7 +4,6 @@ They are read by position, not as streams, so the plan shuffles and resumes as i
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -37,7 +36,6 @@ class Shards:
     places: np.ndarray  # of each sample: its label, start and length
     classes: list[str]
     folder: str = ""  # data.root, if a checkpoint may list those of the samples that it held out
-    fetch: Callable[[str, int, int], bytes] = read_file  # a path, a start and a length
 
     @property
     def labels(self) -> np.ndarray:
@@ -59,6 +57,9 @@ class Shards:
             raise ValueError("it has no .cls member that holds a class number")
         check_label(label, self.classes)
         return self.fetch(self.paths[self.shard[index]], start, length), label
+
+    def fetch(self, shard: str, start: int, length: int) -> bytes:
+        return read_file(shard, start, length)
 
     def subset(self, chosen: np.ndarray) -> "Shards":
         names = self.names.take(np.flatnonzero(chosen))
@@ -92,7 +93,7 @@ def splits(
     for split in sources.wanted:
         own = list(compress(names, sources.of_rows(parts, len(names)) == split))
         if ranged:
-            sources[split] = replace(joined(own, list(map(ranged.index_of, own))), fetch=ranged)
+            sources[split] = ranged.source(own)
         else:
             sources[split] = load([root / name for name in own], cache)
     if (root / "classes.txt").exists():

@@ -64,7 +64,7 @@ class Timings:
 
 
 def changes(notes: dict[str, Any], times: Timings) -> list[Change]:
-    found, unequal = [], list[Change]()
+    found, unequal = list[Change](), list[Change]()
     if times.loader_is_slow:
         found += sample_changes(notes, times)
         found += worker_changes(notes, times) if notes["is_torchs"] else ()

@@ -4,6 +4,8 @@ The model's output is the embedding. The loss sees it through a small projection
 Labels, if there are any, serve only to score the embeddings.
 """
 
+from itertools import groupby
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -35,17 +37,19 @@ class SimCLR(nn.Module):
         )
 
     def step(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        if not isinstance(views := batch["image"], list) or len(views) != 2:
-            raise UserError("task=simclr needs two views of each image: augment.views=2.")
-        own = F.normalize(self.project(model(torch.cat(views))).float())  # [2N, projection]
+        if not isinstance(views := batch["image"], list) or len(views) < 2:
+            raise UserError("task=simclr needs two views of each image, or more: augment.views=2.")
+        by_size = (torch.cat(list(alike)) for _, alike in groupby(views, lambda view: view.shape))
+        embeddings = torch.cat([model(images) for images in by_size])
+        own = F.normalize(self.project(embeddings).float())  # [views x N, projection]
         # The other ranks' samples are negatives too. This all_gather passes gradients back.
         everyones = torch.cat(all_gather(own)) if world.size() > 1 else own
         with torch.autocast(own.device.type, enabled=False):
             likeness = own @ everyones.T / self.temperature
         itself = torch.arange(len(own), device=own.device) + world.rank() * len(own)
-        partner = itself.roll(batch.size)
-        loss = F.cross_entropy(likeness.scatter(1, itself[:, None], -torch.inf), partner)
-        return {"loss": loss}
+        chances = likeness.scatter(1, itself[:, None], -torch.inf).log_softmax(dim=1)
+        partners = torch.stack([itself.roll(k * batch.size) for k in range(1, len(views))], dim=1)
+        return {"loss": -chances.gather(1, partners).mean()}
 
     def scores(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
         if targets is None or targets.ndim != 1 or targets.is_floating_point():

@@ -1,0 +1,52 @@
+"""feedline.Loader, and DALI if it is installed, in a plain ResNet-18 loop that reads every loss.
+
+python tools/measure_eager_loop.py PATH     where PATH holds train/
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import count, islice, repeat
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torchvision.models import resnet18
+
+import feedline
+
+BATCH, STEPS = 256, 48
+
+
+def speeds(model: torch.nn.Module, batches: Iterator[Any]) -> list[int]:
+    """Images a second in three stretches, after one to warm up."""
+    optimizer, found = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), []
+    for _ in range(4):
+        began = time.perf_counter()
+        for images, targets, *_ in islice(batches, STEPS):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = F.cross_entropy(model(images), targets)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            loss.item()
+        found.append(round(STEPS * BATCH / (time.perf_counter() - began)))
+    return found[1:]
+
+
+if __name__ == "__main__":
+    torch.backends.cudnn.benchmark = True
+    model = resnet18().to("cuda", memory_format=torch.channels_last)
+    with feedline.Loader(sys.argv[1], BATCH, strategy="gpu_decode") as loader:
+        batches = (batch for _ in count() for batch in loader)
+        rows = {"feedline.Loader": speeds(model, batches)}
+        one = next(batches)
+    ceiling = speeds(model, repeat(one))
+    if find_spec("nvidia.dali"):
+        from feedline.benchmark import dali
+
+        jobs = loader.plan.train_jobs(0, sys.maxsize)
+        rows["DALI"] = speeds(model, dali.load(loader._dataset, jobs, loader.device, 16, {}))
+    for name, found in ({"The ceiling": ceiling} | rows).items():
+        print(f"{name}: {found} images/s, {sum(found) / sum(ceiling):.1%}")
