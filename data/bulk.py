@@ -51,9 +51,8 @@ def helper_for(decoding: "Decoding", room: float) -> "Bulk | None":
         return None
     pngs = png_decoder(decoding.device) if shares[PNG] > MANY else None
     lacks_engines = decoding.backends and nvjpeg.ENGINES not in decoding.backends
-    return (
-        Bulk(decoding, size, pngs) if pngs or (lacks_engines and shares[BASELINE] > MANY) else None
-    )
+    helps = pngs or (lacks_engines and shares[BASELINE] > MANY)
+    return Bulk(decoding, size, pngs) if helps else None
 
 
 @cache  # so that the advice is given once
@@ -69,7 +68,9 @@ def png_decoder(device: torch.device) -> Callable[[Encoded, torch.device], Decod
             f"{shlex.quote(sys.executable)} -m pip install {wheel}"
         )
         return None
-    return import_module("feedline.data.images.gpu_png").decode
+    from feedline.data.images import gpu_png
+
+    return gpu_png.decode if gpu_png.works(device) else None
 
 
 @dataclass
@@ -121,27 +122,31 @@ class Bulk:
         shared = (files.rows["kind"] == PNG) | (jpegs & ~for_gpu)
 
         started = decoding.start_on_cpu(job.without(files.rows["index"][for_gpu | shared]))
-        pieces = largest_first(
-            files, np.flatnonzero(shared), decoding.piece * decoding.dataset.full_bytes
-        )
-        offers = [
-            decoding.cores.submit(decoding.on_cpu, replace(job, indices=files.rows["index"][piece]))
-            for piece in pieces
-        ]
-        if offers:
-            offers[-1].add_done_callback(lambda _: due.set())
-            due.wait()
-        lengths = [files.rows["length"][piece] for piece in pieces]
-        left = sum(each.sum() for each, offer in zip(lengths, offers) if not offer.done())
-        for piece, each, offer in zip(pieces, lengths, offers):
-            is_quicker = SLOWER * each.max() < left / max(decoding.workers, 1)
-            for_gpu[piece] = is_quicker and offer.cancel()  # which fails once a core has begun it
-
-        decoded = self.on_gpu(files[for_gpu])
-        decoded += decoding.upload(each for each in started + offers if not each.cancelled())
+        offers, left_over = self.offer_to_cores(job, files[shared], due)
+        decoded = self.on_gpu(files[for_gpu | np.isin(files.rows["index"], left_over)])
+        decoded += decoding.upload(started + offers)
         refused = job.without(decoded.rows["index"]).parts(decoding.piece)
         # In this thread, since the cores are busy with the next group by now.
         return sum((decoding.on_cpu(each).to(decoding.device) for each in refused), decoded)
+
+    def offer_to_cores(
+        self, job: Job, files: Encoded, due: Event
+    ) -> tuple[list[Future[Decoded]], list[int]]:
+        """Once the group is due: the pieces that they keep, and the samples that the GPU gets."""
+        decoding, kept, left_over = self.decoding, [], []
+        pieces = largest_first(files.rows, decoding.piece * decoding.dataset.full_bytes)
+        jobs = (replace(job, indices=piece["index"]) for piece in pieces)
+        if offers := [decoding.cores.submit(decoding.on_cpu, each) for each in jobs]:
+            offers[-1].add_done_callback(lambda _: due.set())
+            due.wait()
+        to_do = sum(piece["length"].sum() for piece, each in zip(pieces, offers) if not each.done())
+        for piece, offer in zip(pieces, offers):
+            gpu_is_quicker = SLOWER * piece["length"].max() < to_do / max(decoding.workers, 1)
+            if gpu_is_quicker and offer.cancel():  # which fails once a core has begun it
+                left_over += piece["index"].tolist()
+            else:
+                kept.append(offer)
+        return kept, left_over
 
     def on_gpu(self, files: Encoded) -> Decoded:
         decoding, jpegs = self.decoding, files.of_kind(BASELINE)
@@ -162,9 +167,9 @@ def groups(jobs: Iterator[Job], size: int) -> Iterator[list[Job]]:
             yield [first, *islice(alike, max(0, size // len(first.indices) - 1))]  # noqa: B031
 
 
-def largest_first(files: Encoded, chosen: np.ndarray, piece_bytes: int) -> list[np.ndarray]:
-    """Those rows' numbers, in pieces of about that many bytes of pixels."""
-    order = chosen[np.argsort(-files.rows["length"][chosen])]
-    pixels = 3 * files.rows["height"][order] * files.rows["width"][order]
+def largest_first(rows: np.ndarray, piece_bytes: int) -> list[np.ndarray]:
+    """In pieces of about that many bytes of pixels."""
+    rows = rows[np.argsort(-rows["length"])]
+    pixels = 3 * rows["height"] * rows["width"]
     cuts = np.flatnonzero(np.diff(pixels.cumsum() // piece_bytes)) + 1
-    return np.split(order, cuts) if len(order) else []
+    return np.split(rows, cuts) if len(rows) else []

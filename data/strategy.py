@@ -20,6 +20,8 @@ def suited(dataset: Dataset, device: torch.device, room: float) -> str:
     """A cache if all the decoded images fit in `room` bytes, or else the fastest decoder."""
     # Only plain files: any other source may give a new image each time that it is read.
     fits = isinstance(dataset.survey.source, Files) and dataset.total_bytes <= room
-    names = ["cached"] * fits + ["gpu_decode"] * (device.type == "cuda")
+    names = ["cached"] * (fits and not dataset.survey.is_random) + ["gpu_decode"] * (
+        device.type == "cuda"
+    )
     # A fork may have deleted either.
     return next((name for name in names if find_spec(f"{__package__}.loaders.{name}")), "pinned")

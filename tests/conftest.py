@@ -73,7 +73,7 @@ def nvjpeg_calls(device, monkeypatch):
             self.backend = backend
 
         def decode(self, files, decoded):
-            assert device == "cpu" or all(block.is_pinned() for block in files.blocks)
+            assert device == "cpu" or all(each.is_pinned() for each in files.blocks if len(each))
             super().decode(files, decoded)
             calls.append((self.backend, files.rows))
 

@@ -76,6 +76,12 @@ def test_png_pixels_are_pillows_exactly(device, inflating):
         assert np.array_equal(image, np.asarray(pillow(io.BytesIO(data))))
 
 
+def test_an_nvcomp_that_cannot_run_is_noticed_at_the_start(device, inflating, monkeypatch):
+    assert gpu_png.works(torch.device(device))
+    monkeypatch.setattr(gpu_png, "inflate", lambda *_: 1 / 0)
+    assert not gpu_png.works(torch.device(device))
+
+
 def test_a_png_whose_stream_is_wrong_is_left_out(device, inflating):
     def other_pixel(stream):
         return stream[:20] + bytes([stream[20] ^ 1]) + stream[21:]

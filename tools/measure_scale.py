@@ -1,4 +1,4 @@
-"""Start-up time and memory at ImageNet's size and at a tenth of it. Linux only.
+"""Start-up time and memory at ImageNet's size. Linux only.
 
 It fills a scratch folder with hard links to small JPEG files, named as ImageNet's are.
 
@@ -16,12 +16,12 @@ from typing import Any
 
 import pack
 from feedline.config.origin import Origin
-from feedline.data.plan import Plan
 from feedline.training import inputs
 from tests.photos import photo, save
 from tests.running import configure, curve, family, run, started, wait_until
+from tools.slow_server import serving
 
-CLASSES = 1000
+SAMPLES, CLASSES = 1_300_000, 1000
 
 
 def make_links(root: Path, count: int) -> None:
@@ -57,8 +57,8 @@ def own_mb(process: Any) -> float:
     return sum(region.private_dirty for region in process.memory_maps()) / 1e6
 
 
-def growth_mb(arguments: Sequence[str], steps: Sequence[int] = (200, 4200)) -> str:
-    """The memory that is a process's own, early on and after two epochs of the smaller set."""
+def growth_mb(arguments: Sequence[str], steps: Sequence[int] = (200, 2200)) -> str:
+    """The memory that is a process's own, early on and later."""
     readings = []
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -76,18 +76,15 @@ def growth_mb(arguments: Sequence[str], steps: Sequence[int] = (200, 4200)) -> s
 
 
 if __name__ == "__main__":
-    for count in 130_000, 1_300_000:
-        folder, shards = (Path(sys.argv[1], f"{kind}-{count}") for kind in ("folder", "shards"))
-        if not folder.exists():
-            make_links(folder, count)
-            run(f"data.root={folder}", f"out={shards}", script=pack, run_dir=None)
-        for kind, root in ("folder", folder), ("shards", shards):
-            arguments = f"data={kind}", f"data.root={root}", "image_size=8", "nproc=1"
-            print(f"{count:,} samples, {kind}, first run: {first_step_seconds(arguments)}")
-            again = first_step_seconds(arguments), index_mb(arguments), growth_mb(arguments)
-            print(f"  then: {'; '.join(again)}", flush=True)
-    for count in 1_300_000, 13_000_000:
-        began = time.perf_counter()
-        for _ in Plan(count, 0, 256, seed=0).train_jobs(0, count // 256):
-            pass
-        print(f"planning an epoch of {count:,}: {time.perf_counter() - began:.1f} s")
+    folder, shards = Path(sys.argv[1], "folder"), Path(sys.argv[1], "shards")
+    if not folder.exists():
+        make_links(folder, SAMPLES)
+        run(f"data.root={folder}", f"out={shards}", script=pack, run_dir=None)
+    with serving(shards, 0.02, processes=1) as url, tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache
+        for kind, root in ("folder", folder), ("shards", shards), ("shards", url):
+            keys = f"data={kind}", f"data.root={root}", "image_size=8", "nproc=1", "loader=pinned"
+            print(f"{root}, first run: {first_step_seconds(keys)}")
+            print(f"  then: {first_step_seconds(keys)}; {index_mb(keys)}", flush=True)
+            if kind == "folder":
+                print(f"  {growth_mb(keys)}", flush=True)

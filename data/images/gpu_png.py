@@ -6,6 +6,7 @@ largest file does, and pays only with a great many files. See bulk.py.
 
 import ctypes
 import threading
+import zlib
 from ctypes import byref, c_size_t, c_void_p
 from functools import cache
 from importlib import import_module
@@ -18,8 +19,9 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import Encoded, empty_block
+from feedline.data.images.encoded import PNG, Encoded, Header, empty_block, file_type
 from feedline.data.transfer import to_device, wait_for_stream
+from feedline.logs import log
 
 ROWS = 32  # of an image, that are unfiltered together
 ADLER = 65521  # the modulus of zlib's checksum
@@ -34,6 +36,17 @@ class Options(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL:
     return import_module("nvidia.libnvcomp").load_library()
+
+
+def works(device: torch.device) -> bool:
+    """nvCOMP may have been built for another CUDA, or for newer GPUs."""
+    black = zlib.compress(bytes(2))[2:]  # one gray pixel, behind its filter's number
+    rows = np.array([(0, 0, 0, len(black), *Header(PNG, 1, 1, channels=1), 0)], file_type(0))
+    try:
+        return bool(decode(Encoded(rows, [torch.tensor([*black], dtype=torch.uint8)]), device))
+    except Exception as error:
+        log.warning(f"nvCOMP cannot run here, so the cores decode all PNGs. ({error!s:.200})")
+        return False
 
 
 def decode(files: Encoded, device: torch.device) -> Decoded:

@@ -66,9 +66,8 @@ def load(
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
             yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
-        if np.asarray(dataset.survey.target).nbytes * sum(map(len, dataset.sources.values())) > max(
-            size, GB
-        ):
+        samples = sum(map(len, dataset.sources.values()))
+        if samples * np.asarray(dataset.survey.target).nbytes > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "

@@ -53,7 +53,7 @@ def load(
         yield from gpu_memory.sparingly(decoding.batches, dataset, jobs, device, workers)
 
 
-def decode_all(decode: Fetch, job: Job) -> Decoded:
+def uncached(decode: Fetch, job: Job) -> Decoded:
     return decode(job)
 
 
@@ -77,7 +77,7 @@ class Decoding(ExitStack):
         self.cores = self.enter_context(stream_pool(device, range(self.threads, everyone)))
 
     def batches(
-        self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = decode_all
+        self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
     ) -> Iterator[Batch]:
         """Within `room` bytes of the GPU. A cache's `fetch` decodes only what it lacks."""
         if self.shares[PNG] or (self.backends and nvjpeg.ENGINES not in self.backends):
@@ -85,6 +85,7 @@ class Decoding(ExitStack):
 
             if helper := bulk.helper_for(self, room):
                 yield from helper.batches(jobs, fetch)
+                return
         if first := next(jobs, None):
             fitting = gpu_memory.threads_within(room, self.dataset, len(first.indices))
             threads, jobs = max(1, int(min(self.threads, fitting))), chain([first], jobs)

@@ -25,16 +25,17 @@ class Storage:
 
 
 def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) -> Iterator[Any]:
-    """`map(read, items)`. Once a read has had to wait, up to `most` threads share the rest.
+    """`map(read, items)`. Once two reads have had to wait, up to `most` threads share the rest.
 
     A pool starts a thread only when none is idle, so their number follows the latency.
     """
     items, most = iter(items), min(most, MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     alone = most <= 1 or threading.current_thread().name.startswith("in_flight")
+    waits = 0
     for item in items if alone or not Storage.slow else ():
         result, waited = timed(read, item)
         yield result
-        if waited and not alone:
+        if (waits := waits + waited) == 2 and not alone:
             break
     # Starting a thread costs more than a read does, so a loader's own processes keep theirs.
     is_worker = isinstance(current_process(), Worker)
@@ -56,8 +57,9 @@ lasting_pool = cache(new_pool)
 
 
 def timed(read: Callable[[Any], Any], item: Any) -> tuple[Any, bool]:
-    """A read has waited if it took long and slept. One that only lacked a core has not slept."""
-    sleeps, began = resource.getrusage(THIS_THREAD).ru_nvcsw, time.perf_counter()
+    """A read has waited if it slept for most of its time. One that lacked a core did not sleep."""
+    sleeps = resource.getrusage(THIS_THREAD).ru_nvcsw
+    began, cpu = time.perf_counter(), time.thread_time()
     result = read(item)
-    took_long = time.perf_counter() - began > SLOW
+    took_long = time.perf_counter() - began > max(SLOW, 2 * (time.thread_time() - cpu))
     return result, took_long and resource.getrusage(THIS_THREAD).ru_nvcsw > sleeps

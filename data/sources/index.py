@@ -177,9 +177,9 @@ class Listing:
 
     def walk_each(
         self, folder: Path, names: Iterable[str], prefix: str = "", above: tuple[Path, ...] = ()
-    ) -> Iterator[Names]:
+    ) -> Iterator[list[str]]:
         """The files in each of these subfolders. On slow storage, many are listed at once."""
-        return in_flight(lambda n: Names(self.walk(folder / n, f"{prefix}{n}/", above)), names, 64)
+        return in_flight(lambda n: list(self.walk(folder / n, f"{prefix}{n}/", above)), names, 64)
 
     def in_order(self, names: list[str]) -> list[str]:
         plain = all(map(str.isascii, names))

@@ -12,7 +12,7 @@ from feedline.speed.clock import Times
 CAUSES = {"data": "waiting for data", "host": "the host", "ranks": "other ranks"}
 LARGE = 0.1  # a shortfall that deserves advice
 
-A_CACHE = "loader=cached, which decodes only once, or a faster disk"
+A_CACHE = "loader=cached, which decodes only once, or on slow storage more loader.streams"
 A_LARGER_CACHE = "a larger loader.budget_gb, or data.max_side (the first epoch is always slower)"
 NEXT_LOADER = {"gpu_decode": A_CACHE, "cached": A_LARGER_CACHE, "resident": A_LARGER_CACHE}
 
