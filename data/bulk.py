@@ -42,17 +42,17 @@ READ_AT_ONCE = 128  # files, by one reader
 SLOWER = 8  # the GPU's time for a single file, over a core's
 
 
-def helper_for(decoding: "Decoding", room: float) -> "Bulk | None":
+def helper_for(decoding: "Decoding", batch_size: int, room: float) -> "Bulk | None":
     """None if the files are too few or too large, or the memory too small, for a group to pay."""
     dataset, shares = decoding.dataset, decoding.shares
     pixels = min(MOST_BYTES, min(room, memory.free_memory() / world.local_size()) / COPIES)
-    size = min(MOST_FILES, int(pixels / max(dataset.full_bytes, dataset.output_bytes)))
-    if size < FEWEST_FILES:
+    fitting = int(pixels / max(dataset.full_bytes, dataset.output_bytes))
+    if fitting < max(FEWEST_FILES, batch_size):
         return None
     pngs = png_decoder(decoding.device) if shares[PNG] > MANY else None
     lacks_engines = decoding.backends and nvjpeg.ENGINES not in decoding.backends
     helps = pngs or (lacks_engines and shares[BASELINE] > MANY)
-    return Bulk(decoding, size, pngs) if helps else None
+    return Bulk(decoding, min(fitting, MOST_FILES), pngs) if helps else None
 
 
 @cache  # so that the advice is given once

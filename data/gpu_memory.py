@@ -6,8 +6,8 @@ that, and wait on the host while the loader gives back all that it took.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, groupby, islice
 
 import torch
 
@@ -43,15 +43,32 @@ def threads_within(room: float, dataset: Dataset, batch_size: int) -> float:
     return (room - 6 * batch) / (2 * images + 2 * batch)
 
 
+def after_validation(
+    make: Make, dataset: Dataset, jobs: Iterator[Job], room: float
+) -> Generator[Batch, None, Iterator[Job]]:
+    """Yields any validation that a resumed run begins with, and returns the other jobs.
+
+    Those steps would not show what training needs.
+    """
+    for split, alike in groupby(jobs, lambda job: job.split):
+        if split == "train" or "train" not in dataset.sources:
+            return chain(islice(alike, 1), jobs)
+        yield from make(alike, room)
+    return jobs
+
+
 def sparingly(
     make: Make, dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
     """`make`'s batches, or those of `pinned` if there is no room for it."""
     room = room_on(device)
-    if device.type != "cuda" or not (first := list(islice(jobs, FIRST_STEPS))):
+    if device.type != "cuda":
         yield from make(jobs, room)
         return
-    size = max(len(job.indices) for job in first)
+    if room > 0:
+        jobs = yield from after_validation(make, dataset, jobs, room)
+    first = list(islice(jobs, FIRST_STEPS))
+    size = max((len(job.indices) for job in first), default=1)
     if threads_within(room, dataset, size) >= 1:
         waiting = deque(batch.to(torch.device("cpu")) for batch in make(iter(first), room))
         nvjpeg.release(device)

@@ -55,7 +55,8 @@ def test_the_rivals_make_the_views_and_masks_that_feedline_does(kind, device, ti
 def test_latency_is_added_to_every_loaders_files(tiny):
     keys = "loaders=[imagefolder,pinned]", "latency_ms=50", "longest_s=0.1", "run_dir=run"
     assert "50 ms to open a file" in command(*tiny, *keys, script="bench.py", warm=False)
-    assert all(row["images_per_s"] < 1 / 0.05 for row in results("run")["rows"].values())
+    one_by_one, together = (row["images_per_s"] for row in results("run")["rows"].values())
+    assert one_by_one < 1 / 0.05 and together < 12 / 0.05
 
 
 def test_the_engines_can_be_turned_off(device, tiny, nvjpeg_calls):

@@ -178,6 +178,12 @@ def test_timing_changes_no_pixel_in_a_deterministic_run(shared, monkeypatch):
     assert all((rows["kind"] == BASELINE).all() for rows in taken)
 
 
+def test_a_batch_that_is_larger_than_any_group_goes_the_ordinary_way(shared, monkeypatch):
+    keys, taken = shared
+    monkeypatch.setattr(bulk, "MOST_BYTES", 8 * 3 * 48 * 48)
+    assert len(all_batches(*keys, "loader=gpu_decode", "epochs=1")) == 17 and not taken
+
+
 def test_a_damaged_file_is_named(shared, tmp_path):
     keys, _ = shared
     root = shutil.copytree(keys[-3].partition("=")[2], tmp_path / "copy")

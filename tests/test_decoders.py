@@ -89,6 +89,7 @@ def test_a_large_jpeg_is_never_decoded_at_full_size(monkeypatch):
 def test_each_kind_of_file_goes_its_own_way(device, tiny, mixed, nvjpeg_calls, monkeypatch):
     arguments = *tiny, f"data.root={mixed}", "loader.workers=2", "epochs=1"
     expected, read = all_batches(*arguments), Dataset.read
+    monkeypatch.setattr("feedline.data.bulk.png_decoder", lambda _: None)
     if nvjpeg.ENGINES not in nvjpeg.backends(torch.device(device, 0)):
         pytest.skip("this GPU has no JPEG engines")
 

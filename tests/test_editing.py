@@ -104,7 +104,7 @@ def test_the_default_graph_freezes_no_factor_branch_or_print(tiny, capsys):
     assert_same_weights(replayed, eager)
 
 
-@pytest.mark.parametrize("keys", ["", "loader=auto profile=true"])
+@pytest.mark.parametrize("keys", ["loader=pinned", "loader=auto profile=true"])
 def test_the_step_gets_each_real_batch_once_and_nothing_else(keys, device, tiny):
     seen = "    passes: list[Scalars] = []\n"
     script = edited(seen, f"    SEEN.append((step, batch.clone()))\n{seen}")

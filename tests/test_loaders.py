@@ -28,8 +28,10 @@ from torchvision.datasets import ImageFolder
 
 from feedline.data import plan, readers, uncropped
 from feedline.data.dataset import Dataset
+from feedline.data.gpu_memory import after_validation
 from feedline.data.images import crops
 from feedline.data.loaders import device_collate
+from feedline.data.plan import Job
 from feedline.errors import UserError
 
 
@@ -220,3 +222,17 @@ def test_device_collate_gets_a_list_of_samples_in_the_ranks_own_process(device, 
     monkeypatch.setattr(device_collate, "collate_on", noting)
     all_batches(*tiny, "loader=device_collate", "loader.workers=2", f"device={device}", "epochs=1")
     assert calls == [[(3, 16, 16)] * count for count in (12, 12, 12, 12, 5)]
+
+
+@pytest.mark.parametrize("splits", ["vvtttv", "tvt", "vv", ""])
+def test_a_leading_validation_is_not_taken_for_the_first_steps(splits):
+    jobs = [Job({"t": "train", "v": "val"}[letter], k, None) for k, letter in enumerate(splits)]
+    dataset = SimpleNamespace(sources={"train": None})
+
+    def everything():
+        rest = yield from after_validation(lambda own, _: own, dataset, iter(jobs), 0)
+        yield "training"
+        yield from rest
+
+    lead = len(splits) - len(splits.lstrip("v"))
+    assert list(everything()) == [*jobs[:lead], "training", *jobs[lead:]]

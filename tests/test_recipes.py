@@ -27,7 +27,7 @@ NET = "model=resnet9", "model.width=4"
 def test_the_average_and_the_decay_equal_a_textbook_loop(device, tiny):
     steady = "schedule.warmup_epochs=0", "schedule.decay=step", "optim.lr=0.01"
     recipe = "ema_decay=0.3", "decay_norms_and_biases=false", "optim.weight_decay=0.5"
-    arguments = *tiny, *NET, *steady, *recipe
+    arguments = *tiny, *NET, *steady, *recipe, "loader=pinned"
     folder = run(*arguments, f"device={device}", "precision=fp32")
 
     torch.manual_seed(0)

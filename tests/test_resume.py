@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from photos import make_folder
 from running import (
     COUNTING,
     EVERY_AUGMENT,
@@ -56,7 +57,7 @@ def snapshot(folder):
     ],
 )
 def test_a_run_continues_bit_for_bit(recipe, device, tiny):
-    arguments = *tiny, *recipe.split(), f"device={device}", "deterministic=true"
+    arguments = *tiny, *recipe.split(), f"device={device}", "deterministic=true", "loader=pinned"
     unbroken = run(*arguments, run_dir="unbroken")
     run(*arguments, "max_steps=3")
     run(*arguments, "max_steps=4", "loader=prefetch", "loader.workers=2")
@@ -179,6 +180,17 @@ def test_a_validation_that_a_signal_cut_short_is_done_on_resuming(tiny):
     assert saved_step("run") == 1 and not curve("run", "val/loss")
     assert summary(run(*arguments))["val"]["count"] == 5
     assert Path("run/best.pt").exists()
+
+
+def test_ranks_with_no_part_in_a_resumed_validation_hold_up_no_other(tiny):
+    root = make_folder(Path("one").absolute(), train=24, val=1)
+    arguments = *tiny, f"data.root={root}", "nproc=2", "run_dir=run", "loader=cached"
+    command(*arguments, "max_steps=2")
+    saved = torch.load("run/last.pt")
+    saved["record"]["val_step"] = 0
+    torch.save(saved, "run/last.pt")
+    command(*arguments, "stall_timeout=20")
+    assert summary("run")["steps"] == 4
 
 
 def test_sigkills_at_random_moments_lose_nothing(tiny):

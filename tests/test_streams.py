@@ -29,7 +29,8 @@ STALL = 20_000_000  # GPU cycles: about 10 ms
 
 
 @pytest.fixture
-def on_gpu(tiny, mixed):
+def on_gpu(tiny, mixed, monkeypatch):
+    monkeypatch.setattr("feedline.data.bulk.png_decoder", lambda _: None)  # see test_bulk.py
     return [*tiny, f"data.root={mixed}", "device=cuda", "loader.workers=2", "epochs=6"]
 
 

@@ -14,6 +14,7 @@ label_smoothing: 0.2  # against overconfidence
 head_lr_scale: 12.6  # the head's outputs are scaled down, so it needs a larger rate
 validate_every: 1000000  # only at the end
 loader:
+  budget_gb: 0.5  # decoded, CIFAR-10 takes 0.2
   fill_first: true  # decode every image before the first step
 schedule:
   warmup_epochs: 0  # Muon needs none

@@ -20,7 +20,7 @@ from feedline.data.background import Fetch, thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, upload
 from feedline.data.dataset import Dataset
-from feedline.data.gpu_memory import FIRST_STEPS, room_on, sparingly
+from feedline.data.gpu_memory import FIRST_STEPS, after_validation, room_on, sparingly
 from feedline.data.images.decoded import Decoded
 from feedline.data.loaders import gpu_decode
 from feedline.data.loaders.gpu_decode import STREAMS, Decoding, Streams
@@ -64,6 +64,7 @@ def load(
 
     with Decoding(dataset, device, workers, streams) as decoding, thread_pool(workers) as cores:
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
+            jobs = yield from after_validation(decoding.batches, dataset, jobs, room_on(device))
             yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
         samples = sum(map(len, dataset.sources.values()))
@@ -73,12 +74,13 @@ def load(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )
+        room = room_on(device) - size * (home.type == "cuda")
         cache = Cache(dataset, home, size)
         make = partial(decoding.batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
-            deque(make(iter(everything.parts(FILL_AT_ONCE)), room_on(device)), maxlen=0)
+            deque(make(iter(everything.parts(FILL_AT_ONCE)), room), maxlen=0)
         if on_gpu:
-            yield from make(jobs, room_on(device))
+            yield from make(jobs, room)
         else:
             yield from sparingly(make, dataset, jobs, device, workers)

@@ -80,16 +80,18 @@ class Decoding(ExitStack):
         self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
     ) -> Iterator[Batch]:
         """Within `room` bytes of the GPU. A cache's `fetch` decodes only what it lacks."""
+        if not (first := next(jobs, None)):
+            return
+        jobs, batch_size = chain([first], jobs), len(first.indices)
         if self.shares[PNG] or (self.backends and nvjpeg.ENGINES not in self.backends):
             from feedline.data import bulk
 
-            if helper := bulk.helper_for(self, room):
+            if helper := bulk.helper_for(self, batch_size, room):
                 yield from helper.batches(jobs, fetch)
                 return
-        if first := next(jobs, None):
-            fitting = gpu_memory.threads_within(room, self.dataset, len(first.indices))
-            threads, jobs = max(1, int(min(self.threads, fitting))), chain([first], jobs)
-            yield from in_background(partial(fetch, self), self.dataset, jobs, self.device, threads)
+        fitting = gpu_memory.threads_within(room, self.dataset, batch_size)
+        threads = max(1, int(min(self.threads, fitting)))
+        yield from in_background(partial(fetch, self), self.dataset, jobs, self.device, threads)
 
     def __call__(self, job: Job) -> Decoded:
         """A job's samples, uncropped, on the device."""

@@ -6,12 +6,13 @@ it run. The loop may still validate at any other step, or skip a validation: see
 
 import gc
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Self
 
 from omegaconf import DictConfig
 
-from feedline import machine
+from feedline import machine, world
 from feedline.config.nodes import instantiate
 from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
@@ -27,6 +28,9 @@ class Batches:
     def __init__(self, cfg: DictConfig, plan: Plan, augment: Augment, step: int = 0) -> None:
         self.plan, self.step, self.timeout = plan, step, cfg.stall_timeout
         self.stream = Stream(make_loader(cfg.loader), augment, plan.jobs_from)
+        # A resumed run may begin with a validation that some ranks have no part in. The others'
+        # loaders must then start without waiting for theirs.
+        self.ranks_in_step = not step or plan.val_size >= plan.world_size
 
     def train(self) -> Iterator[Batch]:
         """A batch for each step that is left."""
@@ -40,7 +44,8 @@ class Batches:
         return (self.get(Place(step, number)) for number in range(len(self.plan.val_jobs())))
 
     def get(self, place: Place) -> Batch:
-        batch = self.stream.get(place)
+        with nullcontext() if self.ranks_in_step else world.alone():
+            batch = self.stream.get(place)
         self.timer.reset()
         return batch
 
