@@ -104,7 +104,8 @@ class Race:
             row["gpu_gb"] = usage.gpu_gb(workload.device)
             if cfg.alone_steps:
                 watch.run(queued, train=False)
-                row["alone_images_per_s"] = watch.run(cfg.alone_steps, train=False)[0]
+                alone = [watch.run(cfg.alone_steps, train=False)[0] for _ in range(cfg.repeats)]
+                row.update(alone_images_per_s=harmonic_mean(alone), alone_repeats=alone)
         return row | {
             "images_per_s": harmonic_mean(speeds),
             "repeats": speeds,
