@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from feedline.data.loaders.gpu_decode import Decoding
 
 MANY = 0.2  # of the files. With fewer, the cores cope
-MOST_FILES, FEWEST_FILES = 2048, 256  # in a group
-MOST_BYTES = 3 << 29  # of a group's pixels
+MOST_FILES, FEWEST_FILES = 4096, 256  # in a group
+MOST_BYTES = 3 << 30  # of a group's pixels
 COPIES = 12  # the memory that groups take in all, on the GPU or the host, over one group's pixels
 READ_AT_ONCE = 128  # files, by one reader
 SLOWER = 8  # the GPU's time for a single file, over a core's
@@ -116,10 +116,10 @@ class Bulk:
         read = partial(decoding.read, pngs=bool(self.decode_pngs))
         files = Encoded.joined(decoding.cores.map(read, job.parts(READ_AT_ONCE)))
         jpegs = (files.rows["kind"] == BASELINE) & bool(decoding.backends)
-        # Decoders differ a little in a JPEG's pixels, so timing may not choose where that counts.
-        repeatable = job.split != "train" or torch.are_deterministic_algorithms_enabled()
-        for_gpu = jpegs & (repeatable or nvjpeg.ENGINES in decoding.backends)
-        shared = (files.rows["kind"] == PNG) | (jpegs & ~for_gpu)
+        for_gpu = jpegs & (nvjpeg.ENGINES in decoding.backends)
+        # A shared JPEG's pixels depend a little on its decoder, and even on the size of the call.
+        may_vary = job.split == "train" and not torch.are_deterministic_algorithms_enabled()
+        shared = (files.rows["kind"] == PNG) | (jpegs & ~for_gpu & may_vary)
 
         started = decoding.start_on_cpu(job.without(files.rows["index"][for_gpu | shared]))
         offers, left_over = self.offer_to_cores(job, files[shared], due)

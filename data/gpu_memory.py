@@ -22,7 +22,7 @@ from feedline.logs import log
 
 FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
 FOR_LATER = 0.25  # but for this share more, as for validation
-NVJPEG_BYTES = 2 << 30  # that its decoders take
+NVJPEG_BYTES = 3 << 30  # that its decoders take
 
 Make = Callable[[Iterator[Job], float], Iterator[Batch]]  # takes the jobs, and the bytes to use
 

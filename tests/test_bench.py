@@ -15,6 +15,7 @@ from running import LOADERS, REPO, assemble, assert_same_weights, command, refus
 import bench
 from feedline.benchmark import race, report, usage
 from feedline.config.nodes import plain
+from feedline.data.bulk import Bulk
 from feedline.data.images import nvjpeg
 
 BRIEF = "steps=2", "repeats=2", "warmup_steps=1", "alone_steps=2"
@@ -59,8 +60,9 @@ def test_latency_is_added_to_every_loaders_files(tiny):
     assert one_by_one < 1 / 0.05 and together < 12 / 0.05
 
 
-def test_the_engines_can_be_turned_off(device, tiny, nvjpeg_calls):
-    keys = "loaders=[gpu_decode]", "engines=false", "deterministic=true", f"device={device}"
+def test_the_engines_can_be_turned_off(device, tiny, nvjpeg_calls, monkeypatch):
+    monkeypatch.setattr(Bulk, "offer_to_cores", lambda *a: ([], a[2].rows["index"].tolist()))
+    keys = "loaders=[gpu_decode]", "engines=false", f"device={device}"
     run(*tiny, *BRIEF, *keys, script=bench)
     assert {backend for backend, _ in nvjpeg_calls} == {nvjpeg.GPU_HUFFMAN}
 

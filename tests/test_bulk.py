@@ -171,11 +171,12 @@ def test_timing_changes_no_pixel_in_a_deterministic_run(shared, monkeypatch):
     keys, taken = shared
     keys += ["loader=gpu_decode", "deterministic=true"]
     expected = all_batches(*keys)
+    assert not any((rows["kind"] == BASELINE).any() for rows in taken)
     monkeypatch.setattr(bulk, "MOST_FILES", 24)
     monkeypatch.setattr(bulk, "SLOWER", 10**9)  # so that the cores take all that they may
     taken.clear()
     assert_same_batches(all_batches(*keys), expected)
-    assert all((rows["kind"] == BASELINE).all() for rows in taken)
+    assert taken and not any(map(len, taken))
 
 
 def test_a_batch_that_is_larger_than_any_group_goes_the_ordinary_way(shared, monkeypatch):

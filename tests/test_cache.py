@@ -43,7 +43,10 @@ def test_only_what_does_not_fit_is_read_again(loader, share, device, tiny, photo
 @pytest.mark.parametrize(
     ("share", "kinds"), [(0.4, ["other.png"]), (0.75, ["other.png", "progressive.jpg"])]
 )
-def test_what_costs_most_to_decode_is_kept_first(share, kinds, device, tiny, nvjpeg_calls):
+def test_what_costs_most_to_decode_is_kept_first(
+    share, kinds, device, tiny, nvjpeg_calls, monkeypatch
+):
+    monkeypatch.setattr("feedline.data.bulk.png_decoder", lambda _: None)  # it reads far ahead
     files = list(make_mixed(Path("mixed").absolute(), 360, 6, size=(40, 40)).rglob("*.*"))
     room = share * len(files)
     arguments = "data.root=mixed", "loader=cached", f"loader.budget_gb={room * 4800 / 1e9:.9f}"

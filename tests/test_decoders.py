@@ -24,6 +24,7 @@ from running import (
 )
 from test_files import encoded, odd_files, turned
 
+from feedline.data.bulk import Bulk
 from feedline.data.dataset import Dataset
 from feedline.data.images import decode, nvjpeg
 from feedline.data.images.encoded import BASELINE, PROGRESSIVE
@@ -112,11 +113,11 @@ def test_nvjpeg_interpolates_chroma_as_pillow_does(way, tiny, monkeypatch):
     """Thin stripes of colour, where repeating the chroma would be tens of levels off."""
     stripes = np.zeros((48, 48, 3), np.uint8)
     stripes[:, :, 0], stripes[:, :, 2] = np.arange(48) % 6 // 3 * 255, np.arange(48) % 8 // 4 * 255
-    for name in (f"{split}/{k % 2}/{k}.jpg" for split in ("train", "val") for k in range(60)):
+    for name in (f"{split}/{k % 2}/{k}.jpg" for split in ("train", "val") for k in range(120)):
         options = {"subsampling": 2, "progressive": way == "progressive"}
         save(Image.fromarray(stripes), Path("set", name), **options)
     keys = *tiny, "data.root=set", "augment=none", "image_size=48", "epochs=1", "batch_size=60"
-    expected, keys = all_batches(*keys)[-1].images, (*keys, "loader=gpu_decode", "device=cuda")
+    expected, keys = all_batches(*keys)[0].images, (*keys, "loader=gpu_decode", "device=cuda")
     set_up = Dataset.__post_init__
 
     def as_in_scoring(dataset):
@@ -125,9 +126,10 @@ def test_nvjpeg_interpolates_chroma_as_pillow_does(way, tiny, monkeypatch):
 
     if way == "no engines":
         monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
+        monkeypatch.setattr(Bulk, "offer_to_cores", lambda *a: ([], a[2].rows["index"].tolist()))
     if way == "scoring":
         monkeypatch.setattr(Dataset, "__post_init__", as_in_scoring)
-    found = all_batches(*keys)[-1]
+    found = all_batches(*keys)[0]
     assert (found.images.cpu() - expected).abs().max() < 5 * ONE_LEVEL
 
 

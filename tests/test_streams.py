@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from importlib import import_module
 from unittest.mock import Mock
 
 import pytest
@@ -147,6 +148,7 @@ print(torch.cuda.max_memory_reserved())
 @pytest.mark.parametrize("loader", ["gpu_decode", "cached"])
 @pytest.mark.parametrize("rooms", [(0,), (1e12, 0)])
 def test_a_loader_that_finds_no_room_leaves_the_gpu(loader, rooms, on_gpu, monkeypatch, capsys):
+    import_module(f"feedline.data.loaders.{loader}")  # or it would keep the mock for good
     monkeypatch.setattr(gpu_memory, "room_on", Mock(side_effect=rooms))
     found = all_batches(*on_gpu, f"loader={loader}")
     assert_same_batches(found, all_batches(*on_gpu), ONE_LEVEL)

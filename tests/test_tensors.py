@@ -41,7 +41,7 @@ def fill(make, train=8, val=3):
 
 
 @pytest.mark.parametrize("loader", STRATEGIES)
-def test_float_images_and_targets_arrive_unchanged(loader, device, capsys):
+def test_float_images_and_targets_arrive_unchanged(loader, device):
     saved = fill(lambda _: {"images": torch.randn(5, 12, 20), "targets": torch.randn(2)})
     chosen = f"loader={loader}", f"device={device}", "loader.workers=1", "epochs=4"
     with loading(*ARGUMENTS, *chosen) as (_, jobs, batches):
@@ -49,8 +49,6 @@ def test_float_images_and_targets_arrive_unchanged(loader, device, capsys):
             for key, got in ("images", batch.images), ("targets", batch.targets):
                 expected = torch.stack([saved[job.split][index][key] for index in job.indices])
                 assert torch.equal(got.cpu(), expected)
-    said = "no JPEGs, so the CPU decodes" in capsys.readouterr().out
-    assert said or (loader, device) != ("gpu_decode", "cuda")
 
 
 @pytest.mark.parametrize("loader", STRATEGIES)

@@ -7,6 +7,7 @@ nothing is solarised.
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
@@ -18,6 +19,8 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD
 from feedline.data.plan import Job
+
+CHOICES = 200  # of the values that a random setting takes
 
 
 def load(
@@ -97,19 +100,23 @@ def boxes(view: View) -> dict[str, Any]:
 
 
 def finished(images: Any, view: View, flip: Any) -> Any:
-    def sometimes(chance: float, low: float, high: float) -> Any:
-        return fn.random.coin_flip(probability=chance) * fn.random.uniform(range=[low, high])
+    def sometimes(chance: float, low: float, high: float, usual: float, zeros: float = 0) -> Any:
+        """A draw from a list. Arithmetic on several draws would take far more of DALI's time."""
+        drawn = np.linspace(low, high, round(CHOICES * chance * (1 - zeros))).tolist()
+        drawn += [0.0] * round(CHOICES * zeros)
+        return fn.random.uniform(values=drawn + [float(usual)] * (CHOICES - len(drawn)))
 
     if any(view.strengths) or view.gray:
-        light, contrast, colour, hue = (
-            sometimes(view.jitter_chance, -each, each) if each else 0.0 for each in view.strengths
-        )
-        colour = (1.0 + colour) * fn.random.coin_flip(probability=1 - view.gray)
+        (light, contrast, colour, hue), chance = view.strengths, view.jitter_chance
         images = fn.color_twist(
-            images, brightness=1 + light, contrast=1 + contrast, saturation=colour, hue=360 * hue
+            images,
+            brightness=sometimes(chance, max(1 - light, 0), 1 + light, 1),
+            contrast=sometimes(chance, max(1 - contrast, 0), 1 + contrast, 1),
+            saturation=sometimes(chance, max(1 - colour, 0), 1 + colour, 1, zeros=view.gray),
+            hue=sometimes(chance, -360 * hue, 360 * hue, 0),
         )
     if view.blur:
-        sigma = SIGMA[0] + sometimes(view.blur, 0, SIGMA[1] - SIGMA[0])
+        sigma = sometimes(view.blur, *SIGMA, SIGMA[0])
         images = fn.gaussian_blur(images, sigma=sigma, window_size=2 * RADIUS + 1)
     return fn.crop_mirror_normalize(
         images,

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from feedline import QUEUES
 from feedline.errors import UserError
 
 
@@ -40,7 +41,10 @@ def explained() -> Iterator[None]:
         if "no kernel image" in cause:
             fix = f"This build, for CUDA {cuda}, has no code for this GPU. Install {other_build}"
         elif "out of memory" in cause or "busy" in cause:
-            fix = "nvidia-smi shows what is using it. Choose another with CUDA_VISIBLE_DEVICES"
+            fix = (
+                f"nvidia-smi shows what is using it. For a dozen processes or more, set {QUEUES}=8."
+                " Otherwise choose another with CUDA_VISIBLE_DEVICES"
+            )
         else:
             fix = (
                 f"This build needs a driver for CUDA {cuda}, and nvidia-smi shows what yours is "
