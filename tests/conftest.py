@@ -12,7 +12,7 @@ from PIL import Image
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or it asks PyPI for its latest version
 if "PYTEST_XDIST_WORKER" in os.environ:  # at 32, a GPU has too few queues for so many processes
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "8"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
     os.environ["TESTS_WITHOUT_GPU"] = "1"
