@@ -84,6 +84,20 @@ def test_slow_files_are_read_together(
     assert Overlap.most() > 12
 
 
+@pytest.mark.parametrize("slow", [False, True])
+def test_readers_share_a_batch_only_on_slow_storage(slow, device, tiny, nvjpeg_calls, monkeypatch):
+    keys = *tiny, "loader=gpu_decode", f"device={device}", "loader.workers=3", "loader.streams=1"
+    expected, pread, rank = all_batches(*keys), os.pread, os.getpid()
+    monkeypatch.setattr("feedline.data.loaders.gpu_decode.SLOW_FILES", 4)
+    if slow:
+        late = Overlap(pread)
+        monkeypatch.setattr(os, "pread", lambda *a: (pread if os.getpid() == rank else late)(*a))
+    nvjpeg_calls.clear()
+    assert_same_batches(all_batches(*keys), expected)
+    readers = [len(set(rows["block"])) for _, rows in nvjpeg_calls if len(rows) == 12]
+    assert readers[0] == 1 and readers[-1] == (3 if slow else 1)
+
+
 @pytest.mark.parametrize("thread_safe", [False, True])
 def test_a_dataset_is_read_in_threads_only_if_it_allows_that(thread_safe):
     class Slow(torch.utils.data.Dataset):

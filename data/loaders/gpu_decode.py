@@ -32,12 +32,14 @@ from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import BASELINE, PNG, PROGRESSIVE, Encoded, shares_of_kinds
 from feedline.data.plan import Job
 from feedline.data.readers import Readers
+from feedline.data.sources.in_flight import Storage
 from feedline.data.transfer import latest_mark
 from feedline.logs import log, without_gpu
 
 Streams = Annotated[int, Field(ge=1, le=32)]
 STREAMS = 6  # batches made at once
 PIECE_BYTES = 8 << 20  # of pixels: some 14 ImageNet photos
+SLOW_FILES = 64  # that one reader waits for together
 
 
 @keys.checked
@@ -100,7 +102,10 @@ class Decoding(ExitStack):
     def decode(self, job: Job) -> Decoded:
         if nvjpeg.ENGINES not in self.backends:
             return self.upload(self.start_on_cpu(job))
-        files = self.read(job)
+        if Storage.slow:  # one reader alone would take several steps' time
+            files = Encoded.joined(self.cores.map(self.read, job.parts(SLOW_FILES)))
+        else:
+            files = self.read(job)
         baseline, progressive = files.of_kind(BASELINE), files.of_kind(PROGRESSIVE)
         jpegs = [*baseline.rows["index"], *progressive.rows["index"]]
         others = self.start_on_cpu(job.without(jpegs))

@@ -23,7 +23,7 @@ from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
 from feedline.data.sources import remote, tar_index
-from feedline.data.sources.in_flight import MOST
+from feedline.data.sources.in_flight import MOST, Storage
 from feedline.data.sources.index import few, read_file
 from feedline.data.sources.shards import Shards, joined
 from feedline.data.sources.split_paths import files_in
@@ -190,6 +190,7 @@ class RemoteShards(Shards):
                 paths, firsts, ends, *_ = map(list, zip(*missing))
                 replies = zip(missing, system.cat_ranges(paths, firsts, ends, batch_size=MOST))
                 found |= {each: each.keep(data) for each, data in replies if each.is_right(data)}
+            Storage.slow = bool(missing)
             self.arrived.update(found)  # `fetch` tries again for any that failed
             results = list(map(work, some))
             for each in found:

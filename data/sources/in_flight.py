@@ -21,7 +21,7 @@ THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class Storage:
-    slow = False  # whether every read of the last call waited
+    slow = False  # whether every read of the last call waited. A rank hears it from its readers
 
 
 def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) -> Iterator[Any]:
