@@ -31,6 +31,10 @@ RUNS = {  # each is stopped in the middle of its first epoch
     "balanced": f"{SMALL} data=parquet data.root=tables data.cache_dir=cache data.holdout=0.3 "
     "image_size=[8,12] balance=sampling monitor=f1 layer_decay=0.8 data.max_value=4095 "
     "augment.vflip=0.5 augment.rotate=20 augment.jitter=0.3 augment.gray=0.2 augment.blur=0.3",
+    "scheduled": f"{SMALL} data=folder data.root=photos image_size=12 validate_every=2 "
+    "+scheduler._target_=torch.optim.lr_scheduler.OneCycleLR +scheduler.max_lr=0.05",
+    "views": f"experiment=simclr {SMALL} data=folder data.root=photos image_size=12 "
+    "task.embedding=8 task.projection=4",
     "own": "data=arrays augment=none model=grid model.width=4 task=multilabel batch_size=128",
 }
 
