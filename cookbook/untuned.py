@@ -52,7 +52,7 @@ class ThreadReader:
 
     def read(self, job: Job, pngs: bool, pin: bool) -> Encoded:
         with self.turn:
-            (rows, _), content = read_files(self.dataset, job, NO_BLOCK, pngs)
+            (rows, *_), content = read_files(self.dataset, job, NO_BLOCK, pngs)
         block = NO_BLOCK if content is None else torch.from_numpy(content)
         return Encoded(rows, [block.pin_memory() if pin else block])
 
