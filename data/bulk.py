@@ -113,8 +113,7 @@ class Bulk:
         if not len(job.indices):
             return Decoded.of({})
         decoding = self.decoding
-        read = partial(decoding.read, pngs=bool(self.decode_pngs))
-        files = Encoded.joined(decoding.cores.map(read, job.parts(READ_AT_ONCE)))
+        files = decoding.read_in_parts(job, READ_AT_ONCE, pngs=bool(self.decode_pngs))
         jpegs = (files.rows["kind"] == BASELINE) & bool(decoding.backends)
         for_gpu = jpegs & (nvjpeg.ENGINES in decoding.backends)
         # A shared JPEG's pixels depend a little on its decoder, and even on the size of the call.

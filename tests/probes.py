@@ -280,3 +280,8 @@ def hugging_face(folder):
     import datasets
 
     return datasets.load_from_disk(folder)
+
+
+def leave_all_to_the_gpu(_bulk, _job, files, _due):
+    """In place of Bulk.offer_to_cores, whose answer depends on timing."""
+    return [], files.rows["index"].tolist()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 from PIL import Image
+from probes import leave_all_to_the_gpu
 from running import LOADERS, REPO, assemble, assert_same_weights, command, refusal, run, summary
 
 import bench
@@ -61,7 +62,7 @@ def test_latency_is_added_to_every_loaders_files(tiny):
 
 
 def test_the_engines_can_be_turned_off(device, tiny, nvjpeg_calls, monkeypatch):
-    monkeypatch.setattr(Bulk, "offer_to_cores", lambda *a: ([], a[2].rows["index"].tolist()))
+    monkeypatch.setattr(Bulk, "offer_to_cores", leave_all_to_the_gpu)
     keys = "loaders=[gpu_decode]", "engines=false", f"device={device}"
     run(*tiny, *BRIEF, *keys, script=bench)
     assert {backend for backend, _ in nvjpeg_calls} == {nvjpeg.GPU_HUFFMAN}

@@ -11,6 +11,7 @@ import pytest
 import torch
 from photos import levels_apart, photo, pillow, save, validation_crop
 from PIL import Image, PngImagePlugin
+from probes import leave_all_to_the_gpu
 from running import (
     ONE_LEVEL,
     STRATEGIES,
@@ -126,7 +127,7 @@ def test_nvjpeg_interpolates_chroma_as_pillow_does(way, tiny, monkeypatch):
 
     if way == "no engines":
         monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
-        monkeypatch.setattr(Bulk, "offer_to_cores", lambda *a: ([], a[2].rows["index"].tolist()))
+        monkeypatch.setattr(Bulk, "offer_to_cores", leave_all_to_the_gpu)
     if way == "scoring":
         monkeypatch.setattr(Dataset, "__post_init__", as_in_scoring)
     found = all_batches(*keys)[0]

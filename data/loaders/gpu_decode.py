@@ -102,10 +102,8 @@ class Decoding(ExitStack):
     def decode(self, job: Job) -> Decoded:
         if nvjpeg.ENGINES not in self.backends:
             return self.upload(self.start_on_cpu(job))
-        if Storage.slow:  # one reader alone would take several steps' time
-            files = Encoded.joined(self.cores.map(self.read, job.parts(SLOW_FILES)))
-        else:
-            files = self.read(job)
+        # On slow storage, one reader alone would take several steps' time.
+        files = self.read_in_parts(job, SLOW_FILES) if Storage.slow else self.read(job)
         baseline, progressive = files.of_kind(BASELINE), files.of_kind(PROGRESSIVE)
         jpegs = [*baseline.rows["index"], *progressive.rows["index"]]
         others = self.start_on_cpu(job.without(jpegs))
@@ -121,6 +119,10 @@ class Decoding(ExitStack):
         """Into pinned memory. From any other, a call to the engines holds up the other threads."""
         with self.readers.borrow() as reader, record_function("read"):
             return reader.read(job, pngs, pin=self.device.type == "cuda")
+
+    def read_in_parts(self, job: Job, size: int, pngs: bool = False) -> Encoded:
+        """Several readers at once, with `size` files each."""
+        return Encoded.joined(self.cores.map(partial(self.read, pngs=pngs), job.parts(size)))
 
     def on_gpu(self, jpegs: Encoded, backend: int) -> Decoded:
         decoded = nvjpeg.decode(jpegs, backend, self.device, self.dataset.scoring)
