@@ -56,13 +56,13 @@ def in_background(
 def mark(device: torch.device) -> Event | None:
     """An event that fires when the current stream has done all the work queued so far."""
     on_gpu = device.type == "cuda"
-    return torch.cuda.current_stream().record_event(Event(blocking=True)) if on_gpu else None
+    return torch.cuda.current_stream(device).record_event(Event(blocking=True)) if on_gpu else None
 
 
 def adopt(tensors: Iterable[Tensor], ready: Event | None) -> None:
     """Make tensors that another stream writes, up to `ready`, safe to use on the current one."""
     if ready:
-        stream = torch.cuda.current_stream()
+        stream = torch.cuda.current_stream(ready.device)
         stream.wait_event(ready)  # the GPU waits until they are written; the host goes on
         for tensor in tensors:
             tensor.record_stream(stream)  # their memory is not reused until this stream is done

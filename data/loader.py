@@ -125,6 +125,7 @@ class Loader:
         self._augmentation = AugmentOptions(**augmentation)
         self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
         self._stream: Stream | None = None
+        self._of_pass: tuple[Plan, torch.device, int] | None = None  # the last is its length
         self._chosen = strategy
         self._may_size_a_schedule: bool | None = None  # unknown until a rank reads the length
         neighbours.announce()
@@ -186,7 +187,7 @@ class Loader:
         """The batch that the current pass has reached: a dict or a pair, as the samples are."""
         epoch, taken = self._position
         self._position = epoch, taken - 1  # a state that is saved after an error must not skip it
-        batch = self._batch(epoch * self._length() + taken - 1)
+        batch = self._batch(epoch, taken - 1)
         self._position = epoch, taken
         self.skipped.update(batch.skipped.values())
         if batch.skipped and self.split == "val":  # a stand-in would be scored twice
@@ -253,7 +254,7 @@ class Loader:
 
     def _advance(self, epoch: int, first: int) -> Iterator[None]:
         """Move the position through an epoch, a batch at a time, and load nothing."""
-        length, self._next_pass = self._length(), (epoch + 1, 0)
+        length, self._next_pass, self._of_pass = self._length(), (epoch + 1, 0), None
         for taken in range(first + 1, length + 1):
             self._position = epoch, taken
             yield
@@ -264,14 +265,16 @@ class Loader:
         plan = self.plan
         return {"samples": plan.train_size, "global_batch": plan.batch_size, "seed": plan.seed}
 
-    def _batch(self, step: int) -> Batch:
-        plan, device = self.plan, self.device
+    def _batch(self, epoch: int, number: int) -> Batch:
+        # Once in a pass, since in a loop that reads every loss, the GPU idles during this call.
+        self._of_pass = self._of_pass or (self.plan, self.device, self._length())
+        plan, device, length = self._of_pass
         if self._stream and self._started_for != (plan, device):
             self.close()
         stream = self._stream or self._start(plan, device)
         with world.alone(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             try:
-                return stream.get(step)
+                return stream.get(epoch * length + number)
             except BaseException:  # Ctrl-C in a notebook too: the next pass starts afresh
                 self.close()
                 raise

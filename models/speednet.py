@@ -4,7 +4,10 @@ It begins with fixed filters that decorrelate neighbouring values, and its convo
 close to the identity. Both spare it the first few epochs of an ordinary network.
 """
 
+from itertools import pairwise
+
 import torch
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from feedline import keys
@@ -16,18 +19,27 @@ SHRINK = 256  # the head's outputs are divided by this, so that they start near 
 @keys.checked
 class SpeedNet(nn.Module):
     def __init__(
-        self, channels: int, outputs: int, widths: list[keys.Width], pretrained: bool = False
+        self,
+        channels: int,
+        outputs: int,
+        widths: list[keys.Width],
+        shift: NonNegativeInt = 0,
+        pretrained: bool = False,
     ) -> None:
         super().__init__()
         if pretrained:
             raise UserError("model=speednet has no pretrained weights. Add model.pretrained=false.")
+        self.shift = shift
         self.whiten = nn.Conv2d(channels, 8 * channels, 2, bias=False).requires_grad_(False)
         self.whiten.weight.copy_(decorrelating_filters(channels))
         # Its eps keeps it from amplifying the filters that see almost nothing but noise.
         layers = [norm(8 * channels, eps=5e-4), nn.GELU()]
-        for inputs, width in zip([8 * channels, *widths], widths):
-            layers += [convolution(inputs, width), nn.MaxPool2d(2), norm(width), nn.GELU()]
-            layers += [convolution(width, width), norm(width), nn.GELU()]
+        for number, (inputs, width) in enumerate(pairwise([8 * channels, *widths])):
+            if number == 0:  # pooling so many pixels would take longer than the convolution
+                layers += [convolution(inputs, width, stride=2)]
+            else:
+                layers += [convolution(inputs, width), nn.MaxPool2d(2)]
+            layers += [norm(width), nn.GELU(), convolution(width, width), norm(width), nn.GELU()]
         self.features = nn.Sequential(*layers)
         self.head = nn.Linear(widths[-1], outputs, bias=False)
         nn.init.normal_(self.head.weight)
@@ -37,8 +49,20 @@ class SpeedNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[N, channels, H, W] -> [N, outputs]"""
+        if self.training and self.shift:
+            images = shifted(images, self.shift)
         features = self.features(self.whiten(images)).amax(dim=(2, 3))
         return self.head(features) / SHRINK
+
+
+def shifted(images: Tensor, most: int) -> Tensor:
+    """Each by its own random amount. A black border would be a sharp edge, so it is mirrored."""
+    (count, _, height, width), device = images.shape, images.device
+    top, left = torch.randint(2 * most + 1, (2, count), device=device)
+    padded = nn.functional.pad(images, [most] * 4, mode="reflect")
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # a view of every possible crop
+    chosen = windows[torch.arange(count, device=device), :, top, left]
+    return chosen.contiguous(memory_format=torch.channels_last)
 
 
 def decorrelating_filters(channels: int) -> Tensor:
@@ -56,9 +80,9 @@ def cosines(size: int) -> Tensor:
     return nn.functional.normalize(waves)
 
 
-def convolution(inputs: int, outputs: int) -> nn.Conv2d:
+def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     """Its first filters pass their inputs on unchanged."""
-    layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
     nn.init.dirac_(layer.weight[:inputs].detach())
     return layer
 

@@ -204,8 +204,11 @@ def test_a_run_that_nvcomp_would_help_says_so(tiny, roots, monkeypatch, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("stall", ["loader", "compute"])
-def test_groups_survive_a_stalled_stream(stall, shared, monkeypatch):
+def test_groups_survive_a_stalled_stream(stall, shared, monkeypatch, request):
     keys, taken = shared
-    keys += ["loader=gpu_decode", "deterministic=true"]
-    assert checksums(keys, monkeypatch, stall) == checksums(keys, monkeypatch)
+    keys += ["loader=gpu_decode"]
+    # Who decodes a JPEG depends on the timing, and changes its pixels by a fraction of a level.
+    gap = 12 * 3 * 16 * 16 * ONE_LEVEL / 4 if "jpg" in request.node.name else 0
+    expected = pytest.approx(checksums(keys, monkeypatch), abs=gap)
+    assert checksums(keys, monkeypatch, stall) == expected
     assert any(map(len, taken))

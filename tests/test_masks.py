@@ -240,10 +240,12 @@ def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device):
 @pytest.fixture
 def simclr(tiny):
     make_folder(Path("photos"), 24, 20)
-    return "experiment=simclr", *tiny, "data.root=photos", "model=small", "task.neighbours=1"
+    own = "model=small", "task.neighbours=1", "task.temperature=0.2"
+    return "experiment=simclr", *tiny, "data.root=photos", *own
 
 
 def test_simclr_has_the_papers_loss(simclr):
+    simclr += ("augment.views=2",)
     parts, batch = assemble(*simclr), all_batches(*simclr)[0]
     points = F.normalize(parts.task.project(parts.network(torch.cat(batch["image"]))))
     likeness, expected = (points @ points.T / 0.2).exp(), 0
@@ -256,8 +258,8 @@ def test_simclr_has_the_papers_loss(simclr):
 def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
     keys = *simclr, "augment.views=[{},{count:2,image_size:8}]"
     parts, batch = assemble(*keys), all_batches(*keys)[0]
-    points = [parts.task.project(parts.network(view)) for view in batch.images]
-    points, losses = torch.nn.functional.normalize(torch.cat(points)), []
+    embeddings = torch.cat([parts.network(view) for view in batch.images])
+    points, losses = F.normalize(parts.task.project(embeddings)), []
     for one, other in itertools.permutations(range(36), 2):
         if one % 12 == other % 12:
             odds = (points @ points[one] / 0.2).exp()
@@ -268,7 +270,7 @@ def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
 
 
 def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simclr):
-    keys = *simclr, "optim=sgd", "epochs=3"
+    keys = *simclr, "epochs=3"
     run(*keys, "max_steps=3")
     assert_same_weights(run(*keys, "report=true"), run(*keys, run_dir="unbroken"))
     command(*keys, "nproc=2", "run_dir=two")

@@ -145,7 +145,7 @@ def vit(photos):
 @pytest.mark.parametrize("sizes", ["", "image_size=[40,64] val_image_size=[48,90]"])
 def test_finetuning_a_transformer_takes_any_size_with_no_further_keys(sizes, vit, device):
     folder = run(*vit, *sizes.split(), "loader.workers=0", f"device={device}", "deterministic=true")
-    assert weights(folder, key="config")["layer_decay"] == 0.85
+    assert weights(folder, key="config")["layer_decay"] == 0.75
     assert weights(folder)["pos_embed"].shape[1] == 1 + (3 * 4 if sizes else 10 * 10)
     assert len(rows(run("mode=eval", "weights=run/best.pt", "image_size=32", run_dir="e"))) == 5
     formats = "export.formats=[pt2,safetensors]"

@@ -1,5 +1,6 @@
 """The moving average, weight decay, synchronised batch norm, two sizes, and the experiments."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,7 +19,7 @@ from running import (
 from torch.optim.swa_utils import AveragedModel
 
 from feedline.models.resnet9 import ResNet9
-from feedline.models.speednet import decorrelating_filters
+from feedline.models.speednet import decorrelating_filters, shifted
 from feedline.training.muon import orthogonal
 
 NET = "model=resnet9", "model.width=4"
@@ -118,6 +119,16 @@ def test_speednets_first_filters_lose_nothing():
     torch.testing.assert_close(filters.T @ filters, 2 * torch.eye(12), atol=1e-5, rtol=0)
 
 
+def test_speednet_shifts_each_image_as_a_random_crop_with_reflection_does():
+    images = torch.rand(60, 2, 5, 6, generator=torch.Generator().manual_seed(0))
+    padded, seen = np.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect"), set()
+    torch.manual_seed(0)
+    for whole, found in zip(padded, shifted(images, 1).numpy()):
+        places = np.ndindex(3, 3)
+        seen.add(*((y, x) for y, x in places if (whole[:, y : y + 5, x : x + 6] == found).all()))
+    assert len(seen) == 9
+
+
 def test_cifar10_fast_learns_and_resumes_exactly(device):
     keys = "experiment=cifar10_fast", "data=demo", "model.widths=[24,32]", "batch_size=100"
     keys += (
@@ -130,3 +141,12 @@ def test_cifar10_fast_learns_and_resumes_exactly(device):
     run(*keys, "max_steps=3")
     assert_same_weights(run(*keys), run(*keys, run_dir="unbroken"))
     assert summary("run")["val"]["top1"] > 60
+
+
+@pytest.mark.gpu
+def test_muon_follows_its_schedule_inside_a_cuda_graph():
+    keys = "experiment=cifar10_fast", "data=demo", "model.widths=[24,32]", "batch_size=320"
+    keys += "epochs=1", "loader.workers=0", "deterministic=true", "precision=fp32"
+    folders = (run(*keys, f"cuda_graph={each}", run_dir=f"{each}_") for each in ("false", "true"))
+    eager, replayed = (weights(folder)["features.5.weight"] for folder in folders)
+    assert eager.ndim == 4 and (replayed - eager).norm() < 0.05 * eager.norm()

@@ -5,6 +5,7 @@ python tools/measure_eager_loop.py PATH     where PATH holds train/
 
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import count, islice, repeat
@@ -38,10 +39,11 @@ def speeds(model: torch.nn.Module, batches: Iterator[Any]) -> list[int]:
 if __name__ == "__main__":
     torch.backends.cudnn.benchmark = True
     model = resnet18().to("cuda", memory_format=torch.channels_last)
-    with feedline.Loader(sys.argv[1], BATCH, strategy="gpu_decode") as loader:
-        batches = (batch for _ in count() for batch in loader)
-        rows = {"feedline.Loader": speeds(model, batches)}
-        one = next(batches)
+    rows = {}
+    for strategy in "gpu_decode", "cached":
+        with feedline.Loader(sys.argv[1], BATCH, strategy=strategy) as loader:
+            (one,) = deque(loader, maxlen=1)  # an epoch starts the decoders, and fills the cache
+            rows[strategy] = speeds(model, (batch for _ in count() for batch in loader))
     ceiling = speeds(model, repeat(one))
     if find_spec("nvidia.dali"):
         from feedline.benchmark import dali

@@ -19,5 +19,5 @@ loader:
 schedule:
   warmup_epochs: 0  # Muon needs none
   decay: linear  # to zero
-augment:
-  pad: 2  # shift by up to 2 pixels
+model:
+  static: true  # replay it as a CUDA graph, or the host could not keep up

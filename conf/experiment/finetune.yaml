@@ -21,4 +21,4 @@ optim:
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
-  min_area: 0.35  # milder than ImageNet's crops, which often miss the subject
+  min_area: 0.6  # milder than ImageNet's crops, which often miss the subject

@@ -1,23 +1,26 @@
 # @package _global_
 # Learning without labels, on small images: experiment=simclr data.root=PATH
-# For photos, add: model=resnet50 image_size=224 augment.blur=0.5
+# For photos, add: model=resnet50 image_size=224 val_image_size=224 augment.views=2 augment.blur=0.5
 defaults:
   - override /augment: simclr
   - override /loader: auto
   - override /model: resnet9
-  - override /optim: adamw
+  - override /optim: muon_long
   - override /task: simclr
 
-epochs: 200  # it goes on improving for much longer
+epochs: 180  # it goes on improving for much longer
 batch_size: 512  # the other samples of a batch are the negatives
-image_size: 32  # CIFAR-10's
-decay_norms_and_biases: false  # only the other weights decay
-validate_every: 2000  # steps. Comparing every pair of embeddings takes seconds
-optim:
-  lr: 2.0e-3  # for that batch
+image_size: 24  # about the size of the crops in CIFAR-10's 32 px
+val_image_size: 32  # at which a whole image has the same scale
+validate_every: 5000  # steps. Comparing every pair of embeddings takes seconds
 schedule:
-  warmup_epochs: 2  # then cosine
+  warmup_epochs: 1  # then it falls
+  decay: linear  # to zero
+task:
+  temperature: 0.12  # for that many negatives
 augment:
+  val_fraction: 1.0  # the whole image
+  views: 4  # each has three partners, which teaches more than two pairs would
   min_area: 0.2  # less would leave too few pixels
   jitter: [0.4, 0.4, 0.4, 0.1]  # half of the strength for photos, as in the paper
   blur: 0.0  # likewise

@@ -6,3 +6,4 @@ rounds: 3  # of the iteration that makes their updates orthogonal
 sgd_scale: 440  # the rate of all other weights, as a multiple of lr
 sgd_momentum: 0.85  # theirs
 weight_decay: 0.11  # at each step those shrink by this share, times lr
+capturable: true  # cuda_graph=true may record its step

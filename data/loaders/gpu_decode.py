@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
+from threading import Semaphore
 from typing import Annotated
 
 import torch
@@ -74,6 +75,8 @@ class Decoding(ExitStack):
         elif device.type == "cuda" and has_jpegs and not self.backends:
             log.warning("This torchcodec has no nvJPEG that works here, so the CPU decodes.")
         self.threads = max(1, min(streams, workers))
+        # With all cores decoding, the loop's own threads would wait for one.
+        self.hybrid_turn = Semaphore(max(1, workers - workers // 4))
         everyone = self.threads + max(workers, 1)
         self.readers = self.enter_context(Readers(dataset, everyone))
         self.cores = self.enter_context(stream_pool(device, range(self.threads, everyone)))
@@ -129,7 +132,8 @@ class Decoding(ExitStack):
         return uncropped.shrink_all(decoded, self.dataset.max_side)
 
     def on_own_stream(self, jpegs: Encoded) -> tuple[Decoded, Event | None]:
-        return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_mark(self.device)
+        with self.hybrid_turn:
+            return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_mark(self.device)
 
     def start_on_cpu(self, job: Job) -> list[Future[Decoded]]:
         size = min(self.piece, math.ceil(len(job.indices) / 4))  # small images need every core too

@@ -10,9 +10,9 @@ from feedline.config.nodes import instantiate
 from feedline.config.origin import Origin
 from feedline.logs import log
 
-AUTO_LR = 0.005  # times the size of the trained weights that a run starts from
-SCRATCH_LR = 5e-4  # for random ones
-LAYER_DECAY = 0.85
+# optim.lr, as a share of the size of the trained weights that a run starts from; and layer_decay
+WITH_BATCH_NORM, WITHOUT = (0.005, 1.0), (0.0072, 0.75)
+SCRATCH_LR = 5e-4  # for random weights
 
 
 def rates(cfg: DictConfig, origin: Origin) -> dict[str, Any]:
@@ -45,5 +45,5 @@ def suited(state: dict[str, Any]) -> dict[str, float]:
     if not sizes or not median(sizes):
         return {"optim.lr": SCRATCH_LR, "layer_decay": 1.0}
     has_batch_norm = any(name.endswith("running_var") for name in state)
-    rate = float(f"{AUTO_LR * median(sizes):.2g}")
-    return {"optim.lr": rate, "layer_decay": 1.0 if has_batch_norm else LAYER_DECAY}
+    share, decay = WITH_BATCH_NORM if has_batch_norm else WITHOUT
+    return {"optim.lr": float(f"{share * median(sizes):.2g}"), "layer_decay": decay}

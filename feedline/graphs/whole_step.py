@@ -37,8 +37,8 @@ def refusal(obstacle: str) -> UserError:
 
 
 def replayed(train_step: Step, cfg: DictConfig) -> Step:
-    if not cfg.optim.get("fused"):
-        raise refusal("it needs optim.fused=true")
+    if not (cfg.optim.get("fused") or cfg.optim.get("capturable")):
+        raise refusal("it needs optim.fused=true, or optim.capturable=true")
     if dist.is_initialized() and cfg.backend == "gloo" and cfg.device != "cpu":
         raise refusal("with backend=gloo, its gradients pass through the host")
     if uses_the_step(train_step):

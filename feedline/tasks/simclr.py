@@ -20,12 +20,18 @@ from feedline.errors import UserError
 AT_ONCE = 1024  # validation samples to compare with all the others
 
 
+def layer(inputs: int, outputs: int) -> list[nn.Module]:
+    norm = nn.BatchNorm1d(outputs, track_running_stats=False)  # it serves only in training
+    return [nn.Linear(inputs, outputs, bias=False), norm, nn.GELU()]
+
+
 @keys.checked
 class SimCLR(nn.Module):
     def __init__(
         self,
         dataset: Dataset,
         embedding: keys.Width,
+        hidden: keys.Width,
         projection: keys.Width,
         temperature: keys.Positive,
         neighbours: keys.Count,
@@ -33,20 +39,21 @@ class SimCLR(nn.Module):
         super().__init__()
         self.outputs, self.temperature, self.neighbours = embedding, temperature, neighbours
         self.project = nn.Sequential(
-            nn.Linear(embedding, 2 * embedding), nn.ReLU(), nn.Linear(2 * embedding, projection)
+            *layer(embedding, hidden), *layer(hidden, hidden), nn.Linear(hidden, projection)
         )
 
     def step(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         if not isinstance(views := batch["image"], list) or len(views) < 2:
             raise UserError("task=simclr needs two views of each image, or more: augment.views=2.")
         by_size = (torch.cat(list(alike)) for _, alike in groupby(views, lambda view: view.shape))
-        embeddings = torch.cat([model(images) for images in by_size])
-        own = F.normalize(self.project(embeddings).float())  # [views x N, projection]
-        # The other ranks' samples are negatives too. This all_gather passes gradients back.
+        own = torch.cat([model(images) for images in by_size]).float()  # [views x N, embedding]
+        # The other ranks' samples are negatives too. This all_gather passes gradients back, and
+        # comes first so that the projection's batch norm sees the same at any number of ranks.
         everyones = torch.cat(all_gather(own)) if world.size() > 1 else own
-        with torch.autocast(own.device.type, enabled=False):
-            likeness = own @ everyones.T / self.temperature
+        points = F.normalize(self.project(everyones).float())
         itself = torch.arange(len(own), device=own.device) + world.rank() * len(own)
+        with torch.autocast(own.device.type, enabled=False):
+            likeness = points.chunk(world.size())[world.rank()] / self.temperature @ points.T
         chances = likeness.scatter(1, itself[:, None], -torch.inf).log_softmax(dim=1)
         partners = torch.stack([itself.roll(k * batch.size) for k in range(1, len(views))], dim=1)
         return {"loss": -chances.gather(1, partners).mean()}

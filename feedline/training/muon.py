@@ -25,24 +25,27 @@ class Muon(torch.optim.Optimizer):
         sgd_scale: keys.Amount,
         sgd_momentum: keys.ShareBelow1,
         weight_decay: keys.Amount,
+        capturable: bool = True,
     ) -> None:
-        of_muon = {"lr": lr, "momentum": momentum, "rounds": rounds}
+        of_muon = {"lr": lr, "momentum": momentum, "rounds": rounds, "capturable": capturable}
         of_sgd = {"sgd_scale": sgd_scale, "sgd_momentum": sgd_momentum}
         super().__init__(params, of_muon | of_sgd | {"weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """In a CUDA graph, the rate is a tensor."""
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):
                 if weight.ndim == 4:
                     update = orthogonal(self.nesterov(weight, group["momentum"]), group["rounds"])
                     # Filters of a fixed size, so that the rate means the same at every step.
-                    weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update, alpha=group["lr"])
+                    weight.mul_(len(weight) ** 0.5 / weight.norm())
+                    weight.sub_(update.float() * group["lr"])
                 else:
                     unscaled = group["lr"] / (group.get("lr_scale") or 1)  # as by head_lr_scale
                     update = self.nesterov(weight, group["sgd_momentum"])
                     weight.mul_(1 - unscaled * group["weight_decay"])
-                    weight.sub_(update, alpha=group["lr"] * group["sgd_scale"])
+                    weight.sub_(update * (group["lr"] * group["sgd_scale"]))
 
     def nesterov(self, weight: Any, momentum: float) -> Tensor:
         if "velocity" not in (state := self.state[weight]):
@@ -53,7 +56,8 @@ class Muon(torch.optim.Optimizer):
 
 def orthogonal(update: Tensor, rounds: int) -> Tensor:
     """The same directions with singular values near 1, by a Newton-Schulz iteration."""
-    (a, b, c), x = QUINTIC, update.flatten(1).bfloat16()
+    (a, b, c), x = QUINTIC, update.flatten(1)
+    x = x.bfloat16() if x.is_cuda else x  # which is precise enough, and faster there
     x = x / (x.norm() + 1e-7)
     for _ in range(rounds):
         gram = x @ x.T
