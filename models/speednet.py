@@ -36,7 +36,7 @@ class SpeedNet(nn.Module):
         layers = [norm(8 * channels, eps=5e-4), nn.GELU()]
         for number, (inputs, width) in enumerate(pairwise([8 * channels, *widths])):
             if number == 0:  # pooling so many pixels would take longer than the convolution
-                layers += [convolution(inputs, width, stride=2)]
+                layers += [convolution(inputs, width, stride=2, padding=0)]
             else:
                 layers += [convolution(inputs, width), nn.MaxPool2d(2)]
             layers += [norm(width), nn.GELU(), convolution(width, width), norm(width), nn.GELU()]
@@ -80,9 +80,9 @@ def cosines(size: int) -> Tensor:
     return nn.functional.normalize(waves)
 
 
-def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
+def convolution(inputs: int, outputs: int, stride: int = 1, padding: int = 1) -> nn.Conv2d:
     """Its first filters pass their inputs on unchanged."""
-    layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    layer = nn.Conv2d(inputs, outputs, 3, stride, padding, bias=False)
     nn.init.dirac_(layer.weight[:inputs].detach())
     return layer
 

@@ -7,7 +7,7 @@ defaults:
   - override /model: speednet
   - override /optim: muon
 
-epochs: 8  # 200 steps
+epochs: 10  # 250 steps
 batch_size: 2000  # Muon makes good use of large batches
 image_size: 32  # their own size
 label_smoothing: 0.2  # against overconfidence
