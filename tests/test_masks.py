@@ -23,6 +23,7 @@ from running import (
     rows,
     run,
     summary,
+    weights,
 )
 from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
@@ -284,6 +285,14 @@ def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simc
         nearest, np.load("out/embeddings.npy").astype(float), labels, cv=LeaveOneOut()
     )
     assert summary("run")["val"]["knn"] == pytest.approx(100 * hits.mean())
+
+
+@pytest.mark.parametrize(("size", "scored"), [("24", 32), ("[12,18]", [16, 24])])
+def test_simclrs_validation_size_follows_image_size(size, scored, simclr):
+    run(*simclr, f"image_size={size}", "max_steps=1")
+    assert weights(run("max_steps=2"), key="config")["val_image_size"] == scored
+    again = run("mode=eval", "weights=run/last.pt", "device=cpu", run_dir="again")
+    assert summary(again)["val"] == pytest.approx(summary("run")["val"])
 
 
 def test_a_flat_folder_of_unlabelled_photos_trains(simclr):

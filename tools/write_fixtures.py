@@ -34,7 +34,7 @@ RUNS = {  # each is stopped in the middle of its first epoch
     "scheduled": f"{SMALL} data=folder data.root=photos image_size=12 validate_every=2 "
     "+scheduler._target_=torch.optim.lr_scheduler.OneCycleLR +scheduler.max_lr=0.05",
     "views": f"experiment=simclr {SMALL} data=folder data.root=photos image_size=12 "
-    "task.embedding=8 task.projection=4",
+    "task.embedding=8 task.hidden=8 task.projection=4",
     "own": "data=arrays augment=none model=grid model.width=4 task=multilabel batch_size=128",
 }
 

@@ -1,6 +1,6 @@
 # @package _global_
 # Learning without labels, on small images: experiment=simclr data.root=PATH
-# For photos, add: model=resnet50 image_size=224 val_image_size=224 augment.views=2 augment.blur=0.5
+# For photos, add: model=resnet50 image_size=224 augment.views=2 augment.blur=0.5
 defaults:
   - override /augment: simclr
   - override /loader: auto
@@ -11,7 +11,7 @@ defaults:
 epochs: 180  # it goes on improving for much longer
 batch_size: 512  # the other samples of a batch are the negatives
 image_size: 24  # about the size of the crops in CIFAR-10's 32 px
-val_image_size: 32  # at which a whole image has the same scale
+val_image_size: ${scaled:${image_size},1.33}  # a whole image then has the crops' scale
 validate_every: 5000  # steps. Comparing every pair of embeddings takes seconds
 schedule:
   warmup_epochs: 1  # then it falls

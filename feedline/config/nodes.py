@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from feedline import HOME, keys
 from feedline.errors import UserError
 
 CONF = HOME / "conf"
+
+
+def scaled(size: Any, factor: float) -> Any:
+    """For conf/: ${scaled:${image_size},1.5} follows a size, which may also be [H,W]."""
+    try:
+        return np.rint(np.multiply(size, factor)).astype(int).tolist()
+    except (TypeError, ValueError):  # null; or no size at all, which the schema will say
+        return None
+
+
+OmegaConf.register_new_resolver("scaled", scaled, replace=True)
 
 
 def plain(node: DictConfig) -> Any:
