@@ -20,7 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from feedline.models.resnet9 import ResNet9
 from feedline.models.speednet import decorrelating_filters, shifted
-from feedline.training.muon import orthogonal
+from feedline.training.muon import Muon, orthogonal
 
 NET = "model=resnet9", "model.width=4"
 
@@ -112,6 +112,13 @@ def test_muons_update_has_the_gradients_directions_at_nearly_one_size():
     sizes = left.T @ orthogonal(gradient, rounds=5).flatten(1).float() @ right.T
     assert (sizes - sizes.diag().diag()).abs().max() < 0.05
     assert sizes.diag().min() > 0.6 and sizes.diag().max() < 1.25
+
+
+def test_muon_moves_a_convolution_that_starts_at_zero():
+    weight = torch.zeros(4, 2, 3, 3, requires_grad=True)
+    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    Muon([weight], 0.1, 0.6, 3, 1.0, 0.85, 0.0).step()
+    assert (weight * weight.grad).sum() < 0
 
 
 def test_speednets_first_filters_lose_nothing():

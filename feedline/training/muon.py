@@ -39,7 +39,7 @@ class Muon(torch.optim.Optimizer):
                 if weight.ndim == 4:
                     update = orthogonal(self.nesterov(weight, group["momentum"]), group["rounds"])
                     # Filters of a fixed size, so that the rate means the same at every step.
-                    weight.mul_(len(weight) ** 0.5 / weight.norm())
+                    weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-7))
                     weight.sub_(update.float() * group["lr"])
                 else:
                     unscaled = group["lr"] / (group.get("lr_scale") or 1)  # as by head_lr_scale
