@@ -19,5 +19,3 @@ loader:
 schedule:
   warmup_epochs: 0  # Muon needs none
   decay: linear  # to zero
-model:
-  static: true  # replay it as a CUDA graph, or the host could not keep up

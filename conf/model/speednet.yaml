@@ -3,4 +3,4 @@ _target_: feedline.models.speednet.SpeedNet
 widths: [96, 384, 384]  # channels in each block, which halves the image's sides
 shift: 2  # in training, each image is moved by up to this many pixels
 pretrained: false  # there are no pretrained weights for it
-static: null  # whether cuda_graph=auto may skip its Python; by default, only libraries' code
+static: true  # cuda_graph=auto may skip its Python. Without that, the host could not keep up
