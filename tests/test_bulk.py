@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from photos import photo, pillow, save
+from probes import leave_all_to_the_gpu
 from running import ONE_LEVEL, all_batches, assert_same_batches, loading, refusal
 from test_files import encoded
 from test_streams import checksums
@@ -204,11 +205,9 @@ def test_a_run_that_nvcomp_would_help_says_so(tiny, roots, monkeypatch, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.parametrize("stall", ["loader", "compute"])
-def test_groups_survive_a_stalled_stream(stall, shared, monkeypatch, request):
+def test_groups_survive_a_stalled_stream(stall, shared, monkeypatch):
     keys, taken = shared
     keys += ["loader=gpu_decode"]
-    # Who decodes a JPEG depends on the timing, and changes its pixels by a fraction of a level.
-    gap = 12 * 3 * 16 * 16 * ONE_LEVEL / 4 if "jpg" in request.node.name else 0
-    expected = pytest.approx(checksums(keys, monkeypatch), abs=gap)
-    assert checksums(keys, monkeypatch, stall) == expected
+    monkeypatch.setattr(bulk.Bulk, "offer_to_cores", leave_all_to_the_gpu)
+    assert checksums(keys, monkeypatch, stall) == checksums(keys, monkeypatch)
     assert any(map(len, taken))
