@@ -33,6 +33,7 @@ from feedline.errors import UserError
 GB = 10**9
 PAGE = 2048  # values. The host copies from the cache in whole pages
 PAGES_AT_ONCE = 16384  # for one core to copy
+WRITE_AT_ONCE = 16 << 20  # values, for one core to write
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 
@@ -74,7 +75,7 @@ class Cache:
         found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
         return found, replace(job, indices=job.indices[~here])
 
-    def keep(self, split: str, decoded: Decoded) -> None:
+    def keep(self, split: str, decoded: Decoded, cores: Executor) -> None:
         """Copy in those that are worth their room."""
         if not decoded or (self.leave_free and memory.free_at_peak() < self.leave_free):
             return
@@ -95,7 +96,7 @@ class Cache:
             self.used += int(decoded.lengths().sum())
             place = self.memory[start : self.used]
         if decoded:
-            rows = write(decoded, place)
+            rows = write(decoded, place, cores)
             rows["offset"] += start
             self.rows[split][rows["index"]] = rows
             states[rows["index"]] = PRESENT
@@ -131,15 +132,15 @@ def gather(found: Decoded, pin: bool, cores: Executor) -> Decoded:
     return Decoded(rows, [block.view(-1)])
 
 
-def write(decoded: Decoded, place: Tensor) -> np.ndarray:
+def write(decoded: Decoded, place: Tensor, cores: Executor) -> np.ndarray:
     """Pack the images into `place`, and wait for that: other streams and ranks will read it."""
     if not decoded.blocks[0].is_cuda:
         return decoded.packed_into(place).rows
     packed = decoded.packed_into(place if place.is_cuda else decoded.new_block())
     arrived = packed.blocks[0].to(place.device, non_blocking=True)  # in pinned memory, if it moves
     wait_for_stream(packed.blocks[0].device)
-    if not place.is_cuda:
-        place.copy_(arrived)
+    if not place.is_cuda:  # memory is slow the first time that it is written, so `cores` share this
+        list(cores.map(Tensor.copy_, place.split(WRITE_AT_ONCE), arrived.split(WRITE_AT_ONCE)))
     return packed.rows
 
 

@@ -84,8 +84,8 @@ def test_a_sample_is_kept_once_though_epochs_overlap(tiny):
             cache.Cache(dataset, torch.device("cpu"), 10**7),
             uncropped.decode_all(dataset, job),
         )
-    store.keep("train", decoded)
-    store.keep("train", decoded)
+    store.keep("train", decoded, cores=None)
+    store.keep("train", decoded, cores=None)
     assert store.used == decoded.lengths().sum()
 
 
@@ -105,7 +105,7 @@ def test_a_cache_stops_filling_when_something_else_takes_the_memory(tiny, monkey
     dataset = assemble(*tiny).dataset
     store = cache.Cache(dataset, torch.device("cpu"), 10**8)
     for job in every.parts(8):
-        store.keep("train", uncropped.decode_all(dataset, job))
+        store.keep("train", uncropped.decode_all(dataset, job), cores=None)
         free[0] = 4 * 10**8
     assert store.find(every)[0].rows["index"].tolist() == list(range(8))
 

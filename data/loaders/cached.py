@@ -59,7 +59,7 @@ def load(
             found, missing = cache.find(job)
         decoded = decode(missing)
         with record_function("cache write"):
-            cache.keep(job.split, decoded)
+            cache.keep(job.split, decoded, cores)
         return upload(uncropped.needed(dataset, job, found), device, cores) + decoded
 
     with Decoding(dataset, device, workers, streams) as decoding, thread_pool(workers) as cores:

@@ -76,7 +76,7 @@ class Decoding(ExitStack):
             log.warning("This torchcodec has no nvJPEG that works here, so the CPU decodes.")
         self.threads = max(1, min(streams, workers))
         # With all cores decoding, the loop's own threads would wait for one.
-        self.hybrid_turn = Semaphore(max(1, workers - workers // 4))
+        self.hybrid_turn = Semaphore(max(1, workers * 7 // 8))
         everyone = self.threads + max(workers, 1)
         self.readers = self.enter_context(Readers(dataset, everyone))
         self.cores = self.enter_context(stream_pool(device, range(self.threads, everyone)))
