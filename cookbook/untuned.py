@@ -20,6 +20,7 @@ from feedline.data.images.encoded import Encoded
 from feedline.data.loaders import gpu_decode
 from feedline.data.plan import Job
 from feedline.data.readers import read_files
+from feedline.data.sources import in_flight
 
 NO_BLOCK = torch.empty(0, dtype=torch.uint8)  # with no room in it, the files come back in an array
 
@@ -64,5 +65,6 @@ class ThreadReader:
 
 
 def read_in_threads(*args: Any, **options: Any) -> Iterator[Batch]:
-    with patch.object(readers, "Reader", ThreadReader):
+    # A wait for the GIL would pass for slow storage, and start yet more threads.
+    with patch.object(readers, "Reader", ThreadReader), patch.object(in_flight, "MOST", 1):
         yield from gpu_decode.load(*args, **options)
