@@ -246,7 +246,7 @@ def simclr(tiny):
 
 
 def test_simclr_has_the_papers_loss(simclr):
-    simclr += ("augment.views=2",)
+    simclr += "augment.views=2", "task.decorrelation=0"
     parts, batch = assemble(*simclr), all_batches(*simclr)[0]
     points = F.normalize(parts.task.project(parts.network(torch.cat(batch["image"]))))
     likeness, expected = (points @ points.T / 0.2).exp(), 0
@@ -257,7 +257,7 @@ def test_simclr_has_the_papers_loss(simclr):
 
 
 def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
-    keys = *simclr, "augment.views=[{},{count:2,image_size:8}]"
+    keys = *simclr, "augment.views=[{},{count:2,image_size:8}]", "task.decorrelation=3"
     parts, batch = assemble(*keys), all_batches(*keys)[0]
     embeddings = torch.cat([parts.network(view) for view in batch.images])
     points, losses = F.normalize(parts.task.project(embeddings)), []
@@ -265,9 +265,9 @@ def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
         if one % 12 == other % 12:
             odds = (points @ points[one] / 0.2).exp()
             losses.append(-(odds[other] / (odds.sum() - odds[one])).log().item())
-    assert parts.task.step(parts.network, batch)["loss"].item() == pytest.approx(
-        np.mean(losses), 1e-4
-    )
+    cosines = F.cosine_similarity(embeddings[:, None], embeddings[None], dim=2)
+    expected = np.mean(losses) + 3 * cosines.square().mean().item()
+    assert parts.task.step(parts.network, batch)["loss"].item() == pytest.approx(expected, 1e-4)
 
 
 def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simclr):

@@ -9,7 +9,7 @@ defaults:
   - override /optim: muon_long
   - override /task: simclr
 
-epochs: 180  # it goes on improving for much longer
+epochs: 320  # it goes on improving for much longer
 batch_size: 512  # the other samples of a batch are the negatives
 image_size: 24  # about the size of the crops in CIFAR-10's 32 px
 val_image_size: ${scaled:${image_size},1.33}  # a whole image then has the crops' scale
@@ -19,6 +19,7 @@ schedule:
   decay: linear  # to zero
 task:
   temperature: 0.12  # for that many negatives
+  decorrelation: 2.0  # the nearest neighbours are then more often of one class
 augment:
   val_fraction: 1.0  # the whole image
   views: 4  # each has three partners, which teaches more than two pairs would

@@ -5,3 +5,4 @@ hidden: 1024  # of the projection's two inner layers
 projection: 128  # and of what the loss compares
 temperature: 0.2  # a lower one stresses the nearest negatives
 neighbours: 20  # that vote on a validation sample's class
+decorrelation: 0.0  # not in the paper: the weight of the embeddings' mean squared cosine in the loss

@@ -35,9 +35,11 @@ class SimCLR(nn.Module):
         projection: keys.Width,
         temperature: keys.Positive,
         neighbours: keys.Count,
+        decorrelation: keys.Amount = 0.0,
     ) -> None:
         super().__init__()
         self.outputs, self.temperature, self.neighbours = embedding, temperature, neighbours
+        self.decorrelation = decorrelation
         self.project = nn.Sequential(
             *layer(embedding, hidden), *layer(hidden, hidden), nn.Linear(hidden, projection)
         )
@@ -54,9 +56,12 @@ class SimCLR(nn.Module):
         itself = torch.arange(len(own), device=own.device) + world.rank() * len(own)
         with torch.autocast(own.device.type, enabled=False):
             likeness = points.chunk(world.size())[world.rank()] / self.temperature @ points.T
+            unit = F.normalize(everyones)
+            # Large if a few directions rule the embeddings, and so drown the rest in any distance.
+            overlap = (unit.T @ unit / len(unit)).square().sum()
         chances = likeness.scatter(1, itself[:, None], -torch.inf).log_softmax(dim=1)
         partners = torch.stack([itself.roll(k * batch.size) for k in range(1, len(views))], dim=1)
-        return {"loss": -chances.gather(1, partners).mean()}
+        return {"loss": self.decorrelation * overlap - chances.gather(1, partners).mean()}
 
     def scores(self, outputs: Tensor, targets: Tensor | None) -> dict[str, Tensor]:
         if targets is None or targets.ndim != 1 or targets.is_floating_point():
