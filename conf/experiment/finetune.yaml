@@ -21,4 +21,6 @@ optim:
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
-  min_area: 0.6  # milder than ImageNet's crops, which often miss the subject
+  min_area: 0.8  # milder than ImageNet's crops, which often miss the subject
+  val_fraction: 1.0  # the whole shorter side, since those crops hardly enlarge it
+  erase: 0.25  # of the images, so that a few hundred are not learned by heart
