@@ -20,7 +20,6 @@ from feedline.data.images.encoded import Encoded
 from feedline.data.loaders import gpu_decode
 from feedline.data.plan import Job
 from feedline.data.readers import read_files
-from feedline.data.sources import in_flight
 
 NO_BLOCK = torch.empty(0, dtype=torch.uint8)  # with no room in it, the files come back in an array
 
@@ -66,5 +65,8 @@ class ThreadReader:
 
 def read_in_threads(*args: Any, **options: Any) -> Iterator[Batch]:
     # A wait for the GIL would pass for slow storage, and start yet more threads.
-    with patch.object(readers, "Reader", ThreadReader), patch.object(in_flight, "MOST", 1):
+    with (
+        patch.object(readers, "Reader", ThreadReader),
+        patch("feedline.data.sources.in_flight.MOST", 1),
+    ):
         yield from gpu_decode.load(*args, **options)
