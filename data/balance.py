@@ -15,6 +15,8 @@ from feedline.logs import log
 
 def labels_of(dataset: Dataset) -> Any:
     """The training targets: [N] class numbers, with -1 for a bad file; or [N, K], without those."""
+    if dataset.example_target is None or np.ndim(dataset.example_target) > 1:
+        raise UserError("balance needs a class, or labels, for each whole sample. Leave it out.")
     source, targets = dataset.sources["train"], {}
     if isinstance(labels := getattr(source, "labels", None), np.ndarray | Tags):
         return labels

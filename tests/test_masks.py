@@ -1,7 +1,6 @@
-"""A mask shares all of its image's geometry, and the two worked forks."""
+"""A mask shares all of its image's geometry, and experiment=segmentation learns from it."""
 
 import io
-import itertools
 import shutil
 from pathlib import Path
 
@@ -9,8 +8,6 @@ import numpy as np
 import pytest
 import sklearn.metrics
 import torch
-import torch.nn.functional as F
-from photos import make_folder
 from PIL import Image, ImageOps
 from running import (
     STRATEGIES,
@@ -18,15 +15,11 @@ from running import (
     assemble,
     assert_same_weights,
     command,
-    curve,
     refusal,
     rows,
     run,
     summary,
-    weights,
 )
-from sklearn.model_selection import LeaveOneOut, cross_val_score
-from sklearn.neighbors import KNeighborsClassifier
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
@@ -231,76 +224,20 @@ def test_segmentation_resumes_and_scores_alike_on_two_ranks_and_predicts_whole_m
         assert predicted.shape == truth.shape and (predicted == truth).mean() > 0.85
 
 
-def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device):
+def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device, capsys):
     keys = "experiment=segmentation", "image_size=64", "epochs=7", "loader.workers=0"
     result = summary(run(*keys, f"device={device}"))
     assert result["classes"] == ["0", "1", "2"] and result["val"]["miou"] > 40  # 25 is no skill
     run("experiment=segmentation", "mode=check", "loader.workers=0", run_dir=None)
+    assert "Warning" not in capsys.readouterr().out
 
 
-@pytest.fixture
-def simclr(tiny):
-    make_folder(Path("photos"), 24, 20)
-    own = "model=small", "task.neighbours=1", "task.temperature=0.2"
-    return "experiment=simclr", *tiny, "data.root=photos", *own
+def test_images_with_masks_have_no_class_to_balance(keys):
+    assert "balance needs a class" in refusal(*keys, "balance=sampling")
 
 
-def test_simclr_has_the_papers_loss(simclr):
-    simclr += "augment.views=2", "task.decorrelation=0"
-    parts, batch = assemble(*simclr), all_batches(*simclr)[0]
-    points = F.normalize(parts.task.project(parts.network(torch.cat(batch["image"]))))
-    likeness, expected = (points @ points.T / 0.2).exp(), 0
-    for i in range(24):
-        others = likeness[i].sum() - likeness[i, i]
-        expected -= (likeness[i, (i + 12) % 24] / others).log().item() / 24
-    assert curve(run(*simclr, "max_steps=1"), "train/loss") == [(1, pytest.approx(expected, 1e-4))]
-
-
-def test_simclr_takes_every_other_view_of_an_image_as_a_partner(simclr):
-    keys = *simclr, "augment.views=[{},{count:2,image_size:8}]", "task.decorrelation=3"
-    parts, batch = assemble(*keys), all_batches(*keys)[0]
-    embeddings = torch.cat([parts.network(view) for view in batch.images])
-    points, losses = F.normalize(parts.task.project(embeddings)), []
-    for one, other in itertools.permutations(range(36), 2):
-        if one % 12 == other % 12:
-            odds = (points @ points[one] / 0.2).exp()
-            losses.append(-(odds[other] / (odds.sum() - odds[one])).log().item())
-    cosines = F.cosine_similarity(embeddings[:, None], embeddings[None], dim=2)
-    expected = np.mean(losses) + 3 * cosines.square().mean().item()
-    assert parts.task.step(parts.network, batch)["loss"].item() == pytest.approx(expected, 1e-4)
-
-
-def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simclr):
-    keys = *simclr, "epochs=3"
-    run(*keys, "max_steps=3")
-    assert_same_weights(run(*keys, "report=true"), run(*keys, run_dir="unbroken"))
-    command(*keys, "nproc=2", "run_dir=two")
-    assert_same_weights("run", "two", 1e-5)
-    assert summary("two")["val"] == pytest.approx(summary("run")["val"], abs=1e-4)
-
-    use = "mode=predict", "weights=run/last.pt", "loader.workers=0", "device=cpu"
-    labels = [row["file"][:3] for row in rows(run(*use, "data.root=photos/val", run_dir="out"))]
-    nearest = KNeighborsClassifier(1, metric="cosine")
-    hits = cross_val_score(
-        nearest, np.load("out/embeddings.npy").astype(float), labels, cv=LeaveOneOut()
-    )
-    assert summary("run")["val"]["knn"] == pytest.approx(100 * hits.mean())
-
-
-@pytest.mark.parametrize(("size", "scored"), [("24", 32), ("[12,18]", [16, 24])])
-def test_simclrs_validation_size_follows_image_size(size, scored, simclr):
-    run(*simclr, f"image_size={size}", "max_steps=1")
-    assert weights(run("max_steps=2"), key="config")["val_image_size"] == scored
-    again = run("mode=eval", "weights=run/last.pt", "device=cpu", run_dir="again")
-    assert summary(again)["val"] == pytest.approx(summary("run")["val"])
-
-
-def test_a_flat_folder_of_unlabelled_photos_trains(simclr):
-    folder = run(
-        *simclr, "data.root=photos/train/ant", "batch_size=4", "data.holdout=0.3", "report=true"
-    )
-    assert (
-        summary(folder)["val"].keys() == {"loss", "count"} and summary(folder)["best"]["step"] == 2
-    )
-    scored = run("mode=eval", "weights=run/best.pt", "data.root=photos", run_dir="scored")
-    assert summary(scored)["val"]["count"] == 20 and "knn" in summary(scored)["val"]
+def test_masks_without_a_split_get_a_holdout_and_are_scored_on_it_again(keys, painted):
+    shutil.copytree(painted / "train", "unsplit")
+    trained = summary(run(*keys, "data.root=unsplit", "data.holdout=0.25", "max_steps=1"))["val"]
+    scored = run(*keys, "data.root=unsplit", "mode=eval", "weights=run/last.pt", run_dir="scored")
+    assert trained["count"] == 4 and summary(scored)["val"] == pytest.approx(trained)

@@ -77,7 +77,7 @@ class Listed:
 
     folder: str
     names: Names  # relative to the folder
-    labels: Any  # an array of [N] class numbers, or [N, K]
+    labels: Any  # an array of [N] class numbers, or [N, K]; None if the samples have no target
     classes: list[str]
     settled: dict[str, Any] = field(default_factory=dict, kw_only=True)  # keys that the data chose
 

@@ -80,8 +80,7 @@ def splits(
 
     def index(folder: Path, _split: str, classes: list[str] | None) -> WithMasks:
         nonlocal black_and_white
-        names = paired(folder)
-        source = WithMasks(str(folder), names, np.zeros(len(names), int), classes or [], colours)
+        source = WithMasks(str(folder), paired(folder), None, classes or [], colours)
         if not source.classes or black_and_white is None:
             if not source.classes:
                 log.info(
