@@ -55,6 +55,14 @@ def test_weights_bring_their_model_and_preprocessing_to_a_new_run(crops, tiny):
     assert (third["val_image_size"], third["augment"]["train"]["fraction"]) == (24, 1)
 
 
+@pytest.mark.parametrize(("theirs", "crop"), [("crop", "RandomWindow"), ("fit", "Fit")])
+def test_finetuning_keeps_its_own_crops_unless_the_weights_had_another_kind(theirs, crop, tiny):
+    run(*tiny, f"augment={theirs}", "max_steps=1", run_dir="first")
+    recipe = "experiment=finetune", "model=small", "model.pretrained=false", "max_steps=1"
+    second = settings(run(*tiny, *recipe, "weights=first/last.pt"))
+    assert second["augment"]["train"]["_target_"].endswith(crop)
+
+
 def test_scoring_obeys_a_typed_key_and_takes_the_rest_from_the_checkpoint(tiny):
     for path in make_folder(Path("eight"), 12, 6).rglob("*.jpg"):
         gray = np.asarray(Image.open(path).convert("L"))

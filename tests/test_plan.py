@@ -67,12 +67,21 @@ def test_random_crops_are_distributed_as_torchvisions(size):
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(1, 300), st.integers(1, 300))
 def test_views_stay_inside_any_image(height, width, out_height, out_width):
     sizes, draws = np.tile((height, width), (50, 1)), uniform(np.arange(50), crops.DRAWS, width)
-    for crop in crops.RandomResizedCrop(), crops.CentreCrop():
+    for crop in crops.RandomResizedCrop(), crops.RandomWindow(), crops.CentreCrop():
         views = crop(sizes, draws, (out_height, out_width))
         left, top, w, h, new_w, new_h, x, y, _ = views.T
         assert (views >= 0).all() and (w > 0).all() and (h > 0).all()
         assert (left + w <= width).all() and (top + h <= height).all()
         assert (x + out_width <= new_w).all() and (y + out_height <= new_h).all()
+
+
+def test_a_window_on_a_square_image_is_the_usual_crop():
+    sizes, draws = (
+        np.arange(1, 2001).repeat(2).reshape(-1, 2),
+        uniform(np.arange(2000), crops.DRAWS),
+    )
+    usual, window = crops.RandomResizedCrop((0.8, 1)), crops.RandomWindow((0.8, 1))
+    assert np.array_equal(window(sizes, draws, (224, 224)), usual(sizes, draws, (224, 224)))
 
 
 def test_random_crops_have_about_the_shape_of_an_oblong_output():

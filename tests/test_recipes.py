@@ -9,6 +9,7 @@ from running import (
     REPO,
     STRATEGIES,
     all_batches,
+    assemble,
     assert_same_weights,
     command,
     configure,
@@ -18,6 +19,7 @@ from running import (
 )
 from torch.optim.swa_utils import AveragedModel
 
+from feedline.data.plan import Job
 from feedline.models.resnet9 import ResNet9
 from feedline.models.speednet import decorrelating_filters, shifted
 from feedline.training.muon import Muon, orthogonal
@@ -157,3 +159,17 @@ def test_muon_follows_its_schedule_inside_a_cuda_graph():
     folders = (run(*keys, f"cuda_graph={each}", run_dir=f"{each}_") for each in ("false", "true"))
     eager, replayed = (weights(folder)["features.5.weight"] for folder in folders)
     assert eager.ndim == 4 and (replayed - eager).norm() < 0.05 * eager.norm()
+
+
+@pytest.mark.parametrize("out", [(16, 16), (12, 24)])
+@pytest.mark.parametrize("size", [(600, 800), (900, 600), (540, 960)])
+def test_finetuning_crops_an_oblong_photo_anywhere_and_as_validation_shows_it(size, out, tiny):
+    recipe = "experiment=finetune", "model=small", "model.pretrained=false"
+    dataset = assemble(*tiny, *recipe, f"image_size={list(out)}").dataset
+    views = dataset.views(Job("train", 0, np.arange(500)), np.tile(size, (500, 1)))
+    (left, top, width, height), zoom = views.T[:4], min(size[0] / out[0], size[1] / out[1])
+    assert np.median(width / height) == pytest.approx(out[1] / out[0], rel=0.12)
+    assert np.median(width * height) == pytest.approx(0.9 * zoom**2 * out[0] * out[1], rel=0.05)
+    assert np.unique(views[:, :4], axis=0, return_counts=True)[1].max() < 15
+    assert max(left.min(), top.min()) < 10
+    assert (left + width).max() > size[1] - 10 and (top + height).max() > size[0] - 10

@@ -18,7 +18,7 @@ from tests.running import run, summary
 TUTORIAL = (  # the recipe of PyTorch's "Transfer Learning for Computer Vision Tutorial"
     "optim=sgd optim.lr=1e-3 optim.weight_decay=0 batch_size=4 epochs=25 schedule.decay=step "
     "schedule.step_epochs=7 schedule.warmup_epochs=0 label_smoothing=0 head_lr_scale=1 "
-    "layer_decay=1 augment.min_area=0.08 augment.trivial=false augment.val_fraction=0.875 "
+    "layer_decay=1 augment=crop augment.erase=0 augment.val_fraction=0.875 "
     "augment.interpolation=bilinear"
 )
 LOADER = "loader=resident", "loader.workers=2"

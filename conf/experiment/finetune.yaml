@@ -1,6 +1,7 @@
 # @package _global_
 # Pretrained weights, tuned on some hundreds or thousands of your own photos.
 defaults:
+  - override /augment: window
   - override /data: folder
   - override /loader: cached
   - override /model: vit_small
@@ -21,6 +22,4 @@ optim:
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
-  min_area: 0.8  # milder than ImageNet's crops, which often miss the subject
-  val_fraction: 1.0  # the whole shorter side, since those crops hardly enlarge it
   erase: 0.25  # of the images, so that a few hundred are not learned by heart

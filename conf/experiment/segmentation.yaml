@@ -1,5 +1,6 @@
 # @package _global_
 # A class for each pixel: experiment=segmentation data.root=PATH. See docs/fields.md.
+# For the demo data on a CPU, add: image_size=96 epochs=8
 defaults:
   - override /data: masks
   - override /loader: auto

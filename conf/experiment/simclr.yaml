@@ -1,5 +1,6 @@
 # @package _global_
 # Learning without labels, on small images: experiment=simclr data.root=PATH
+# For the demo data on a CPU, add: model=small epochs=3
 # For photos, add: model=resnet50 image_size=224 augment.views=2 augment.blur=0.5
 # Muon suits convolutions that a norm follows. For a transformer or pretrained weights: optim=adamw
 defaults:

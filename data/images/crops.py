@@ -46,9 +46,14 @@ class RandomResizedCrop:
     def ratios(self, out: Sequence[int]) -> Sequence[float]:
         return self.ratio or (3 / 4 * (out[1] / out[0]), 4 / 3 * (out[1] / out[0]))
 
+    def area(self, height: np.ndarray, width: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        """What `scale` is a share of."""
+        return height * width
+
     def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
         full_height, full_width, ratio = sizes[:, :1], sizes[:, 1:], self.ratios(out)
-        widths, heights = random_sizes(full_height * full_width, self.scale, ratio, draws)
+        area = self.area(full_height, full_width, out)
+        widths, heights = random_sizes(area, self.scale, ratio, draws)
         fits = (widths > 0) & (widths <= full_width) & (heights > 0) & (heights <= full_height)
         first = np.arange(len(sizes)), fits.argmax(axis=1)
         found = fits[first]
@@ -63,6 +68,18 @@ class RandomResizedCrop:
         left = np.where(found, draws[:, -3] * (spare_x + 1), spare_x // 2)
         top = np.where(found, draws[:, -2] * (spare_y + 1), spare_y // 2)
         return table(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
+
+
+class RandomWindow(RandomResizedCrop):
+    """The same, but `scale` is a share of the largest box that has the output's shape.
+
+    No near-square box holds 80 % of a 16:9 photo. Asked for one, RandomResizedCrop would give the
+    same central box every time, and squeeze it as validation never does.
+    """
+
+    def area(self, height: np.ndarray, width: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+        shape = out[1] / out[0]
+        return np.minimum(height, width / shape) * np.minimum(width, height * shape)
 
 
 @keys.checked

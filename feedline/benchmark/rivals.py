@@ -52,7 +52,9 @@ def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, li
         View(crop, size, **{key: options.get(key, value) for key, value in colour.items()})
         for crop, size, options in own or [(dataset.crops["train"], dataset.shape[1:], {})]
     ]
-    if not isinstance(files, Files) or any(type(v.crop) is not RandomResizedCrop for v in views):
+    if not isinstance(files, Files) or not all(
+        isinstance(v.crop, RandomResizedCrop) for v in views
+    ):
         raise UserError("It runs only on a folder of images, with random resized crops.")
     names = set(getattr(dataset, "names", ["image"]))
     if names - {"image", "target", "mask"} or ("mask" in names and own):

@@ -29,6 +29,7 @@ OF_THE_FILES = (
     *("test", "encoding", "delimiter", "path_prefix", "file_column", "group_column"),
     *("split_column", "train_split", "val_split", "test_split"),
 )
+USUAL_CROPS = ".RandomResizedCrop", ".RandomWindow"  # a recipe has one of these with no `augment=`
 TELLING_KEYS = "_target_", "name", "nesterov", "flip"  # these tell the stock options apart
 
 
@@ -90,7 +91,7 @@ def for_starting(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
         del theirs["val_image_size"], theirs["data"]["max_side"]
     fresh = {"image_size", "val_image_size", "data", *(f"augment.{name}" for name in names)}
     crop, their_crop = cfg.augment.train._target_, config["augment"]["train"]["_target_"]
-    if crop != their_crop and crop.endswith(".RandomResizedCrop"):  # as with no `augment=`
+    if crop.endswith(USUAL_CROPS) and not their_crop.endswith(USUAL_CROPS):
         fresh -= {"augment.train", "augment.val"}
     fresh |= chosen_anew(cfg, config) | ({"augment"} & set(cfg.given.typed))
     return combined(cfg, theirs, fresh, cfg.weights)
