@@ -70,7 +70,7 @@ def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
 
 
 def write_shards(source: Source, into: Path, shard_bytes: float) -> int:
-    if not isinstance(source, Files) or source.labels.ndim > 1:
+    if type(source) is not Files or source.labels.ndim > 1:  # a subclass has other fields
         raise UserError("pack.py takes image files with one class each: data=folder data.root=PATH")
     into.mkdir()
     # Shuffled, for readers that stream. The keys keep the folder's order, which Feedline follows.

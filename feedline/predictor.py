@@ -76,12 +76,17 @@ class Predictor:
             self.check(image)
         dataset = copy.copy(self.dataset)
         dataset.sources = {"val": InputSource(given, dataset.example_target, self.classes)}
-        parts = [torch.zeros(0, self.task.outputs, device=self.device)]
+        parts = []
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
             batch = dataset.make_on_cpu(job).to(self.device)
             parts.append(self.trained(self.trained.augment(batch, job)))
-        outputs = torch.cat(parts)
-        predicted = self.task.predictions(outputs)["predicted"].cpu()
+        outputs = torch.cat(parts or [torch.zeros(0, self.task.outputs, device=self.device)])
+        if "predicted" not in (columns := self.task.predictions(outputs)):
+            raise UserError(
+                f"This model predicts no labels. For each image's {', '.join(columns)}, use "
+                "mode=predict. The network itself is this object's `module`."
+            )
+        predicted = columns["predicted"].cpu()
         kind = getattr(self.task, "score_names", ())
         if "top1" in kind:
             return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())

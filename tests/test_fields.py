@@ -294,7 +294,7 @@ def test_items_and_tensor_files_of_any_form_arrive_whole(form, kind):
 
 def test_a_loader_keeps_a_datasets_own_names_and_says_what_it_leaves_out(capsys, caplog):
     items = [{"img": torch.zeros(3, 4, 4), "label": i % 2, "id": i, "note": "a"} for i in range(4)]
-    with caplog.at_level("INFO"), feedline.Loader(items, 4, image_size=4, workers=0) as loader:
+    with caplog.at_level("WARNING"), feedline.Loader(items, 4, image_size=4, workers=0) as loader:
         assert list(next(iter(loader))) == ["img", "label", "id"]
     assert "left out: note" in caplog.text + capsys.readouterr().out
 

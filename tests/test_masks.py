@@ -1,6 +1,7 @@
 """A mask shares all of its image's geometry, and experiment=segmentation learns from it."""
 
 import io
+import re
 import shutil
 from pathlib import Path
 
@@ -19,13 +20,16 @@ from running import (
     rows,
     run,
     summary,
+    weights,
 )
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 import feedline
+import pack
 from feedline.data.plan import Place
+from feedline.errors import UserError
 
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
 EXACT = InterpolationMode.NEAREST_EXACT
@@ -166,6 +170,55 @@ def test_masks_of_0_and_255_have_two_classes(keys, painted):
         assert torch.equal(two["mask"], (three["mask"] == 1).long().where(three["mask"] < 255, 255))
 
 
+@pytest.mark.parametrize("classes", [(), ("data.classes=names",)])
+@pytest.mark.parametrize("odd", ["train/masks/3", "train/masks/*", "val/masks/*"])
+def test_white_is_not_taken_for_no_label_where_other_masks_hold_a_1(odd, classes, keys, painted):
+    Path("names").write_text("ground\nthing")
+    keys = *keys, *classes, repaint(painted, lambda mask: np.uint8(255) * (mask == 1))
+    for path in Path("other").glob(f"{odd}.png"):
+        Image.open(path).convert("1").save(path)
+    assert re.search(r"black_and_white|the classes are 0 and 255", refusal(*keys, run_dir="no"))
+    as_no_label = all_batches(*keys, "data.classes=names", "data.black_and_white=false")
+    assert torch.cat([batch["mask"] for batch in as_no_label]).unique().tolist() == [0, 1, 255]
+
+
+def test_a_model_of_1_bit_masks_scores_the_same_on_their_8_bit_copies(keys, painted):
+    trained = summary(run(*keys, repaint(painted, lambda mask: mask == 1), "max_steps=1"))["val"]
+    for path in shutil.copytree("other", Path("white")).glob("*/masks/*"):
+        Image.open(path).convert("L").save(path)
+    scored = run(*keys, "mode=eval", "weights=run/last.pt", "data.root=white", run_dir="scored")
+    assert summary(scored)["val"] == pytest.approx(trained)
+
+
+def test_a_dataset_says_in_an_attribute_what_255_means():
+    class Items(list):
+        pass
+
+    masks = torch.tensor([[[0, 1], [1, 255]], [[0, 0], [0, 255]]])
+    items = Items((torch.zeros(3, 2, 2, dtype=torch.uint8), mask) for mask in masks)
+    with pytest.raises(UserError, match="black_and_white"):
+        list(feedline.Loader(items, 2, split="val", image_size=2, workers=0))
+    items.black_and_white = False
+    with feedline.Loader(items, 2, split="val", image_size=2, workers=0) as loader:
+        assert torch.equal(next(iter(loader))[1].cpu(), masks)
+
+
+def test_gray_levels_are_not_taken_for_class_numbers(keys, painted):
+    root = repaint(painted, np.array([0, 128, 255], np.uint8).__getitem__)
+    assert re.search("data.palette|black_and_white", refusal(*keys, root))
+    assert "gray levels" in refusal(*keys, root, "data.black_and_white=false")
+    found = all_batches(*keys, root, "data.palette=[[0,0,0],[128,128,128],[255,255,255]]")
+    for one, other in zip(found, all_batches(*keys), strict=True):
+        assert torch.equal(one["mask"], other["mask"])
+
+
+def test_a_masks_extension_may_be_in_capitals(keys, painted):
+    for path in list(shutil.copytree(painted, Path("other")).glob("*/masks/1*")):
+        path.rename(path.with_suffix(".PNG"))
+    for one, other in zip(all_batches(*keys, "data.root=other"), all_batches(*keys), strict=True):
+        assert torch.equal(one["mask"], other["mask"])
+
+
 def test_masks_in_colours_need_a_palette(keys, painted):
     root = repaint(painted, COLOURS.__getitem__)
     assert "data.palette" in refusal(*keys, root)
@@ -182,6 +235,7 @@ def test_masks_in_colours_need_a_palette(keys, painted):
         (Path.unlink, "needs masks/3.png"),
         (lambda path: Image.new("L", (9, 7)).save(path), "its mask has 9 x 7 pixels"),
         (lambda path: Image.fromarray(blocks(3) + 5).save(path), "the classes are 0 to 2"),
+        (lambda path: path.write_bytes(b"junk"), "masks/3.png: it is not an image"),
     ],
 )
 def test_a_wrong_mask_is_refused_by_name(spoil, said, keys, painted):
@@ -232,8 +286,26 @@ def test_segmentation_runs_on_its_demo_data_with_a_librarys_model(device, capsys
     assert "Warning" not in capsys.readouterr().out
 
 
-def test_images_with_masks_have_no_class_to_balance(keys):
+def test_what_does_not_suit_masks_is_refused(keys, painted, tiny):
     assert "balance needs a class" in refusal(*keys, "balance=sampling")
+    assert "one view" in refusal(*keys, "augment.views=2", run_dir="views")
+    assert "experiment=segmentation" in refusal(*tiny, f"data.root={painted}")
+    assert "one class each" in refusal("data=masks", f"data.root={painted}", "out=a", script=pack)
+
+
+def test_a_librarys_model_gets_a_new_head_and_keeps_a_frozen_backbone(keys, painted):
+    keys = *keys[:-1], "image_size=32", "max_steps=1"
+    first = weights(run(*keys, run_dir="first"))
+    two = repaint(painted, lambda mask: mask == 1)
+    second = weights(run(*keys, two, "weights=first/last.pt", "freeze_backbone=true"))
+    assert len(second["classifier.low_classifier.bias"]) == 2
+    same = {name for name in first if torch.equal(first[name], second[name])}
+    assert same == {name for name in first if name.startswith("backbone.")}
+
+    use = "mode=predict", "weights=run/last.pt", f"data.root={painted}/val/images"
+    assert "one vector" in refusal(*use, "predict.embeddings=true", run_dir="out")
+    with pytest.raises(UserError, match="mask, use mode=predict"):
+        feedline.load("run/last.pt")(painted / "val/images/16.jpg")
 
 
 def test_masks_without_a_split_get_a_holdout_and_are_scored_on_it_again(keys, painted):

@@ -1,6 +1,7 @@
 """experiment=simclr: its loss, its score, and data that has no labels."""
 
 import itertools
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,10 @@ from running import (
 )
 from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
+
+import feedline
+import pack
+from feedline.errors import UserError
 
 
 @pytest.fixture
@@ -71,6 +76,8 @@ def test_simclr_resumes_and_scores_alike_on_two_ranks_and_writes_embeddings(simc
         nearest, np.load("out/embeddings.npy").astype(float), labels, cv=LeaveOneOut()
     )
     assert summary("run")["val"]["knn"] == pytest.approx(100 * hits.mean())
+    run(*use, "data.root=photos/val", "predict.embeddings=true", run_dir="asked")
+    assert np.array_equal(np.load("asked/embeddings.npy"), np.load("out/embeddings.npy"))
 
 
 @pytest.mark.parametrize(("size", "scored"), [("24", 32), ("[12,18]", [16, 24])])
@@ -92,6 +99,22 @@ def test_a_flat_folder_of_unlabelled_photos_trains(simclr):
     assert summary(scored)["val"]["count"] == 20 and "knn" in summary(scored)["val"]
 
 
-def test_unlabelled_photos_have_no_class_to_balance(simclr):
-    keys = *simclr, "data.root=photos/train/ant", "batch_size=4", "balance=sampling"
-    assert "balance needs a class" in refusal(*keys)
+def test_what_needs_labels_is_refused_without_them(simclr):
+    keys = *simclr, "data.root=photos/train/ant", "batch_size=4", "data.holdout=0.3"
+    assert "balance needs a class" in refusal(*keys, "balance=sampling")
+    assert "monitor=loss" in refusal(*keys, "patience=1")
+    assert "one class each" in refusal("data.root=photos/train/ant", "out=a", script=pack)
+    assert summary(run(*keys, "patience=1", "monitor=loss"))["best"]["monitor"] == "loss"
+    with pytest.raises(UserError, match="embedding, use mode=predict"):
+        feedline.load("run/best.pt")(next(Path("photos/val/ant").iterdir()))
+
+
+def test_photos_in_a_single_subfolder_get_no_knn_score(simclr):
+    shutil.copytree("photos/train/ant", "one/images")
+    folder = run(*simclr, "data.root=one", "batch_size=4", "data.holdout=0.3", "max_steps=1")
+    assert summary(folder)["val"].keys() == {"loss", "count"}
+
+
+@pytest.mark.parametrize(("views", "count"), [("simclr_small", 4), ("simclr", 2), ("dino", 10)])
+def test_the_recipe_takes_another_set_of_views(views, count, simclr):
+    assert len(assemble(*simclr, f"augment={views}").dataset.train_views) == count

@@ -1,10 +1,10 @@
 # @package _global_
 # Learning without labels, on small images: experiment=simclr data.root=PATH
 # For the demo data on a CPU, add: model=small epochs=3
-# For photos, add: model=resnet50 image_size=224 augment.views=2 augment.blur=0.5
+# For photos, add: model=resnet50 image_size=224 augment=simclr
 # Muon suits convolutions that a norm follows. For a transformer or pretrained weights: optim=adamw
 defaults:
-  - override /augment: simclr
+  - override /augment: simclr_small
   - override /loader: auto
   - override /model: resnet9
   - override /optim: muon_long
@@ -23,7 +23,3 @@ task:
   decorrelation: 2.0  # the nearest neighbours are then more often of one class
 augment:
   val_fraction: 1.0  # the whole image
-  views: 4  # each has three partners, which teaches more than two pairs would
-  min_area: 0.2  # less would leave too few pixels
-  jitter: [0.4, 0.4, 0.4, 0.1]  # half of the strength for photos, as in the paper
-  blur: 0.0  # likewise

@@ -73,15 +73,19 @@ class FieldDataset(Dataset):
         return np.asarray(self.survey.target).nbytes
 
     @cached_property
-    def black_and_white(self) -> bool:
-        """A source that has seen all of its masks may say so. Otherwise some are tried."""
+    def black_and_white(self) -> bool | None:
+        """A source may say so. Otherwise some masks are tried, and None means they did not tell."""
         if (known := getattr(self.survey.source, "black_and_white", None)) is not None:
             return known
+        if len(self.classes) > 2:
+            return False
         values = set[int]()
         for _, content, _ in self.survey.samples(whole=True):
             with suppress(Exception):  # a bad file is reported when its batch comes
-                values |= set(np.unique(masks.read_mask(content.mask)).tolist())
-        return masks.is_black_and_white(values) and len(self.classes) <= 2
+                values |= masks.values_in(masks.read_mask(content.mask))
+        if not self.classes and values - {0, 1, masks.IGNORE}:  # those are more than two
+            return False
+        return masks.is_black_and_white(values) or None
 
     def describe_target(self, target: Target) -> str:
         is_record = isinstance(target, np.ndarray) and target.dtype.names is not None
@@ -95,6 +99,9 @@ class FieldDataset(Dataset):
         if not self.has_mask:
             return super().pixels_of(content)
         mask = masks.read_mask(content.mask)
+        is_open = self.black_and_white is None and 1 not in mask  # which is the quicker test
+        if is_open and masks.is_black_and_white(masks.values_in(mask)):
+            raise ValueError(f"its mask has only 0 and 255, unlike the others. {masks.UNCLEAR}")
         count = 1 if self.black_and_white else len(self.classes) or masks.IGNORE
         if (strange := (mask >= count) & (mask != masks.IGNORE)).any():
             allowed = "0 and 255" if self.black_and_white else f"0 to {count - 1}, and 255 for none"

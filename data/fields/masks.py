@@ -4,7 +4,7 @@ Between decoding and cropping, a mask is one more channel of its image. Every lo
 therefore carries it as it carries the image.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,10 @@ from feedline.data.survey import header_of
 from feedline.data.transfer import to_device
 
 IGNORE = 255  # for pixels that have no label, and for padding
+UNCLEAR = (
+    "Save them alike, or say whether 255 is a second class with data.black_and_white=true or "
+    "false. On a source or a Dataset of your own, that is the attribute black_and_white"
+)
 
 
 def read_mask(mask: Any, palette: Sequence[Sequence[int]] | None = None) -> np.ndarray:
@@ -62,7 +66,11 @@ def from_colours(pixels: np.ndarray, palette: Sequence[Sequence[int]]) -> np.nda
     return numbers.astype(np.uint8)
 
 
-def is_black_and_white(values: set[int]) -> bool:
+def values_in(mask: np.ndarray) -> frozenset[int]:
+    return frozenset(np.flatnonzero(np.bincount(mask.ravel())).tolist())
+
+
+def is_black_and_white(values: Set[int]) -> bool:
     """Masks that hold only 0 and 255 have two classes, and 255 is then not IGNORE."""
     return IGNORE in values and values <= {0, IGNORE}
 

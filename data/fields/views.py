@@ -38,7 +38,7 @@ def make_views(given: Any, crop: Any, size: tuple[int, ...]) -> list[View]:
     for number, entry in enumerate([{"count": given}] if isinstance(given, int) else given):
         entry = {k: list(v) if isinstance(v, tuple) else v for k, v in entry.items()}
         if unknown := sorted(entry.keys() - ViewKeys.model_fields.keys()):
-            known = ", ".join(ViewKeys.model_fields)
+            known = ", ".join(k for k in ViewKeys.model_fields if k not in ("mixup", "cutmix"))
             raise UserError(f"A view has no key {unknown[0]}. It may have: {known}.")
         keys.check(ViewKeys, entry, f"augment.views[{number}]")
         count, own_size = entry.pop("count", 1), entry.pop("image_size", None) or size

@@ -39,6 +39,8 @@ def splits(
 
             return by_list(folder, Path(val_labels), classes, finder, encoding)
         if training and classes == []:  # as train/ has none
+            if subfolders(folder):
+                log.info(f"Training has no labels, so those in {folder} serve only mode=eval.")
             return unlabelled(folder, finder)
         return by_class(folder, classes, finder, split == "train")
 
@@ -62,6 +64,11 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
         from feedline.data.sources.folder_faults import refuse_split_among_classes
 
         refuse_split_among_classes(folder, list(found))
+    if not classes and list(found) == ["images", "masks"]:
+        raise UserError(
+            f"{folder} holds images/ and masks/. Use experiment=segmentation or, if those are "
+            "classes, list them in data.classes."
+        )
     classes = classes or sorted(set(found.values()))
     if len(found) < 2 or not set(found.values()) <= set(classes):
         from feedline.data.sources.folder_faults import check_classes

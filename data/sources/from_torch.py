@@ -50,6 +50,7 @@ class FromTorch:
         # A DataLoader reads a Dataset in one thread, so most may rely on that.
         of_files = type(dataset).__module__ == "torchvision.datasets.folder"
         self.thread_safe = getattr(dataset, "thread_safe", of_files)
+        self.black_and_white = getattr(dataset, "black_and_white", None)  # see docs/fields.md
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
         self.further, self.pairs_only = list[str](), further == []

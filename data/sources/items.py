@@ -23,7 +23,7 @@ def further_fields(item: Mapping[Any, Any], taken: Any, wanted: list[str] | None
         return wanted
     kept = [name for name in free if name == "mask" or is_numeric(item[name])]
     if others := [str(name) for name in item if name not in (*kept, *taken)]:
-        log.info(f"These fields cannot be batched, and are left out: {', '.join(others)}.")
+        log.warning(f"These fields cannot be batched, and are left out: {', '.join(others)}.")
     return kept
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from feedline import keys, machine
-from feedline.data.fields.masks import IGNORE, is_black_and_white, read_mask
+from feedline.data.fields.masks import IGNORE, UNCLEAR, is_black_and_white, read_mask, values_in
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources import SplitKey
 from feedline.data.sources.folder_splits import open_root
@@ -23,7 +23,7 @@ from feedline.keys import Colour
 from feedline.logs import log
 
 DEMO = Path("datasets/demo_masks")
-TRIED = 64  # masks, where the classes are known and only the meaning of 255 is open
+MOST_FOUND = 200  # classes. Values beyond that are more likely the gray of soft edges
 
 
 @dataclass
@@ -35,22 +35,26 @@ class WithMasks(Files):
         return {"image": read_file(self.name(index)), "mask": self.mask(index)}
 
     def mask(self, index: int) -> np.ndarray:
-        path = f"{self.folder}/{mask_name(self.names[index])}"
-        mask = read_mask(read_file(path), self.palette)
+        name = mask_name(self.names[index])
+        try:
+            content = read_file(f"{self.folder}/{name}")
+        except FileNotFoundError:
+            name = mask_name(self.names[index], ".PNG")
+            content = read_file(f"{self.folder}/{name}")
+        try:
+            mask = read_mask(content, self.palette)
+        except (OSError, ValueError) as error:  # or the healthy image would be blamed
+            raise ValueError(f"{name}: {error}") from error
         return np.where(mask < len(self.classes), mask, IGNORE) if self.palette else mask
 
-    def values(self, indices: range) -> set[int]:
-        def in_one(index: int) -> list[int]:
-            with suppress(Exception):  # a bad file is reported when its batch comes
-                return np.flatnonzero(np.bincount(self.mask(index).ravel())).tolist()
-            return []
-
-        with ThreadPoolExecutor(machine.cores_per_rank()) as threads:
-            return set().union(*threads.map(in_one, indices))
+    def values(self, index: int) -> frozenset[int]:
+        with suppress(Exception):  # a bad file is reported when its batch comes
+            return values_in(self.mask(index))
+        return frozenset()
 
 
-def mask_name(image_name: str) -> str:
-    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + ".png"
+def mask_name(image_name: str, extension: str = ".png") -> str:
+    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + extension
 
 
 @keys.checked
@@ -77,24 +81,15 @@ def splits(
     if ignore_colour and not palette:
         raise UserError("data.ignore_colour is for masks in colours, and needs data.palette.")
     colours = [*palette, ignore_colour] if palette and ignore_colour else palette
+    if palette and black_and_white is None:
+        black_and_white = False
 
     def index(folder: Path, _split: str, classes: list[str] | None) -> WithMasks:
         nonlocal black_and_white
         source = WithMasks(str(folder), paired(folder), None, classes or [], colours)
-        if not source.classes or black_and_white is None:
-            if not source.classes:
-                log.info(
-                    f"Reading the masks in {folder} for their classes. data.classes spares this."
-                )
-            step = len(source) // TRIED + 1 if source.classes else 1
-            if not (values := source.values(range(0, len(source), step))):
-                refuse_unreadable(source)
-            if black_and_white is None:
-                black_and_white = (
-                    is_black_and_white(values) and len(source.classes) <= 2 and not palette
-                )
-            largest = 1 if black_and_white else max(values - {IGNORE}, default=0)
-            source.classes = source.classes or [str(number) for number in range(largest + 1)]
+        if not source.classes:
+            count, black_and_white = count_classes(source, black_and_white)
+            source.classes = [str(number) for number in range(count)]
         return replace(
             source, black_and_white=black_and_white, settled={"black_and_white": black_and_white}
         )
@@ -113,6 +108,7 @@ def paired(folder: Path) -> Names:
     masks = {f"masks/{name}" for name in Listing(EXTENSIONS).walk(folder / "masks")}
     if not images:
         raise UserError(f"{folder}/images has no image files.")
+    masks |= {name.removesuffix(".PNG") + ".png" for name in masks if name.endswith(".PNG")}
     if lonely := [name for name in images if mask_name(name) not in masks]:
         raise UserError(
             f"{len(lonely):,} image(s) have no mask. {folder / lonely[0]} needs "
@@ -121,6 +117,31 @@ def paired(folder: Path) -> Names:
     if len({mask_name(name) for name in images}) < len(images):
         raise UserError(f"In {folder}/images, two files differ only in their extension. Keep one.")
     return Names(images)
+
+
+def count_classes(source: WithMasks, black_and_white: bool | None) -> tuple[int, bool | None]:
+    """Reads every mask. It also returns `black_and_white`, as True if they all are."""
+    log.info(f"Reading the masks in {source.folder} for their classes. data.classes spares this.")
+    with ThreadPoolExecutor(machine.cores_per_rank()) as threads:
+        examples = dict(zip(threads.map(source.values, range(len(source))), range(len(source))))
+    if not (values := set[int]().union(*examples)):
+        refuse_unreadable(source)
+    if black_and_white or (black_and_white is None and is_black_and_white(values)):
+        return 2, True
+    if black_and_white is None and (unclear := next(filter(is_black_and_white, examples), None)):
+        other = next(index for own, index in examples.items() if own - {0, IGNORE})
+        raise UserError(
+            f"Of the masks in {source.folder}, {mask_name(source.names[examples[unclear]])} has "
+            f"only 0 and 255, and {mask_name(source.names[other])} has other values. {UNCLEAR}."
+        )
+    used = sorted(values - {IGNORE}) or [0]
+    if used[-1] >= min(2 * len(used), MOST_FOUND):
+        raise UserError(
+            f"The masks in {source.folder} have the values {few(list(map(str, used)))}, up to "
+            f"{used[-1]}, which look like gray levels. List each class's level in data.palette, as "
+            "in [[0,0,0],[128,128,128]]. If they are class numbers, name them all in data.classes."
+        )
+    return used[-1] + 1, black_and_white
 
 
 def refuse_unreadable(source: WithMasks) -> None:

@@ -142,7 +142,9 @@ def rows_of(
             found[f"confidence_{place + 1}"] = chances[:, place]
     if wanted.probabilities:
         found["probability"] = outputs.softmax(dim=1)
-    return found | ({"embedding": embeddings} if embeddings is not None else {})
+    if embeddings is not None:
+        found.setdefault("embedding", embeddings)  # unless the task predicts its own
+    return found
 
 
 def forward(trained: Trained, batch: Batch, wanted: DictConfig) -> tuple[Tensor, Tensor | None]:
@@ -161,6 +163,8 @@ def forward(trained: Trained, batch: Batch, wanted: DictConfig) -> tuple[Tensor,
     outputs = torch.stack(each).mean(dim=0)
     if not wanted.embeddings:
         return outputs, None
+    if outputs.ndim == 4:
+        raise UserError("predict.embeddings needs a model that gives one vector for each image.")
     if not seen:
         raise UserError("This model never calls its get_classifier(), so it has no embeddings.")
     return outputs, torch.cat(seen).float().reshape(len(views), batch.size, -1).mean(dim=0)

@@ -26,6 +26,8 @@ class Segmentation:
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """[N, classes, H, W]. torchvision's models return a dict, and many others a smaller map."""
+        if isinstance(batch.images, list):
+            raise UserError("task=segmentation takes one view. Leave augment.views out.")
         outputs: Any = model(batch.images)
         outputs = outputs["out"] if isinstance(outputs, dict) else outputs
         if outputs.ndim != 4:

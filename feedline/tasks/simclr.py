@@ -40,6 +40,7 @@ class SimCLR(nn.Module):
         super().__init__()
         self.outputs, self.temperature, self.neighbours = embedding, temperature, neighbours
         self.decorrelation = decorrelation
+        self.has_merit = isinstance(dataset.example_target, int) and len(dataset.classes) != 1
         self.project = nn.Sequential(
             *layer(embedding, hidden), *layer(hidden, hidden), nn.Linear(hidden, projection)
         )
@@ -76,7 +77,8 @@ class SimCLR(nn.Module):
         """
         order = kept["_index"].argsort()  # so that the number of ranks cannot matter
         points = F.normalize(torch.from_numpy(kept["_embedding"][order]).double())
-        classes = torch.from_numpy(kept["_class"][order]).long() if "_class" in kept else None
+        has_classes = len(np.unique(kept.get("_class", []))) > 1  # one alone would score 100
+        classes = torch.from_numpy(kept["_class"][order]).long() if has_classes else None
         if len(points) < 2:
             raise UserError("task=simclr needs at least two validation samples.")
         crowding, right = 0.0, 0

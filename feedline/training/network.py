@@ -123,6 +123,8 @@ def evaluating(*holders: Any) -> Iterator[None]:
 
 def head_of(module: nn.Module) -> nn.Module:
     if not callable(find := getattr(module, "get_classifier", None)):
+        if isinstance(head := getattr(module, "classifier", None), nn.Module):  # torchvision's name
+            return head
         raise UserError(
             f"To train or replace only the head, {type(module).__name__} needs a method "
             "get_classifier() that returns it. models/small.py has one."

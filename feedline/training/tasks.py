@@ -101,6 +101,8 @@ def make_task(cfg: DictConfig, origin: Origin, dataset: Dataset, device: torch.d
 
     if cfg.monitor == "auroc" and (absent := not_validated(dataset)):
         raise UserError(f"monitor=auroc needs both classes, and validation has no {absent[0]}.")
+    if cfg.patience and not cfg.monitor and not getattr(task, "has_merit", True):
+        raise UserError("Without labels, patience has no score to follow. Add monitor=loss.")
     if hasattr(task, "score_names"):  # or a mistake would show only at the first validation
         check_monitor(cfg.monitor, task.score_names)
     if cfg.balance == "loss":
