@@ -41,6 +41,8 @@ class PackKeys(keys.Keys):
 def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
     keys.check(PackKeys, plain(cfg))
     if cfg.out is None and cfg.choices.data == "shards":
+        if "://" in cfg.data.root:
+            raise UserError("The index is made from a local folder of the shards, not from a URL.")
         world.from_rank_zero(lambda: write_index(Path(cfg.data.root)))
         log.info(f"Wrote {Path(cfg.data.root, INDEX)}. Upload it beside the shards.")
         return

@@ -1,9 +1,12 @@
 """Any of timm's models, by name."""
 
 from difflib import get_close_matches
+from functools import partial
+from statistics import mean
 from typing import Any
 
 import timm
+import torch
 from torch import nn
 
 from feedline import keys
@@ -18,11 +21,19 @@ def create(
     if ":" not in name and not timm.is_model(name):  # "hf-hub:..." is not in timm's own list
         close = ", ".join(get_close_matches(name, timm.list_models())) or "timm.list_models()"
         raise UserError(f"timm has no model named {name}. Try: {close}")
-    try:  # timm keeps the pretrained head only if it has this many outputs
-        return timm.create_model(
-            name, pretrained=pretrained, in_chans=channels, num_classes=outputs, **options
-        )
+    # timm keeps the pretrained head only if it has this many outputs.
+    make = partial(timm.create_model, name, in_chans=channels, num_classes=outputs, **options)
+    file, seed = options.get("pretrained_cfg_overlay", {}).get("file"), torch.get_rng_state()
+    try:
+        network = make(pretrained=pretrained)
     except Exception as error:  # an unknown tag or option, or a download: each has its own kind
-        origin = options.get("pretrained_cfg_overlay", {}).get("file", "huggingface.co")
+        origin = file or "huggingface.co"
         hint = f"\nIts pretrained weights come from {origin}. Is that in reach?" * pretrained
         raise UserError(f"timm cannot make {name}: {message_of(error)}{hint}") from error
+    if pretrained and file:  # with a new head, timm forgives any weight that the file lacks
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(seed)
+            pairs = zip(network.parameters(), make(pretrained=False).parameters())
+        if mean(torch.equal(own, random) for own, random in pairs if own.ndim > 1) > 0.25:
+            raise UserError(f"{file} lacks many of the layers of {name}. Is it another model's?")
+    return network

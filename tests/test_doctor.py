@@ -19,6 +19,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+import feedline
 from feedline.doctor import guard, seccomp
 from feedline.errors import UserError
 
@@ -132,6 +133,15 @@ def test_a_script_that_fails_on_the_suggested_loader_still_gets_its_report():
 def test_a_script_with_a_feedline_loader_is_diagnosed():
     first = doctor("feedline_transform")[1]["advice"][0]
     assert first["cause"] == "slow_transform" and first["measured"]
+
+
+@pytest.mark.parametrize("strategy", ["pinned", "cached"])
+def test_a_cache_is_advised_only_to_a_loader_that_has_none(strategy, photos):
+    from feedline.doctor.own_loader import without_a_trial
+
+    with feedline.Loader(photos, 12, image_size=8, strategy=strategy, workers=0) as loader:
+        list(loader), next(iter(loader))  # into the second epoch
+        assert ('strategy="cached"' in str(without_a_trial(loader))) == (strategy == "pinned")
 
 
 @needs_a_quiet_machine

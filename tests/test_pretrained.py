@@ -152,6 +152,14 @@ def test_finetuning_a_transformer_takes_any_size_with_no_further_keys(sizes, vit
     assert (run("mode=export", "weights=run/best.pt", formats, run_dir="x") / "model.pt2").exists()
 
 
+def test_weights_of_another_model_are_refused(vit):
+    keys = *vit, "image_size=32", "loader.workers=0"
+    assert "another model's" in refusal(*keys, "model.name=test_resnet", run_dir="wrong")
+    run(*keys)
+    message = refusal("mode=eval", "weights=run/best.pt", "model=resnet18", run_dir="other")
+    assert "do not fit this model. They are of test_vit" in message
+
+
 def test_layer_decay_follows_the_model_unless_it_is_typed(vit, photos):
     typed = run(*vit, "image_size=32", "layer_decay=0.5", "loader.workers=0", run_dir="typed")
     assert weights(typed, key="config")["layer_decay"] == 0.5

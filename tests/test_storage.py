@@ -127,8 +127,12 @@ def test_slow_folders_are_listed_together(monkeypatch):
 class Store(SimpleHTTPRequestHandler):
     """Serves ranges, and logs those of shards. `faults` has what the next of them will meet."""
 
+    ranges = True
+
     def send_head(self):
-        if "Range" not in self.headers:
+        with suppress(IndexError):
+            return self.send_error(self.server.refusals.pop())
+        if "Range" not in self.headers or not self.ranges:
             return super().send_head()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         content, fault = Path(self.translate_path(self.path)).read_bytes()[first : last + 1], None
@@ -154,6 +158,7 @@ def store(photos, tiny, monkeypatch):
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Store, directory="www")) as web:
         web.served, web.faults, url = [], [], f"http://127.0.0.1:{web.server_port}"
+        web.refusals = []  # the statuses of the next requests, of any kind
         web.keys = *tiny, "data=shards", f"data.root={url}", "data.cache_dir=cache"
         threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
         yield web
@@ -201,8 +206,17 @@ def test_passing_faults_are_retried_and_lasting_ones_are_never_skipped(store, ti
     assert "bytes came in place of" in refusal(*store.keys, "data.on_error=skip")
 
 
-@pytest.mark.parametrize("part", ["image", "label", "size", "new shard", "index"])
-def test_a_changed_object_is_refused_until_it_is_indexed_again(part, store):
+def test_listing_is_retried_if_the_server_is_busy_but_not_if_it_refuses(store):
+    store.refusals += [503, 429]
+    assert len(sources_of(*store.keys)["train"]) == 48 and not store.refusals
+    store.refusals += [403]
+    assert "Cannot list" in refusal(*store.keys)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("part", ["image", "label", "size", "new shard", "lost shard", "index"])
+def test_a_changed_object_is_refused_until_it_is_indexed_again(part, ranges, store, monkeypatch):
+    monkeypatch.setattr(Store, "ranges", ranges)
     shard = Path("www/train/000001.tar")
     content = shard.read_bytes()
     if part == "image":
@@ -210,6 +224,8 @@ def test_a_changed_object_is_refused_until_it_is_indexed_again(part, store):
     elif part == "label":
         at = content.index(b".cls\0") // 512 * 512 + 512
         shard.write_bytes(content[:at] + (b"1" if content[at] == 48 else b"0") + content[at + 1 :])
+    elif part == "lost shard":
+        shard.unlink()
     elif part == "index":
         Path("www", INDEX).write_bytes(Path("www", INDEX).read_bytes()[:-40])
     else:

@@ -88,7 +88,9 @@ def test_the_exported_preprocessing_gives_the_models_own_input(keys, tiny, photo
     Image.fromarray(np.asarray(image.convert("L"), np.uint16) * 16).save("deep.png")
     image.putalpha(Image.linear_gradient("L").resize(image.size))
     image.save("clear.png")
-    names, model = ["turned.jpg", "deep.png", "clear.png"], feedline.load("run/last.pt", "cpu")
+    save_turned(Image.effect_noise((333, 250), 200).convert("RGB"), "large.jpg")
+    names = ["turned.jpg", "deep.png", "clear.png", "large.jpg"]
+    model = feedline.load("run/last.pt", "cpu")
     inputs = []
     model.module.register_forward_pre_hook(lambda _, given: inputs.extend(given))
     model(names)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from feedline.data.sources.shards import Shards, joined
 from feedline.data.sources.split_paths import files_in
 from feedline.data.urls import without_credentials
 from feedline.errors import UserError
-from feedline.files import write_atomically, writing
+from feedline.files import create_once, write_atomically, writing
 from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
@@ -37,6 +37,7 @@ INDEX = "feedline-index.npz"
 MARGIN = 2560  # bytes on each side of an image that its checksum covers too: its label is there
 WRITING = os.O_WRONLY | os.O_CREAT
 TO_INDEX = f"Run `python pack.py data=shards data.root=FOLDER` on the shards, and upload {INDEX}."
+TO_MEND = f"Upload the right shards again, unless the change is meant. If it is: {TO_INDEX}"
 
 
 def span(start: int, length: int, shard_size: int) -> tuple[int, int]:
@@ -67,9 +68,36 @@ def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | None"
         log.info(f"These shards have no index, so they are copied before training. {TO_INDEX}")
     elif len(remote.persistently(system.cat_file, index["name"], start=1, end=2)) != 1:
         log.info("This server ignores ranges, so the shards are copied before the first step.")
+        copy = remote.local(url, (*tar_index.SHARDS, INDEX), cache)
+        with writing(cache):  # Each state of the URL has its own `copy`, and is checked once.
+            create_once(cache / "checked" / copy.name, partial(check_copy, copy, objects))
     else:
         return ByRange(url, objects, cache, budget_gb)
     return None
+
+
+def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Each shard's table of samples. `objects` must be the shards that were indexed."""
+    try:
+        with np.load(folder / INDEX) as index:
+            names, sizes = index["names"].tolist(), index["sizes"].tolist()
+            tables = np.split(index["samples"], index["counts"].cumsum()[:-1])
+    except Exception as error:  # NumPy, zipfile and zlib each have their own kinds
+        raise UserError(f"{INDEX} is damaged ({error}). {TO_INDEX}") from error
+    listed = {(name, info["size"]) for name, info in objects.items()}
+    if changed := sorted({name for name, _ in listed ^ set(zip(names, sizes))}):
+        raise UserError(
+            f"These shards have been added, removed or changed since {INDEX} was written: "
+            f"{few(changed)}. {TO_MEND}"
+        )
+    return dict(zip(names, tables))
+
+
+def check_copy(folder: Path, objects: dict[str, Any], record: Path) -> None:
+    for name, table in read_index(folder, objects).items():
+        if not np.array_equal(with_checksums(folder / name)["checksum"], table["checksum"]):
+            raise UserError(f"{name} has changed since {INDEX} was written. {TO_MEND}")
+    (record / "passed").touch()
 
 
 @cache
@@ -84,23 +112,12 @@ class ByRange:
     ) -> None:
         self.url, self.objects = url, objects
         self.folder = remote.local(url, (INDEX, "classes.txt"), cache)
-        try:
-            with np.load(self.folder / INDEX) as index:
-                self.names, sizes = index["names"].tolist(), index["sizes"].tolist()
-                tables = np.split(index["samples"], index["counts"].cumsum()[:-1])
-        except Exception as error:  # NumPy, zipfile and zlib each have their own kinds
-            raise UserError(f"{INDEX} is damaged ({error}). {TO_INDEX}") from error
-        listed = {(name, info["size"]) for name, info in objects.items()}
-        if changed := sorted({name for name, _ in listed ^ set(zip(self.names, sizes))}):
-            raise UserError(
-                f"These shards have been added, removed or changed since {INDEX} was written: "
-                f"{few(changed)}. {TO_INDEX}"
-            )
-        self.tables = dict(zip(self.names, tables))  # until `source` takes each
+        self.tables = read_index(self.folder, objects)  # until `source` takes each
+        self.names = list(self.tables)
         self.checksums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.copies = cache / "ranges" / remote.digest(without_credentials(url))
         with writing(self.copies):
-            self.kept = self.make_room(sum(sizes), budget_gb)
+            self.kept = self.make_room(sum(info["size"] for info in objects.values()), budget_gb)
 
     def make_room(self, total: int, budget_gb: float | None) -> float:
         """The share of each shard that is kept. An epoch reads all alike, so any part will do."""
@@ -169,7 +186,7 @@ class RemoteShards(Shards):
                 self.request, wanted.path, start=wanted.first, end=wanted.end
             )
             if not wanted.is_right(data):
-                raise UserError(f"{shard} has changed since {INDEX} was written. {TO_INDEX}")
+                raise UserError(f"{shard} has changed since {INDEX} was written. {TO_MEND}")
             wanted.keep(data)
         return data[start - wanted.first : start - wanted.first + length]
 

@@ -99,7 +99,7 @@ def splits(
     if label_column is None:
         settled["label_column"] = names if names[1:] else names[0]
     rows, labels = one_row_a_file(sheet, file, labels)
-    if unlisted := len(finder.names) - len(rows):
+    if training and (unlisted := len(finder.names) - len(rows)):  # scoring uses only one split
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
     files = Files(str(root), finder.names.take(file[rows]), labels, classes, settled=settled)
     if fields:

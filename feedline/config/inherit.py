@@ -178,6 +178,9 @@ class Merger:
             else:
                 common = schema.Data.model_fields if prefix == "data." else ()
                 ours = {n: ours[n] for n in ours if n in common or self.is_typed(prefix + n)}
+        is_new_model = prefix == "model." and self.is_fresh(prefix)
+        if is_new_model and theirs.get("name") != ours.get("name"):  # timm's share one `_target_`
+            theirs = {name: theirs[name] for name in theirs if name in ours}
         merged = theirs | ours
         for name in ours.keys() & theirs.keys():
             merged[name] = self.value(f"{prefix}{name}", ours[name], theirs[name])

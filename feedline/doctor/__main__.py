@@ -35,6 +35,8 @@ def main() -> None:
     parser.add_argument("script", help="a Python file; or torchrun, followed by its arguments")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     options = parser.parse_args()
+    if not (options.seconds > 0 and options.timeout > 0):
+        sys.exit("Error: --seconds and --timeout must be above 0.")
     if options.script != "torchrun" and not os.path.isfile(options.script):
         sys.exit(f"Error: {options.script} is not a file. Begin with the script, or with torchrun.")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):

@@ -39,9 +39,14 @@ def without_a_trial(loader: Any) -> Suggestion:
     if loader._chosen in FASTEST[1:] and not loader.state_dict()["epoch"]:
         words = "None, perhaps: the loader's cache was still filling, so later epochs are faster."
         return Suggestion("first_epoch", words, "slow_files")
+    if loader._chosen in FASTEST[1:]:
+        words = (
+            "If the loader's cache cannot hold all the images, raise budget_gb or pass max_side."
+        )
+        return Suggestion("small_cache", words, "slow_files")
     if (slow := 1 - shares_of_kinds(dataset.survey)[BASELINE]) > 0.2:
         words = f"{slow:.0%} of the samples are not baseline JPEG files, so cores must make them."
     else:
         words = "The storage, the decoder or the cores cannot keep up."
-    words += ' If each is the same in every epoch, pass strategy="cached" and a large budget_gb.'
+    words += ' Unless your source changes its images, pass strategy="cached" and a large budget_gb.'
     return Suggestion("uncached", words, "slow_files")

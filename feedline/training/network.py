@@ -89,8 +89,8 @@ def check_fit(cfg: DictConfig, network: nn.Module, task: Task, images: Tensor) -
 
 def keys_to_check(cfg: DictConfig, network: nn.Module) -> str:
     if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
-        size = cfg.image_size
-        return f"It takes one size only: leave val_image_size out, and add +model.img_size={size}."
+        size = str(cfg.image_size).replace(" ", "")
+        return f"It takes one size only: add '+model.img_size={size}', and give no val_image_size."
     keys = "image_size", "val_image_size", "batch_size", "accumulate", "precision"
     return f"Check model and task against {', '.join(f'{key}={cfg[key]}' for key in keys)}."
 

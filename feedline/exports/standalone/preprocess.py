@@ -15,11 +15,21 @@ ABOUT = json.loads(Path(__file__).with_name("model.json").read_text())
 def preprocess(path: str | Path) -> np.ndarray:
     """A batch of one image: float32 [1, 3, H, W]."""
     with Image.open(path) as file:
-        image = to_rgb(ImageOps.exif_transpose(file))
+        image = to_rgb(ImageOps.exif_transpose(reduced(file)))
     if ABOUT["max_side"] and max(image.size) > ABOUT["max_side"]:
         image = ImageOps.contain(image, (ABOUT["max_side"],) * 2, Image.Resampling.BILINEAR)
     pixels = (np.asarray(resize_and_crop(image)) / 255 - ABOUT["mean"]) / ABOUT["std"]
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+
+
+def reduced(file: Image.Image) -> Image.Image:
+    """A JPEG that is far larger than `max_side` is decoded at a reduced size."""
+    factor = (ABOUT["max_side"] or np.inf) / max(file.size)
+    if factor > 1 / 3 or file.format not in ("JPEG", "MPO"):
+        return file
+    width, height = (max(1, round(side * factor)) for side in file.size)
+    draft = file.draft(None, (int(1.5 * width), int(1.5 * height)))
+    return file.resize((width, height), Image.Resampling.BILINEAR, draft[1]) if draft else file
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
