@@ -76,10 +76,8 @@ def test_views_stay_inside_any_image(height, width, out_height, out_width):
 
 
 def test_a_window_on_a_square_image_is_the_usual_crop():
-    sizes, draws = (
-        np.arange(1, 2001).repeat(2).reshape(-1, 2),
-        uniform(np.arange(2000), crops.DRAWS),
-    )
+    sizes = np.arange(1, 2001).repeat(2).reshape(-1, 2)
+    draws = uniform(np.arange(2000), crops.DRAWS)
     usual, window = crops.RandomResizedCrop((0.8, 1)), crops.RandomWindow((0.8, 1))
     assert np.array_equal(window(sizes, draws, (224, 224)), usual(sizes, draws, (224, 224)))
 

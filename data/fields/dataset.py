@@ -51,6 +51,7 @@ class FieldDataset(Dataset):
                 "augment.transform takes only an image, so it would leave a mask behind, and "
                 "cannot change other fields. Do that work in the source, or leave it out."
             )
+        self.black_and_white = self.has_mask and self.is_black_and_white()  # not in each worker
         self.train_views = []
         if self.view_keys:
             self.train_views = make_views(self.view_keys, self.crops["train"], self.shape[1:])
@@ -72,8 +73,7 @@ class FieldDataset(Dataset):
     def record_bytes(self) -> int:
         return np.asarray(self.survey.target).nbytes
 
-    @cached_property
-    def black_and_white(self) -> bool | None:
+    def is_black_and_white(self) -> bool | None:
         """A source may say so. Otherwise some masks are tried, and None means they did not tell."""
         if (known := getattr(self.survey.source, "black_and_white", None)) is not None:
             return known

@@ -159,16 +159,25 @@ def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path)
 
 
 def persistently(request: Any, path: str, **options: Any) -> Any:
-    for attempt in range(TRIES):
+    try:
+        return retried(lambda _: True, request, path, **options)
+    except Exception as error:
+        raise UserError(
+            without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
+            + "\nRun the command again. What has arrived is kept."
+        ) from None
+
+
+def retried(may_pass: Callable[[Exception], bool], request: Any, path: str, **options: Any) -> Any:
+    """Repeats the request, after ever longer waits, while its error is one that `may_pass`."""
+    for attempt in range(TRIES - 1):
         try:
             return request(path, **options)
         except Exception as error:
-            if attempt == TRIES - 1:
-                raise UserError(
-                    without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
-                    + "\nRun the command again. What has arrived is kept."
-                ) from None
-            time.sleep(2**attempt / 4)
+            if not may_pass(error):
+                raise
+        time.sleep(2**attempt / 4)
+    return request(path, **options)
 
 
 def version_of(info: dict[str, Any]) -> tuple[int, str]:

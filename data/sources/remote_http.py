@@ -1,6 +1,5 @@
 """A web server's folder pages, listed and read as an object store's are."""
 
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,8 +9,8 @@ from urllib.parse import unquote
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
-from feedline.data.sources import remote
 from feedline.data.sources.index import is_clutter
+from feedline.data.sources.remote import retried
 
 THREADS = 64
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
@@ -29,25 +28,18 @@ def file_system(url: str) -> tuple[Any, str]:
     return system, top.rstrip("/") + "/"
 
 
-def patiently(request: Any, link: str, **options: Any) -> Any:
+def is_busy(error: Exception) -> bool:
     """A busy server is asked again. A wrong address or password is reported at once."""
-    for attempt in range(remote.TRIES - 1):
-        try:
-            return request(link, **options)
-        except Exception as error:
-            cause = error.__cause__ or error  # `info` calls every failure a missing file
-            is_busy = (status := getattr(cause, "status", 0)) >= 500 or status == 429
-            if not is_busy and not isinstance(cause, aiohttp.ServerConnectionError):
-                raise
-        time.sleep(2**attempt / 4)
-    return request(link, **options)
+    cause = error.__cause__ or error  # `info` calls every failure a missing file
+    status = getattr(cause, "status", 0)
+    return status >= 500 or status == 429 or isinstance(cause, aiohttp.ServerConnectionError)
 
 
 def list_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, Any]:
     """Each file's size and version, by its name under `top`."""
     links = {name: link for name, link in walk(system, top) if name.lower().endswith(endings)}
     with ThreadPoolExecutor(THREADS) as pool:  # a page gives no sizes
-        objects = dict(zip(links, pool.map(partial(patiently, system.info), links.values())))
+        objects = dict(zip(links, pool.map(partial(retried, is_busy, system.info), links.values())))
     if unsized := [name for name, info in objects.items() if info["size"] is None]:
         raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
     return objects
@@ -55,7 +47,7 @@ def list_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, A
 
 def walk(system: Any, folder: str) -> Iterator[tuple[str, str]]:
     """Names and links. fsspec's own walk leaves out a folder that it fails to fetch."""
-    for link in patiently(system.ls, folder, detail=False):
+    for link in retried(is_busy, system.ls, folder, detail=False):
         relative = link.removeprefix(folder).removeprefix("./")
         name = unquote(relative).removesuffix("/")
         parts = name.split("/")
@@ -71,4 +63,4 @@ def walk(system: Any, folder: str) -> Iterator[tuple[str, str]]:
 
 def is_page(system: Any, link: str) -> bool:
     """Some servers link to a folder without the closing slash."""
-    return patiently(system.info, link).get("mimetype") == "text/html"
+    return retried(is_busy, system.info, link).get("mimetype") == "text/html"
