@@ -17,7 +17,7 @@ from running import all_batches, assert_same_batches, refusal, run, started, sum
 import pack
 from feedline import files
 from feedline.data.sources import remote
-from feedline.data.sources.by_range import INDEX
+from feedline.data.sources.by_range import INDEX, check_copy
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -179,6 +179,17 @@ def contents(folder):
 
 def test_a_web_servers_shards_give_the_batches_of_their_folder(site, photos, tiny):
     run(f"data.root={photos}", "out=www/packed", "shard_mb=0.1", script=pack, run_dir=None)
+    keys = *KEYS, f"data.root=http://{site}/packed/"
+    assert_same_batches(all_batches(*tiny, *keys), all_batches(*tiny))
+
+
+def test_the_copy_that_was_checked_is_the_one_that_trains(site, photos, tiny, monkeypatch):
+    def check_and_lose_a_shard(*arguments):
+        check_copy(*arguments)
+        min(Path("www/packed").rglob("*.tar")).unlink()
+
+    run(f"data.root={photos}", "out=www/packed", "shard_mb=0.1", script=pack, run_dir=None)
+    monkeypatch.setattr("feedline.data.sources.by_range.check_copy", check_and_lose_a_shard)
     keys = *KEYS, f"data.root=http://{site}/packed/"
     assert_same_batches(all_batches(*tiny, *keys), all_batches(*tiny))
 

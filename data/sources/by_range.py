@@ -61,19 +61,19 @@ def with_checksums(shard: Path) -> np.ndarray:
     return append_fields(table, "checksum", np.array(sums, np.uint32), usemask=False)
 
 
-def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | None":
-    """None if the shards must be copied whole."""
+def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | Path":
+    """The folder of their copies, if the shards must be copied whole."""
     system, objects = remote.list_objects(url, (*tar_index.SHARDS, INDEX))
     if not (index := objects.pop(INDEX, None)):
         log.info(f"These shards have no index, so they are copied before training. {TO_INDEX}")
-    elif len(remote.persistently(system.cat_file, index["name"], start=1, end=2)) != 1:
-        log.info("This server ignores ranges, so the shards are copied before the first step.")
-        copy = remote.local(url, (*tar_index.SHARDS, INDEX), cache)
-        with writing(cache):  # Each state of the URL has its own `copy`, and is checked once.
-            create_once(cache / "checked" / copy.name, partial(check_copy, copy, objects))
-    else:
+        return remote.local(url, (*tar_index.SHARDS, "classes.txt"), cache)
+    if len(remote.persistently(system.cat_file, index["name"], start=1, end=2)) == 1:
         return ByRange(url, objects, cache, budget_gb)
-    return None
+    log.info("This server ignores ranges, so the shards are copied before the first step.")
+    copy = remote.local(url, (*tar_index.SHARDS, "classes.txt", INDEX), cache)
+    with writing(cache):  # Each state of the URL has its own `copy`, and is checked once.
+        create_once(cache / "checked" / copy.name, partial(check_copy, copy, objects))
+    return copy
 
 
 def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:

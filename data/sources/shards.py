@@ -83,8 +83,10 @@ def splits(
     if "://" in given:
         from feedline.data.sources.by_range import open_url
 
-        ranged = remote.censored(open_url, given, copies, cache_gb)
-    root = ranged.folder if ranged else remote.local(root, (*SHARDS, "classes.txt"), copies)
+        opened = remote.censored(open_url, given, copies, cache_gb)
+        root, ranged = (opened, None) if isinstance(opened, Path) else (opened.folder, opened)
+    else:
+        root = remote.local(root, SHARDS, copies)
     cache = Path(index_dir).expanduser() if index_dir else None
     names = ranged.names if ranged else files_in(root, SHARDS)
     choice = train_split, val_split, test_split
