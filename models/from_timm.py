@@ -12,6 +12,8 @@ from torch import nn
 from feedline import keys
 from feedline.errors import UserError, message_of
 
+NEW_HEAD = 0.01  # of its random weights, whose noise would pull the pretrained layers astray
+
 
 @keys.checked
 def create(
@@ -25,7 +27,7 @@ def create(
     make = partial(timm.create_model, name, in_chans=channels, num_classes=outputs, **options)
     file, seed = options.get("pretrained_cfg_overlay", {}).get("file"), torch.get_rng_state()
     try:
-        network = make(pretrained=pretrained)
+        network: Any = make(pretrained=pretrained)
     except Exception as error:  # an unknown tag or option, or a download: each has its own kind
         origin = file or "huggingface.co"
         hint = f"\nIts pretrained weights come from {origin}. Is that in reach?" * pretrained
@@ -36,4 +38,7 @@ def create(
             pairs = zip(network.parameters(), make(pretrained=False).parameters())
         if mean(torch.equal(own, random) for own, random in pairs if own.ndim > 1) > 0.25:
             raise UserError(f"{file} lacks many of the layers of {name}. Is it another model's?")
+    is_new = pretrained and outputs != network.pretrained_cfg.get("num_classes")
+    if is_new and isinstance(head := network.get_classifier(), nn.Linear):
+        head.weight.data *= NEW_HEAD  # not 0, from which a loss on embeddings has no gradient
     return network

@@ -84,6 +84,14 @@ def test_the_head_stays_if_the_count_is_the_same(photos):
     assert torch.equal(kept["fc.weight"], model.fc.weight)
 
 
+def test_a_new_head_starts_with_even_chances_but_tells_images_apart(photos):
+    model, _, keys = pretrained(photos)
+    model.reset_classifier(3)
+    model.load_state_dict(weights(run(*keys, "optim.lr=0", "max_steps=1")))
+    outputs = model(torch.randn(2, 3, 40, 40))
+    assert model.fc.weight.abs().max() < 0.002 and not torch.equal(*outputs)
+
+
 def test_a_checkpoint_gets_a_new_head_for_other_classes(tiny):
     before = weights(run(*tiny))
     other = f"data.root={make_folder(Path('two'), 12, 2, ['yes', 'no'])}"
@@ -145,7 +153,7 @@ def vit(photos):
 @pytest.mark.parametrize("sizes", ["", "image_size=[40,64] val_image_size=[48,90]"])
 def test_finetuning_a_transformer_takes_any_size_with_no_further_keys(sizes, vit, device):
     folder = run(*vit, *sizes.split(), "loader.workers=0", f"device={device}", "deterministic=true")
-    assert weights(folder, key="config")["layer_decay"] == 0.75
+    assert weights(folder, key="config")["layer_decay"] == 0.7
     assert weights(folder)["pos_embed"].shape[1] == 1 + (3 * 4 if sizes else 10 * 10)
     assert len(rows(run("mode=eval", "weights=run/best.pt", "image_size=32", run_dir="e"))) == 5
     formats = "export.formats=[pt2,safetensors]"

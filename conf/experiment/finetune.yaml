@@ -7,10 +7,10 @@ defaults:
   - override /model: vit_small
   - override /optim: adamw
 
-epochs: 15  # the weights start out good
+epochs: 25  # a few hundred images give only some ten steps in each
 batch_size: 32  # so that a small data set still gives many steps
 label_smoothing: 0.1  # against overconfidence
-head_lr_scale: 1.5  # the head starts at random
+head_lr_scale: 3  # the head has everything to learn
 layer_decay: auto  # as suits the model
 decay_norms_and_biases: false  # only the other weights decay
 data:
@@ -22,4 +22,4 @@ optim:
 schedule:
   warmup_epochs: 1  # while the new head settles
 augment:
-  erase: 0.25  # of the images, so that a few hundred are not learned by heart
+  erase: 0.5  # of the images, so that a few hundred are not learned by heart

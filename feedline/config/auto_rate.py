@@ -11,7 +11,7 @@ from feedline.config.origin import Origin
 from feedline.logs import log
 
 # optim.lr, as a share of the size of the trained weights that a run starts from; and layer_decay
-WITH_BATCH_NORM, WITHOUT = (0.005, 1.0), (0.0072, 0.75)
+WITH_BATCH_NORM, WITHOUT = (0.005, 1.0), (0.0072, 0.7)
 SCRATCH_LR = 5e-4  # for random weights
 
 
