@@ -39,6 +39,7 @@ def create(
         if mean(torch.equal(own, random) for own, random in pairs if own.ndim > 1) > 0.25:
             raise UserError(f"{file} lacks many of the layers of {name}. Is it another model's?")
     is_new = pretrained and outputs != network.pretrained_cfg.get("num_classes")
-    if is_new and isinstance(head := network.get_classifier(), nn.Linear):
+    head = network.get_classifier() if hasattr(network, "get_classifier") else None
+    if is_new and isinstance(head, nn.Linear):
         head.weight.data *= NEW_HEAD  # not 0, from which a loss on embeddings has no gradient
     return network

@@ -8,6 +8,8 @@ import torch
 from photos import make_folder, pillow
 from running import STRATEGIES, all_batches, refusal, rows, run, summary, weights
 
+from feedline.models.from_timm import create
+
 ABOUT = {
     "file": "weights.pth",
     "num_classes": 4,
@@ -90,6 +92,13 @@ def test_a_new_head_starts_with_even_chances_but_tells_images_apart(photos):
     model.load_state_dict(weights(run(*keys, "optim.lr=0", "max_steps=1")))
     outputs = model(torch.randn(2, 3, 40, 40))
     assert model.fc.weight.abs().max() < 0.002 and not torch.equal(*outputs)
+
+
+def test_a_pretrained_model_may_have_no_head(photos):
+    model, images = pretrained(photos)[0], torch.randn(2, 3, 40, 40)
+    options = {"features_only": True, "pretrained_cfg_overlay": ABOUT}
+    backbone = create(name="test_resnet", channels=3, outputs=3, pretrained=True, **options).eval()
+    assert torch.equal(backbone(images)[-1], model.forward_features(images))
 
 
 def test_a_checkpoint_gets_a_new_head_for_other_classes(tiny):
