@@ -1,5 +1,6 @@
 """Any of timm's models, by name."""
 
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import partial
 from statistics import mean
@@ -7,7 +8,7 @@ from typing import Any
 
 import timm
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feedline import keys
 from feedline.errors import UserError, message_of
@@ -32,14 +33,19 @@ def create(
         origin = file or "huggingface.co"
         hint = f"\nIts pretrained weights come from {origin}. Is that in reach?" * pretrained
         raise UserError(f"timm cannot make {name}: {message_of(error)}{hint}") from error
-    if pretrained and file:  # with a new head, timm forgives any weight that the file lacks
-        with torch.random.fork_rng([]):
-            torch.set_rng_state(seed)
-            pairs = zip(network.parameters(), make(pretrained=False).parameters())
-        if mean(torch.equal(own, random) for own, random in pairs if own.ndim > 1) > 0.25:
-            raise UserError(f"{file} lacks many of the layers of {name}. Is it another model's?")
+    # With a new head, timm forgives any weight that the file lacks.
+    if pretrained and file and share_still_random(network, make, seed) > 0.25:
+        raise UserError(f"{file} lacks many of the layers of {name}. Is it another model's?")
     is_new = pretrained and outputs != network.pretrained_cfg.get("num_classes")
     head = network.get_classifier() if hasattr(network, "get_classifier") else None
     if is_new and isinstance(head, nn.Linear):
         head.weight.data *= NEW_HEAD  # not 0, from which a loss on embeddings has no gradient
     return network
+
+
+def share_still_random(network: nn.Module, make: Callable[..., nn.Module], seed: Tensor) -> float:
+    """Of its layers, those that equal a model's that is made from the same seed, and not loaded."""
+    with torch.random.fork_rng([]):
+        torch.set_rng_state(seed)
+        pairs = zip(network.parameters(), make(pretrained=False).parameters())
+    return mean(torch.equal(own, random) for own, random in pairs if own.ndim > 1)
