@@ -50,8 +50,6 @@ test-fuzz: $(DEV)
 lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .mypy_cache/feedline
-	ln -sf ../../data ../../models .mypy_cache/feedline/
 	$(BIN)/mypy
 
 # The pip that comes with Python 3.11 is slow to resolve, so it is upgraded. pip compiles bytecode on

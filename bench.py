@@ -16,18 +16,18 @@ from feedline.benchmark import report
 from feedline.benchmark.handicaps import restart_with_slow_open
 from feedline.benchmark.race import Race, entrants
 from feedline.benchmark.timing import Workload
-from feedline.config.origin import Origin
-from feedline.launch.launcher import launch
+from feedline.commands import launch
+from feedline.config.start import StartingPoint
 from feedline.logs import log
-from feedline.run.results import claim_for_results
+from feedline.run.folder import claim_for_results
 from feedline.training.acceleration import GRAPHS
 from train import ddp_setup, train_step, wrap
 
 
-def bench(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     """What each rank runs."""
     loaders = entrants(cfg)
-    workload = Workload(cfg, origin, device, wrap, train_step)
+    workload = Workload(cfg, start, device, wrap, train_step)
     workload.warm_up()
     model = cfg.model.get("name", type(workload.network).__name__)
     title = (

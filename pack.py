@@ -17,8 +17,9 @@ from omegaconf import DictConfig
 from pydantic import Field
 
 from feedline import keys, world
+from feedline.commands import launch
 from feedline.config.nodes import plain
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
 from feedline.data.sources.by_range import INDEX, write_index
@@ -26,7 +27,6 @@ from feedline.data.sources.classes import numbers_disagree
 from feedline.data.sources.index import Files, few
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
-from feedline.launch.launcher import launch
 from feedline.logs import log
 from feedline.run.final_score import add_test_split
 from feedline.training import inputs
@@ -38,7 +38,7 @@ class PackKeys(keys.Keys):
     shard_mb: Annotated[float, Field(ge=0.001)]
 
 
-def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
+def pack(cfg: DictConfig, start: StartingPoint, _device: torch.device) -> None:
     keys.check(PackKeys, plain(cfg))
     if cfg.out is None and cfg.choices.data == "shards":
         if "://" in cfg.data.root:
@@ -48,7 +48,7 @@ def pack(cfg: DictConfig, origin: Origin, _device: torch.device) -> None:
         return
     if cfg.out is None:
         raise UserError("Give the folder to create, as out=PATH.")
-    out, sources = Path(cfg.out), inputs.make_sources(cfg, origin)
+    out, sources = Path(cfg.out), inputs.make_sources(cfg, start)
     if is_filled(out) or out.is_file():
         raise UserError(f"{out} is not empty. Choose another folder for out.")
     add_test_split(cfg, sources)

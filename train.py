@@ -19,23 +19,25 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from feedline.config.origin import Origin
+from feedline.commands import launch
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
-from feedline.launch import signals
-from feedline.launch.launcher import launch
+from feedline.distributed import signals
+from feedline.logger import Logger
 from feedline.run.checkpoints import Checkpoints
-from feedline.run.logger import Logger
 from feedline.training import ranks, tasks
-from feedline.training.acceleration import accelerate_model, accelerate_step
+from feedline.training.acceleration import MixedPrecision, accelerate_model, accelerate_step
 from feedline.training.batches import Batches
-from feedline.training.ema import ModelEma
 from feedline.training.inputs import make_augment, make_dataset, make_plan, with_data_defaults
-from feedline.training.network import evaluating, make_network
-from feedline.training.optimizer import learning_rate, make_optimizer, weights_of
-from feedline.training.precision import MixedPrecision
-from feedline.training.schedule import make_scheduler
-from feedline.training.scores import Scores
-from feedline.training.tasks import Scalars, Task, make_task
+from feedline.training.networks import evaluating, make_network
+from feedline.training.optim import (
+    ModelEma,
+    learning_rate,
+    make_optimizer,
+    make_scheduler,
+    weights_of,
+)
+from feedline.training.tasks import Scalars, Scores, Task, make_task
 
 
 def ddp_setup(cfg: DictConfig, store: dist.Store, rank: int, world_size: int) -> None:
@@ -52,7 +54,7 @@ def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
     if dist.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         model.broadcast_buffers = False  # ranks.synchronise does it, once a step
-        ranks.settle_buckets(model)
+        ranks.warm_up_buckets(model)
     return model
 
 
@@ -102,15 +104,15 @@ def validate(
     return scores
 
 
-def train(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
-    """What each rank runs. `origin` is the checkpoint or the pretrained weights, if any."""
-    dataset = make_dataset(cfg, origin)
+def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
+    """What each rank runs. `start` is the checkpoint or the pretrained weights, if any."""
+    dataset = make_dataset(cfg, start)
     cfg = with_data_defaults(cfg, dataset, device)
     plan = make_plan(cfg, dataset)  # as a DistributedSampler does, it gives each rank its slice
     amp = MixedPrecision(cfg.precision, device)
     augment = make_augment(cfg, dataset, amp)
-    task = make_task(cfg, origin, dataset, device)
-    network = make_network(cfg, origin, task, augment, amp)
+    task = make_task(cfg, start, dataset, device)
+    network = make_network(cfg, start, task, augment, amp)
     ema = ModelEma(network, cfg.ema_decay) if cfg.ema_decay else None
     model = wrap(network, cfg)
     optimizer = make_optimizer(cfg, network, task)
@@ -136,7 +138,7 @@ def train(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
         checkpoints.save(scores)
 
     with Checkpoints(cfg, dataset, plan, state) as checkpoints:  # it saves as the block ends, too
-        history = checkpoints.restore(origin)  # from run_dir/last.pt, if there is one
+        history = checkpoints.restore(start)  # from run_dir/last.pt, if there is one
         if history.finished:
             checkpoints.report_finished()
             return

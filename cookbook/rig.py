@@ -15,16 +15,16 @@ from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 
 from cookbook import lab
-from feedline import memory
+from feedline import machine
 from feedline.benchmark.timing import Stopwatch, Workload
 from feedline.config.command_line import compose
-from feedline.config.loaders import has_cache, loader_named
-from feedline.config.origin import Origin, find_origin
+from feedline.config.nodes import has_cache, loader_named
 from feedline.config.resolve import resolve
+from feedline.config.start import StartingPoint, find_starting_point
 from feedline.data.batch import Batch
-from feedline.data.sources import read
+from feedline.data.samples import read
 from feedline.data.workers import PREFETCH
-from feedline.launch.rank import prepare
+from feedline.distributed.devices import prepare
 from feedline.logs import log
 from feedline.training.batches import workers_of
 from feedline.training.inputs import make_dataset
@@ -59,18 +59,18 @@ def write_examples(
     return ["data=tensors", f"data.root={root}"]
 
 
-def configured(*keys: str) -> tuple[DictConfig, Origin]:
-    origin = find_origin(cfg := compose(*keys), None)
-    return resolve(cfg, origin), origin
+def configured(*keys: str) -> tuple[DictConfig, StartingPoint]:
+    start = find_starting_point(cfg := compose(*keys), None)
+    return resolve(cfg, start), start
 
 
 class Rig(Workload):
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
-        cfg, origin = configured(*keys)
+        cfg, start = configured(*keys)
         device = prepare(cfg)
         log.disabled = True  # its notes would fall between a table's rows
-        super().__init__(cfg, origin, device, wrap, train_step)
+        super().__init__(cfg, start, device, wrap, train_step)
         self.warm_up()
 
     @contextmanager
@@ -83,7 +83,7 @@ class Rig(Workload):
             filling = self.plan.steps_per_epoch if has_cache(loader) else 0
             watch.run(filling + PREFETCH * loader.workers + 2, train=False)
             yield watch
-        memory.release_memory()
+        machine.release_memory()
 
     def fed_by(self, batches: Iterable[Batch]) -> AbstractContextManager[Stopwatch]:
         """Any other endless supply of batches."""

@@ -11,13 +11,13 @@ from unittest.mock import patch
 import torch
 from torchcodec.decoders import decode_jpeg
 
+from data.loaders import gpu_decode
 from feedline.data import readers, uncropped
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import Encoded
-from feedline.data.loaders import gpu_decode
 from feedline.data.plan import Job
 from feedline.data.readers import read_files
 
@@ -67,6 +67,6 @@ def read_in_threads(*args: Any, **options: Any) -> Iterator[Batch]:
     # A wait for the GIL would pass for slow storage, and start yet more threads.
     with (
         patch.object(readers, "Reader", ThreadReader),
-        patch("feedline.data.sources.in_flight.MOST", 1),
+        patch("feedline.data.sources.MOST", 1),
     ):
         yield from gpu_decode.load(*args, **options)

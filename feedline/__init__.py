@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 PACKAGE = Path(__file__).resolve().parent
 # train.py, conf/, data/ and models/ are beside the package in a clone, and inside it in a wheel.
 HOME = PACKAGE if (PACKAGE / "train.py").exists() else PACKAGE.parent
-if HOME != PACKAGE:
-    __path__.append(str(HOME))  # Python then finds feedline.data and feedline.models there.
 
 # CUDA spreads all streams over 8 hardware queues by default, and nvJPEG's small kernels then wait
 # behind whole training steps. It reads this variable once, as it starts.

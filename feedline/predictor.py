@@ -15,10 +15,10 @@ from PIL import Image
 from torch import Tensor
 
 from feedline import world
-from feedline.checkpoint import reading
+from feedline.checkpoints import storage
 from feedline.config.nodes import updated
-from feedline.config.origin import Origin, as_trained
 from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
+from feedline.config.start import StartingPoint, as_trained
 from feedline.data.batch import Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content
@@ -59,9 +59,9 @@ class InputSource:
 
 
 class Predictor:
-    def __init__(self, cfg: DictConfig, origin: Origin, device: torch.device) -> None:
-        self.dataset, self.device = make_dataset(cfg, origin, without_data(origin)), device
-        self.trained = Trained(cfg, origin, self.dataset, device)
+    def __init__(self, cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
+        self.dataset, self.device = make_dataset(cfg, start, without_data(start)), device
+        self.trained = Trained(cfg, start, self.dataset, device)
         self.classes = self.dataset.classes
         self.task, self.module = self.trained.task, self.trained.network
 
@@ -130,7 +130,7 @@ def load(
 ) -> Predictor:
     """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
     path = Path(path).expanduser().absolute()
-    content = reading.load(path)
+    content = storage.load(path)
     saved = content["config"]
     kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
     kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}

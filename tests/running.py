@@ -18,10 +18,10 @@ import torch
 import train
 from feedline.benchmark.timing import Workload
 from feedline.config.command_line import compose
-from feedline.config.origin import find_origin
 from feedline.config.resolve import resolve
-from feedline.data.plan import Place
-from feedline.launch.rank import prepare
+from feedline.config.start import find_starting_point
+from feedline.data.plan import BatchId
+from feedline.distributed.devices import prepare
 from feedline.training.inputs import make_sources
 from tests.warm import ADDRESS, fork_of, server
 
@@ -43,27 +43,27 @@ def last_wins(arguments):
 
 def configure(*arguments):
     cfg = compose(*last_wins(arguments))
-    return resolve(cfg, find_origin(cfg, None))
+    return resolve(cfg, find_starting_point(cfg, None))
 
 
 def sources_of(*arguments):
     cfg = compose(*last_wins(arguments))
-    origin = find_origin(cfg, None)
-    return make_sources(resolve(cfg, origin), origin)
+    start = find_starting_point(cfg, None)
+    return make_sources(resolve(cfg, start), start)
 
 
 def assemble(*arguments):
     """What train.py begins with, on one rank: the data set, the plan, the task and the model."""
     device = prepare(cfg := compose(*last_wins(arguments)))
-    origin = find_origin(cfg, None)
-    return Workload(resolve(cfg, origin), origin, device, train.wrap, train.train_step)
+    start = find_starting_point(cfg, None)
+    return Workload(resolve(cfg, start), start, device, train.wrap, train.train_step)
 
 
 @contextmanager
 def loading(*arguments):
     """The data set, the jobs of a whole run, and the batches for them: by default, `pinned`'s."""
     parts = assemble("loader=pinned", *arguments)
-    jobs = [job for _, job in parts.plan.jobs_from(Place(1))]
+    jobs = [job for _, job in parts.plan.jobs_from(BatchId(1))]
     with parts.loading(parts.cfg.loader, iter(jobs)) as batches:
         yield parts.dataset, jobs, batches
 

@@ -373,7 +373,7 @@ def test_under_srun_a_loader_takes_its_tasks_share_of_the_node(photos, monkeypat
     for name, value in job.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.setattr(machine, "cores", lambda: 8)  # it is bound to these
-    monkeypatch.setattr("feedline.memory.free_memory", lambda: 12e9)
+    monkeypatch.setattr("feedline.machine.free_memory", lambda: 12e9)
     pretend_gpus(monkeypatch, 4)
     loader = Loader(photos, rank=7, world_size=11, device="cuda", workers=None, strategy="cached")
     assert loader.device.index == 2

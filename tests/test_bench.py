@@ -112,7 +112,7 @@ def test_auto_trains_as_if_its_choice_had_been_named(device, tiny, capsys):
 def test_auto_takes_a_cache_only_if_the_images_fit(device, tiny, monkeypatch):
     arguments = *tiny, "loader=auto", f"device={device}"
     assert assemble(*arguments).cfg.loader.name == "cached"
-    monkeypatch.setattr("feedline.memory.free_memory", lambda: 100_000)
+    monkeypatch.setattr("feedline.machine.free_memory", lambda: 100_000)
     assert assemble(*arguments).cfg.loader.name == {"cpu": "pinned", "cuda": "gpu_decode"}[device]
 
 

@@ -18,9 +18,9 @@ from test_files import encoded
 from test_streams import checksums
 
 from feedline.data import bulk
+from feedline.data.decoding import Decoding
 from feedline.data.images import gpu_png, nvjpeg
 from feedline.data.images.encoded import BASELINE, Encoded, file_type, for_gpu
-from feedline.data.loaders.gpu_decode import Decoding
 
 HAS_NVCOMP = bool(find_spec("nvidia") and find_spec("nvidia.libnvcomp"))
 
@@ -142,7 +142,7 @@ def shared(request, device, tiny, roots, nvjpeg_calls, monkeypatch):
     monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.HYBRID])
     monkeypatch.setattr(bulk, "MOST_FILES", 96)
     monkeypatch.setattr(bulk, "FEWEST_FILES", 1)
-    monkeypatch.setattr("feedline.data.loaders.gpu_decode.PIECE_BYTES", 20_000)
+    monkeypatch.setattr("feedline.data.decoding.PIECE_BYTES", 20_000)
     monkeypatch.setattr(bulk.Bulk, "on_gpu", lambda *a: taken.append(a[1].rows) or on_gpu(*a))
     monkeypatch.setattr(Decoding, "on_cpu", lambda *a: time.sleep(0.005) or on_cpu(*a))
     if device == "cpu":

@@ -100,8 +100,8 @@ def test_max_side_changes_the_batches_but_the_budget_does_not(device, tiny):
 
 def test_a_cache_stops_filling_when_something_else_takes_the_memory(tiny, monkeypatch):
     free, every = [10**9], Job("train", 0, np.arange(16))
-    monkeypatch.setattr("feedline.memory.free_memory", lambda: free[0])
-    monkeypatch.setattr("feedline.memory.free_at_peak", lambda: free[0])
+    monkeypatch.setattr("feedline.machine.free_memory", lambda: free[0])
+    monkeypatch.setattr("feedline.machine.free_at_peak", lambda: free[0])
     dataset = assemble(*tiny).dataset
     store = cache.Cache(dataset, torch.device("cpu"), 10**8)
     for job in every.parts(8):

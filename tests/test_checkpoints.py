@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from feedline.models.small import SmallNet
 from photos import make_folder, photo, save
 from running import assert_same_weights, refusal, rows, run, summary, weights
 from test_releases import FORMAT_1
 from test_resume import snapshot
 from torchvision.transforms.functional import pil_to_tensor
 
-from feedline.checkpoint import reading
+from feedline.checkpoints import storage
 from feedline.errors import UserError
-from feedline.models.small import SmallNet
 
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu", "data=folder"
 
@@ -73,13 +73,13 @@ def test_a_model_of_ones_own_is_named_by_the_command_or_by_a_config_dir(tiny):
 
 def test_a_flipped_bit_is_refused_or_changes_nothing(tiny):
     path = run(*tiny, "max_steps=1", "model.width=2") / "last.pt"
-    whole, expected, rng, refused = path.read_bytes(), reading.load(path), random.Random(0), 0
+    whole, expected, rng, refused = path.read_bytes(), storage.load(path), random.Random(0), 0
     for _ in range(150):
         spoilt = bytearray(whole)
         spoilt[rng.randrange(len(whole))] ^= 1 << rng.randrange(8)
         path.write_bytes(spoilt)
         try:
-            found = reading.load(path)
+            found = storage.load(path)
         except UserError as error:
             refused += "last.pt" in str(error)
         else:

@@ -16,7 +16,7 @@ from running import REPO, refusal
 
 from feedline.data.images import formats, rgb
 from feedline.data.images.decode import decode_image
-from feedline.data.images.levels import WHITE, Options
+from feedline.data.images.rgb import WHITE, Options
 from feedline.errors import MissingLibrary
 from feedline.exports import onnx
 

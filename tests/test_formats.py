@@ -19,9 +19,9 @@ from running import REPO, all_batches, assert_same_batches, command, refusal, ro
 from test_files import encoded, sources, turned, write
 
 from feedline.data import uncropped
-from feedline.data.images import crops, resize
+from feedline.data.images import crops
 from feedline.data.images.decode import decode_image
-from feedline.data.images.levels import WHITE, Options
+from feedline.data.images.rgb import WHITE, Options
 
 PICTURE = photo(1, 96, 64)
 RGB, GRAY = np.asarray(PICTURE), np.asarray(PICTURE.convert("L").convert("RGB"))
@@ -141,19 +141,19 @@ def test_a_run_on_12_bit_files_asks_for_their_white(tiny):
 def test_only_the_kept_part_of_a_strip_is_enlarged(size, mode, monkeypatch):
     image, affine = torch.rand(3, *size), torch.tensor([[1.0] * 3, [0.0] * 3])
     (view,) = crops.CentreCrop()(np.array([size]), np.ones((1, 1)), (32, 32))
-    expected = resize.crop_one(image, view, (32, 32), affine, mode)
-    monkeypatch.setattr(resize, "LARGEST_ENLARGEMENT", 0)
-    monkeypatch.delattr(resize, "resize")
+    expected = crops.crop_one(image, view, (32, 32), affine, mode)
+    monkeypatch.setattr(crops, "LARGEST_ENLARGEMENT", 0)
+    monkeypatch.delattr(crops, "resize")
     torch.testing.assert_close(
-        resize.crop_one(image, view, (32, 32), affine, mode), expected, atol=1e-4, rtol=0
+        crops.crop_one(image, view, (32, 32), affine, mode), expected, atol=1e-4, rtol=0
     )
 
 
 def test_a_strip_of_5000_pixels_is_such_a_strip(monkeypatch):
     (view,) = crops.CentreCrop()(np.array([[1, 5000]]), np.ones((1, 1)), (224, 224))
-    monkeypatch.delattr(resize, "resize")
+    monkeypatch.delattr(crops, "resize")
     image = torch.full((3, 1, 5000), 9, dtype=torch.uint8)
-    assert resize.crop_one(
+    assert crops.crop_one(
         image, view, (224, 224), torch.ones(2, 3), "bilinear"
     ).mean() == pytest.approx(10)
 

@@ -10,7 +10,7 @@ from torchvision.transforms.functional import pil_to_tensor
 pytest.importorskip("triton")
 from feedline.data import plan
 from feedline.data.batch import Sample
-from feedline.data.images import crops, resize
+from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
 
@@ -83,6 +83,6 @@ def test_any_channels_and_strides_match_interpolate(channels, mode, device):
     affine = torch.randn(2, channels, device=device)
     for crop in crops.RandomResizedCrop(), crops.CentreCrop():
         views = views_of(images, crop, (10, 15))
-        expected = [resize.crop_one(*pair, (10, 15), affine, mode) for pair in zip(images, views)]
+        expected = [crops.crop_one(*pair, (10, 15), affine, mode) for pair in zip(images, views)]
         result = fused_crop(table_of(images, device), views, (10, 15), affine, mode)
         torch.testing.assert_close(result, torch.stack(expected), atol=1e-4, rtol=0)

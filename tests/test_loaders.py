@@ -28,7 +28,7 @@ from torchvision.datasets import ImageFolder
 
 from feedline.data import plan, readers, uncropped
 from feedline.data.dataset import Dataset
-from feedline.data.gpu_memory import after_validation
+from feedline.data.decoding import after_validation
 from feedline.data.images import crops
 from feedline.data.loaders import device_collate
 from feedline.data.plan import Job

@@ -41,8 +41,8 @@ from test_nccl import SCRIPT
 from feedline import machine, world
 from feedline.data import cache
 from feedline.data.images import nvjpeg
+from feedline.distributed import cluster
 from feedline.errors import UserError
-from feedline.launch import cluster
 
 
 def test_a_read_that_never_returns_ends_the_run_and_shows_where(tiny):

@@ -28,7 +28,7 @@ from torchvision.transforms.v2 import functional as reference
 
 import feedline
 import pack
-from feedline.data.plan import Place
+from feedline.data.plan import BatchId
 from feedline.errors import UserError
 
 COLOURS = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255]], np.uint8)
@@ -84,7 +84,7 @@ def near_a_tie(old, new):
 def test_masks_are_torchvisions_to_the_pixel_under_every_loader(loader, device, keys):
     parts = assemble(*keys)
     batches = all_batches(*keys, f"loader={loader}", f"device={device}", "loader.workers=2")
-    jobs = [job for _, job in parts.plan.jobs_from(Place(1))]
+    jobs = [job for _, job in parts.plan.jobs_from(BatchId(1))]
     for job, batch, plain in zip(jobs, batches, all_batches(*keys), strict=True):
         assert batch["mask"].dtype == torch.int64 and torch.equal(
             batch["mask"].cpu(), plain["mask"]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from feedline.models.resnet9 import ResNet9
+from feedline.models.speednet import decorrelating_filters, shifted
 from photos import levels_apart, pillow, validation_crop
 from running import (
     REPO,
@@ -20,8 +22,6 @@ from running import (
 from torch.optim.swa_utils import AveragedModel
 
 from feedline.data.plan import Job
-from feedline.models.resnet9 import ResNet9
-from feedline.models.speednet import decorrelating_filters, shifted
 from feedline.training.muon import Muon, orthogonal
 
 NET = "model=resnet9", "model.width=4"

@@ -16,7 +16,7 @@ import torch
 from layouts import FIXTURES, MISREAD, SMALL
 from running import REPO, assert_same_weights, curve, environment, rows, run, summary, weights
 
-from feedline import checkpoint
+from feedline.checkpoints import storage
 
 RELEASES = sorted(REPO.glob("tests/fixtures/format*"))
 FORMAT_1 = RELEASES[0]
@@ -62,7 +62,7 @@ def assert_the_releases_results(saved, train):
 
 
 def test_every_earlier_format_has_files_that_a_release_wrote():
-    assert {each.name for each in RELEASES} >= {f"format{n}" for n in range(1, checkpoint.FORMAT)}
+    assert {each.name for each in RELEASES} >= {f"format{n}" for n in range(1, storage.FORMAT)}
 
 
 @pytest.mark.parametrize("saved", [each for each in RUNS if each.name != "own"], ids=short)

@@ -6,8 +6,8 @@ import pytest
 import torch
 from running import command, curve, run, summary
 
-from feedline.speed import clock, shortfall
-from feedline.speed.clock import Times
+from feedline import speed
+from feedline.speed import Times
 
 SLOW = "model._target_=probes.Slow"  # 0.1 s a step
 SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"
@@ -15,8 +15,8 @@ SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"
 
 def test_the_wait_is_the_time_in_next(monkeypatch):
     ticks = iter([0, 50, 53, 54, 57, 58, 60])
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    watch = clock.Clock(torch.device("cpu"))
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    watch = speed.Clock(torch.device("cpu"))
     for _ in range(3):
         with watch.waiting():
             pass
@@ -26,7 +26,7 @@ def test_the_wait_is_the_time_in_next(monkeypatch):
 @pytest.mark.gpu
 def test_the_wait_is_on_the_gpus_timeline():
     """The host spends no time in the block; the GPU does three quarters of its work there."""
-    watch = clock.Clock(torch.device("cuda"))
+    watch = speed.Clock(torch.device("cuda"))
     torch.cuda._sleep(200_000_000)  # lets the host get ahead
     for _ in range(5):
         with watch.waiting():
@@ -38,7 +38,7 @@ def test_the_wait_is_on_the_gpus_timeline():
 def test_ranks_that_take_turns_to_be_late_are_told_from_a_slow_step():
     """A step needs 2 s and takes 3. One rank's batch is 4 s late, and then the other's 2 s."""
     ranks = [Times([4, 0], [3, 5]), Times([0, 2], [7, 3])]
-    assert shortfall.split(ranks, 2) == {"ceiling": 4, "data": 3, "host": 2, "ranks": 3}
+    assert speed.split(ranks, 2) == {"ceiling": 4, "data": 3, "host": 2, "ranks": 3}
 
 
 @pytest.mark.parametrize(
@@ -77,5 +77,5 @@ def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
 )
 def test_the_advice_for_a_slow_step_depends_on_the_graph(host, graphed, expected):
     seconds = {"ceiling": 70, "data": 1, "host": host, "ranks": 0}
-    lines = shortfall.advice(seconds, "gpu_decode", True, graphed, 0)
+    lines = speed.advice(seconds, "gpu_decode", True, graphed, 0)
     assert all(words in line for words, line in zip(expected, lines, strict=True))

@@ -7,6 +7,7 @@ from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import pytest
+from feedline.models.small import SmallNet
 from layouts import CLASSES, SMALL, dealt, folder, parquet, put, shards, table, tensors
 from photos import MEAN, STD, pillow, validation_crop
 from running import command, refusal, rows, run, sources_of, summary, weights
@@ -15,7 +16,6 @@ from torchvision.datasets import ImageFolder
 import pack
 from feedline import Loader
 from feedline.errors import UserError
-from feedline.models.small import SmallNet
 from feedline.run import final_score
 
 KINDS = {

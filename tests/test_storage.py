@@ -22,9 +22,8 @@ from running import (
 
 import feedline
 import pack
-from feedline.data.sources import for_each, index, remote
+from feedline.data.sources import Storage, for_each, in_flight, index, remote
 from feedline.data.sources.by_range import INDEX
-from feedline.data.sources.in_flight import Storage, in_flight
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +87,7 @@ def test_slow_files_are_read_together(
 def test_readers_share_a_batch_only_on_slow_storage(slow, device, tiny, nvjpeg_calls, monkeypatch):
     keys = *tiny, "loader=gpu_decode", f"device={device}", "loader.workers=3", "loader.streams=1"
     expected, pread, rank = all_batches(*keys), os.pread, os.getpid()
-    monkeypatch.setattr("feedline.data.loaders.gpu_decode.SLOW_FILES", 4)
+    monkeypatch.setattr("feedline.data.decoding.SLOW_FILES", 4)
     if slow:
         late = Overlap(pread)
         monkeypatch.setattr(os, "pread", lambda *a: (pread if os.getpid() == rank else late)(*a))

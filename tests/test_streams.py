@@ -21,9 +21,9 @@ from running import (
     summary,
 )
 
-from feedline.data import gpu_memory, uncropped
+from feedline.data import decoding, uncropped
 from feedline.data.background import side_stream
-from feedline.run.logger import Logger
+from feedline.logger import Logger
 
 pytestmark = pytest.mark.gpu
 STALL = 20_000_000  # GPU cycles: about 10 ms
@@ -149,7 +149,7 @@ print(torch.cuda.max_memory_reserved())
 @pytest.mark.parametrize("rooms", [(0,), (1e12, 0)])
 def test_a_loader_that_finds_no_room_leaves_the_gpu(loader, rooms, on_gpu, monkeypatch, capsys):
     import_module(f"feedline.data.loaders.{loader}")  # or it would keep the mock for good
-    monkeypatch.setattr(gpu_memory, "room_on", Mock(side_effect=rooms))
+    monkeypatch.setattr(decoding, "room_on", Mock(side_effect=rooms))
     found = all_batches(*on_gpu, f"loader={loader}")
     assert_same_batches(found, all_batches(*on_gpu), ONE_LEVEL)
     assert "Too little of the GPU's memory" in "".join(capsys.readouterr())

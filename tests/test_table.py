@@ -181,17 +181,17 @@ def test_the_kinds_of_target(cells, keys, expected, four):
     rows = zip(("id", *NAMES), cells.split(" "))
     text = "\n".join(f"{name};{cell.replace('_', ' ')}" for name, cell in rows)
     assert read(text, **keys) == expected
-    settled = source_of(text, **keys).settled
-    assert read(text, **keys | settled) == expected
-    assert source_of(text, **keys | settled).settled == {}
+    inferred = source_of(text, **keys).inferred
+    assert read(text, **keys | inferred) == expected
+    assert source_of(text, **keys | inferred).inferred == {}
 
 
 def test_what_was_settled_reads_another_table_in_the_same_way(four):
-    settled = source_of("file,tags\n001,red fox|cat\n007,cat", targets="multilabel").settled
-    assert settled == {"label_column": "tags", "separator": "|"}
+    inferred = source_of("file,tags\n001,red fox|cat\n007,cat", targets="multilabel").inferred
+    assert inferred == {"label_column": "tags", "separator": "|"}
     other = "file;label;tags\n001;x;red fox\n007;y;cat"
-    assert read(other, targets="multilabel", **settled)[1] == ["cat", "red fox"]
-    assert source_of(CLEAN).settled == {"label_column": "label", "targets": "classes"}
+    assert read(other, targets="multilabel", **inferred)[1] == ["cat", "red fox"]
+    assert source_of(CLEAN).inferred == {"label_column": "label", "targets": "classes"}
 
 
 def test_a_row_for_each_label_is_joined(four):

@@ -30,7 +30,7 @@ from feedline.data import plan
 from feedline.data.augment import colour, geometry
 from feedline.data.balance import BalancedPlan
 from feedline.data.batch import Batch, Sample
-from feedline.data.images import crops, resize
+from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
 from feedline.tasks import metrics
@@ -135,7 +135,7 @@ def test_the_kernel_pads_as_pytorch_does(device):
         fused_crop(decoded, views, (15, 21), affine, "bicubic"), images, views
     ):
         torch.testing.assert_close(
-            found, resize.crop_one(image, view, (15, 21), affine, "bicubic"), atol=1e-4, rtol=0
+            found, crops.crop_one(image, view, (15, 21), affine, "bicubic"), atol=1e-4, rtol=0
         )
 
 

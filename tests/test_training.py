@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from feedline.models.small import SmallNet
 from omegaconf import OmegaConf
 from photos import MEAN, STD, make_folder, pillow, validation_crop
 from running import (
@@ -25,8 +26,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim import lr_scheduler
 from torchvision.datasets import ImageFolder
 
-from feedline.models.small import SmallNet
-from feedline.training.schedule import WarmupThenDecay
+from feedline.training.optim import WarmupThenDecay
 
 
 @pytest.mark.slow
@@ -49,7 +49,7 @@ def test_the_default_run_learns_and_fills_its_folder(device):
 
 
 def test_a_grid_of_samples_that_cannot_be_drawn_is_reported(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("feedline.run.metrics.to_unit_range", lambda _: 1 / 0)
+    monkeypatch.setattr("feedline.logger.to_unit_range", lambda _: 1 / 0)
     assert summary(run(*tiny, "max_steps=1"))["steps"] == 1
     assert "no grid of samples: division by zero" in "".join(capsys.readouterr())
 

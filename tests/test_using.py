@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import timm.optim
 import torch
+from feedline.models.small import SmallNet
 from photos import MEAN, STD, pillow, validation_crop
 from PIL import Image
 from running import (
@@ -35,7 +36,6 @@ from test_releases import FORMAT_1
 import feedline
 from feedline.config import command_line
 from feedline.errors import UserError
-from feedline.models.small import SmallNet
 from feedline.modes import predict
 
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu"

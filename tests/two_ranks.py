@@ -9,7 +9,7 @@ import os
 import torch
 
 import train
-from feedline.launch import group
+from feedline.distributed import launcher
 
 if torch.cuda.device_count() == 1:  # a spawned rank comes here too
     os.environ |= {
@@ -18,7 +18,7 @@ if torch.cuda.device_count() == 1:  # a spawned rank comes here too
         "NCCL_IB_DISABLE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    group.check_gpus = lambda *_: None
+    launcher.check_gpus = lambda *_: None
 
 if __name__ == "__main__":
     train.main()

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from feedline import memory
+from feedline import machine
 from feedline.logs import log
 from tests.running import run, summary
 
@@ -74,4 +74,4 @@ if __name__ == "__main__":
             keys += "model=timm", f"model.name={model}", f"data.root={scratch}/{task}"
             score = top1(*keys, f"seed={seed}")
             print(f"{task}, {model}, seed {seed}, [{recipe}]: {score:.2f}", flush=True)
-            memory.release_memory()
+            machine.release_memory()

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from feedline.config.loaders import loader_named
+from feedline.config.nodes import loader_named
 from feedline.data.plan import Job
 from tests.photos import levels_apart, pillow, training_crop, validation_crop
 from tests.running import assemble

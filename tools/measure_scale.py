@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import pack
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.training import inputs
 from tests.photos import photo, save
 from tests.running import configure, curve, family, run, started, wait_until
@@ -37,7 +37,7 @@ def index_mb(arguments: Sequence[str]) -> str:
     """What the index holds, and the most that it took while it was built."""
     cfg = configure(*arguments)
     tracemalloc.start()
-    _sources = inputs.make_sources(cfg, Origin())
+    _sources = inputs.make_sources(cfg, StartingPoint())
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return f"index {held / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB"

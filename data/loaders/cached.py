@@ -20,13 +20,21 @@ from feedline.data.background import Fetch, thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, upload
 from feedline.data.dataset import Dataset
-from feedline.data.gpu_memory import FIRST_STEPS, after_validation, room_on, sparingly
+from feedline.data.decoding import (
+    FIRST_STEPS,
+    STREAMS,
+    Decoding,
+    Streams,
+    after_validation,
+    room_on,
+    within_gpu_memory,
+)
 from feedline.data.images.decoded import Decoded
-from feedline.data.loaders import gpu_decode
-from feedline.data.loaders.gpu_decode import STREAMS, Decoding, Streams
 from feedline.data.plan import Job
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
+
+from . import gpu_decode
 
 FILL_AT_ONCE = 256  # images
 
@@ -47,7 +55,7 @@ def load(
         yield from gpu_decode.load(dataset, jobs, device, workers, streams)
         return
     without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
-    if dataset.survey.is_random:
+    if dataset.info.is_random:
         raise UserError(
             "This source gives another image each time that a sample is read, and a cache would "
             "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
@@ -68,7 +76,7 @@ def load(
             yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
         samples = sum(map(len, dataset.sources.values()))
-        if samples * np.asarray(dataset.survey.target).nbytes > max(size, GB):
+        if samples * np.asarray(dataset.info.target).nbytes > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
@@ -83,4 +91,4 @@ def load(
         if on_gpu:
             yield from make(jobs, room)
         else:
-            yield from sparingly(make, dataset, jobs, device, workers)
+            yield from within_gpu_memory(make, dataset, jobs, device, workers)

@@ -16,11 +16,12 @@ from torch.utils.data import DataLoader
 
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
-from feedline.data.loaders import pinned
 from feedline.data.plan import Job
 from feedline.data.transfer import block_to_send
 from feedline.data.workers import job_options
 from feedline.logs import log, without_gpu
+
+from . import pinned
 
 
 def load(

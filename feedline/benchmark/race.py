@@ -10,12 +10,11 @@ from typing import Any
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt
 
-from feedline import keys, memory, world
+from feedline import keys, machine, world
 from feedline.benchmark import usage
 from feedline.benchmark.handicaps import handicaps
 from feedline.benchmark.timing import Workload
-from feedline.config.loaders import has_cache, loader_named, loader_names
-from feedline.config.nodes import plain
+from feedline.config.nodes import has_cache, loader_named, loader_names, plain
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
 from feedline.training.batches import workers_of
@@ -80,7 +79,7 @@ class Race:
 
     def measure(self, loader: DictConfig) -> dict[str, Any]:
         cfg, workload = self.cfg, self.workload
-        memory.release_memory()  # of the row before
+        machine.release_memory()  # of the row before
         workload.warm_up()  # the model takes its own back
         row: dict[str, Any] = {"workers": workers_of(loader)}
         queued = PREFETCH * row["workers"] + 2  # the most batches that a loader holds ready

@@ -13,20 +13,18 @@ import torch
 from omegaconf import DictConfig
 
 from feedline import world
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.plan import Job
 from feedline.data.stream import Stream
 from feedline.errors import UserError, message_of
-from feedline.speed.clock import Clock
+from feedline.speed import Clock
 from feedline.stall import StallTimer
 from feedline.training import acceleration, inputs
+from feedline.training.acceleration import MixedPrecision
 from feedline.training.batches import make_loader
-from feedline.training.ema import ModelEma
-from feedline.training.network import make_network
-from feedline.training.optimizer import make_optimizer
-from feedline.training.precision import MixedPrecision
-from feedline.training.schedule import make_scheduler
+from feedline.training.networks import make_network
+from feedline.training.optim import ModelEma, make_optimizer, make_scheduler
 from feedline.training.tasks import make_task
 
 
@@ -36,18 +34,18 @@ class Workload:
     def __init__(
         self,
         cfg: DictConfig,
-        origin: Origin,
+        start: StartingPoint,
         device: torch.device,
         wrap: Callable[..., Any],
         train_step: Callable[..., Any],
     ) -> None:
-        self.dataset, self.device = inputs.make_dataset(cfg, origin), device
+        self.dataset, self.device = inputs.make_dataset(cfg, start), device
         self.cfg = cfg = inputs.with_data_defaults(cfg, self.dataset, device)
         self.plan = inputs.make_plan(cfg, self.dataset)
         self.amp = MixedPrecision(cfg.precision, device)
         self.augment = inputs.make_augment(cfg, self.dataset, self.amp)
-        self.task = make_task(cfg, origin, self.dataset, device)
-        self.network = make_network(cfg, origin, self.task, self.augment, self.amp)
+        self.task = make_task(cfg, start, self.dataset, device)
+        self.network = make_network(cfg, start, self.task, self.augment, self.amp)
         self.ema = ModelEma(self.network, cfg.ema_decay) if cfg.ema_decay else None
         self.model = wrap(self.network, cfg)
         self.optimizer = make_optimizer(cfg, self.network, self.task)

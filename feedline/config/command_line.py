@@ -18,11 +18,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline import keys
-from feedline.checkpoint import Checkpoint
+from feedline.checkpoints.storage import Checkpoint
 from feedline.config import given, schema
 from feedline.config.nodes import CONF, plain, updated
-from feedline.config.origin import last_checkpoint
 from feedline.config.secrets import public_override
+from feedline.config.start import last_checkpoint
 from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 
@@ -47,7 +47,7 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     sys.argv[1:] = map(quote_text, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
     try:
-        with import_module("feedline.config.multirun").unrecorded() if sweeps() else nullcontext():
+        with import_module("feedline.config.sweep").unrecorded() if sweeps() else nullcontext():
             hydra.main(str(CONF), name, version_base="1.3")(main)()
     except (CompactHydraException, OmegaConfBaseException) as error:
         from feedline.config.hints import explain

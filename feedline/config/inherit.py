@@ -12,7 +12,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from feedline import keys
-from feedline.checkpoint import Checkpoint
+from feedline.checkpoints.storage import Checkpoint
 from feedline.config import given, schema
 from feedline.config.hints import unread
 from feedline.config.nodes import CONF, flatten, plain, updated

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from feedline.config.nodes import instantiate
-from feedline.config.origin import INFERENCE
+from feedline.config.start import INFERENCE
 from feedline.data.sources.classes import read_classes
 from feedline.errors import UserError
 from feedline.logs import log

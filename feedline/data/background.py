@@ -37,29 +37,29 @@ def in_background(
                 for part in uncropped.parts(dataset, job)
             ]
         )
-        return batch, mark(device)
+        return batch, record_event(device)
 
     def hand_over(batch: Batch, ready: Event | None) -> Batch:
-        adopt(batch.tensors(), ready)
+        use_on_current_stream(batch.tensors(), ready)
         return batch
 
     with stream_pool(device, range(threads)) as pool:
         pending: deque[Future[tuple[Batch, Event | None]]] = deque()
         for job in jobs:
-            pending.append(pool.submit(make, job, mark(device)))
+            pending.append(pool.submit(make, job, record_event(device)))
             if len(pending) > threads + 3:
                 yield hand_over(*pending.popleft().result())
         while pending:
             yield hand_over(*pending.popleft().result())
 
 
-def mark(device: torch.device) -> Event | None:
+def record_event(device: torch.device) -> Event | None:
     """An event that fires when the current stream has done all the work queued so far."""
     on_gpu = device.type == "cuda"
     return torch.cuda.current_stream(device).record_event(Event(blocking=True)) if on_gpu else None
 
 
-def adopt(tensors: Iterable[Tensor], ready: Event | None) -> None:
+def use_on_current_stream(tensors: Iterable[Tensor], ready: Event | None) -> None:
     """Make tensors that another stream writes, up to `ready`, safe to use on the current one."""
     if ready:
         stream = torch.cuda.current_stream(ready.device)

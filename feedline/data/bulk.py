@@ -21,9 +21,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from feedline import memory, world
+from feedline import machine, world
 from feedline.data import uncropped
-from feedline.data.background import adopt, mark, stream_pool
+from feedline.data.background import record_event, stream_pool, use_on_current_stream
 from feedline.data.batch import Batch
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
@@ -32,7 +32,7 @@ from feedline.data.plan import Job
 from feedline.logs import log
 
 if TYPE_CHECKING:
-    from feedline.data.loaders.gpu_decode import Decoding
+    from feedline.data.decoding import Decoding
 
 MANY = 0.2  # of the files. With fewer, the cores cope
 MOST_FILES, FEWEST_FILES = 4096, 256  # in a group
@@ -45,7 +45,7 @@ SLOWER = 8  # the GPU's time for a single file, over a core's
 def helper_for(decoding: "Decoding", batch_size: int, room: float) -> "Bulk | None":
     """None if the files are too few or too large, or the memory too small, for a group to pay."""
     dataset, shares = decoding.dataset, decoding.shares
-    pixels = min(MOST_BYTES, min(room, memory.free_memory() / world.local_size()) / COPIES)
+    pixels = min(MOST_BYTES, min(room, machine.free_memory() / world.local_size()) / COPIES)
     fitting = int(pixels / max(dataset.full_bytes, dataset.output_bytes))
     if fitting < max(FEWEST_FILES, batch_size):
         return None
@@ -88,11 +88,13 @@ class Bulk:
             decoded = fetch(partial(self.decode, due), whole.distinct())
             if turn:  # keep pace with the GPU, as in background.py
                 turn.synchronize()
-            return deque(uncropped.finish(dataset, job, decoded) for job in group), mark(device)
+            return deque(uncropped.finish(dataset, job, decoded) for job in group), record_event(
+                device
+            )
 
         def hand_over(batches: deque[Batch], ready: Any) -> Iterator[Batch]:
             while batches:
-                adopt(batches[0].tensors(), ready)
+                use_on_current_stream(batches[0].tensors(), ready)
                 yield batches.popleft()
 
         with stream_pool(device, range(2)) as pool:
@@ -101,7 +103,7 @@ class Bulk:
             try:
                 for group in groups(jobs, self.size):
                     due.set()  # that of the group before
-                    pending.append(pool.submit(make, group, due := Event(), mark(device)))
+                    pending.append(pool.submit(make, group, due := Event(), record_event(device)))
                     if len(pending) > 2:
                         yield from hand_over(*pending.popleft().result())
             finally:

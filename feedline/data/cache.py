@@ -22,8 +22,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from feedline import machine, memory, world
-from feedline.data.admission import Admission
+from feedline import machine, world
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded, row_type
 from feedline.data.plan import Job
@@ -46,7 +45,7 @@ class Cache:
         program, takes half of what would have been left.
         """
         shared = device.type == "cpu"
-        self.leave_free = (memory.free_memory() - size) // 2 if shared else 0
+        self.leave_free = (machine.free_memory() - size) // 2 if shared else 0
 
         def table(length: int, kind: np.dtype) -> np.ndarray:
             if shared:
@@ -54,7 +53,7 @@ class Cache:
             return np.zeros(length, kind)
 
         lengths = {split: len(source) for split, source in dataset.sources.items()}
-        self.rows = {s: table(n, row_type(dataset.survey.target)) for s, n in lengths.items()}
+        self.rows = {s: table(n, row_type(dataset.info.target)) for s, n in lengths.items()}
         self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
         self.admission, self.sharers = Admission(), world.local_size() if shared else 1
         values = max(size // dataset.dtype.itemsize, 1)
@@ -77,7 +76,7 @@ class Cache:
 
     def keep(self, split: str, decoded: Decoded, cores: Executor) -> None:
         """Copy in those that are worth their room."""
-        if not decoded or (self.leave_free and memory.free_at_peak() < self.leave_free):
+        if not decoded or (self.leave_free and machine.free_at_peak() < self.leave_free):
             return
         indices, states = decoded.rows["index"], self.states[split]
         sizes, costs = decoded.lengths(), decoded.rows["cost"]
@@ -151,10 +150,10 @@ def shared_by_machine(size: int) -> mmap.mmap:
     size of /dev/shm does not limit it.
     """
     if world.local_size() == 1:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):  # only a hint, which not every system knows
-            memory.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
-        return memory
+            block.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
+        return block
     if not psutil.LINUX:
         raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
     # From the C library, since conda's builds of Python leave os.memfd_create out.
@@ -173,7 +172,7 @@ def shared_by_machine(size: int) -> mmap.mmap:
 def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
     """The size for a cache on `device`. The ranks that share a host cache agree on it."""
     if device.type == "cpu":
-        everyones = world.gather(memory.free_memory())
+        everyones = world.gather(machine.free_memory())
         free = min(everyones[rank] for rank in world.local_ranks())
         safe = free // 2  # the rest is for batches in flight, and for the files' page cache
     else:
@@ -187,3 +186,32 @@ def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
             "are free. Lower it, or leave it out."
         )
     return int(budget_gb * GB)
+
+
+TIERS = 16  # each costs twice as much per byte as the one below
+MARGIN = 1.5  # on the prediction. It costs no room in the end, when nothing is left to come
+
+
+class Admission:
+    def __init__(self) -> None:
+        self.samples, self.sizes = 0, np.zeros(TIERS)  # seen so far; and their size, by tier
+
+    def observe(self, sizes: np.ndarray, costs: np.ndarray) -> None:
+        """Note images that are seen for the first time."""
+        self.samples += len(sizes)
+        self.sizes += np.bincount(tiers_of(costs), sizes, TIERS)
+
+    def choose(self, sizes: np.ndarray, costs: np.ndarray, room: int, to_come: float) -> np.ndarray:
+        """A mask of the images to keep. The cache has yet to see `to_come` other samples."""
+        dearer = self.sizes.sum() - self.sizes.cumsum()
+        reserved = MARGIN * to_come * dearer / max(self.samples, 1)
+        tiers, chosen = tiers_of(costs), np.zeros(len(sizes), bool)
+        for tier in np.unique(tiers)[::-1]:
+            members = tiers == tier
+            chosen[members] = sizes[members].cumsum() <= room - reserved[tier]
+            room -= sizes[members & chosen].sum()
+        return chosen
+
+
+def tiers_of(costs: np.ndarray) -> np.ndarray:
+    return np.log2(costs.clip(1, 2 ** (TIERS - 1))).astype(int)

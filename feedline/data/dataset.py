@@ -18,9 +18,8 @@ from torch.utils.data import default_collate
 
 from feedline.data import plan
 from feedline.data.batch import Batch, Sample, Target
-from feedline.data.images import crops, resize
+from feedline.data.images import crops
 from feedline.data.images.decode import decode_image, fast_decoders, with_pillow
-from feedline.data.images.levels import WHITE, Options
 from feedline.data.images.normalise import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -29,9 +28,11 @@ from feedline.data.images.normalise import (
     normalisation,
     usual_statistics,
 )
+from feedline.data.images.rgb import WHITE, Options
+from feedline.data.info import Size, SourceInfo, ignoring_bad_files
 from feedline.data.plan import Job
-from feedline.data.sources import Source, for_each, is_plain_pair, read
-from feedline.data.survey import Size, Survey, ignoring_bad_files
+from feedline.data.samples import is_plain_pair, read
+from feedline.data.sources import Source, for_each
 from feedline.errors import UserError
 
 STAND_INS = 100  # how many other samples to try in place of a bad one
@@ -61,13 +62,13 @@ class Dataset:
     def __post_init__(self) -> None:
         self.options = Options(self.max_side, self.background, self.max_value)
         fast_decoders()  # now, and not in each worker
-        self.survey = survey = Survey(next(iter(self.sources.values())))
-        self.dtype, self.example_target = survey.dtype, survey.target
-        self.shape = survey.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
-        self.full_bytes = survey.mean_bytes(None)  # of a decoded image, before any `max_side`
-        val_shape = survey.output_shape(self.val_image_size or self.image_size, self.max_side)
+        self.info = info = SourceInfo(next(iter(self.sources.values())))
+        self.dtype, self.example_target = info.dtype, info.target
+        self.shape = info.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
+        self.full_bytes = info.mean_bytes(None)  # of a decoded image, before any `max_side`
+        val_shape = info.output_shape(self.val_image_size or self.image_size, self.max_side)
         self.shapes = {"train": self.shape, "val": val_shape}
-        example = Sample(torch.empty(self.shape, dtype=self.dtype, device="meta"), survey.target)
+        example = Sample(torch.empty(self.shape, dtype=self.dtype, device="meta"), info.target)
         self.kind = Dataset.kind_of_sample(self, example)
         mean, std = usual_statistics(self.shape[0], self.dtype, self.rgb_statistics)
         self.mean = mean if self.mean is None else self.mean
@@ -78,7 +79,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        return self.survey.source.classes
+        return self.info.source.classes
 
     @property
     def output_bytes(self) -> int:
@@ -88,7 +89,7 @@ class Dataset:
     @cached_property
     def decoded_bytes(self) -> int:
         """The mean size of a decoded image, roughly."""
-        return self.survey.mean_bytes(self.max_side)
+        return self.info.mean_bytes(self.max_side)
 
     @property
     def total_bytes(self) -> int:
@@ -106,7 +107,7 @@ class Dataset:
 
     def pixels_of(self, content: Any) -> Tensor:
         if isinstance(content, Tensor):
-            return resize.shrink(content, self.max_side)
+            return crops.shrink(content, self.max_side)
         decoder = decode_image if isinstance(content, bytes) else with_pillow
         return decoder(content, self.options)
 
@@ -127,7 +128,7 @@ class Dataset:
         sample = Sample(self.pixels_of(content), target)
         if (kind := self.kind_of_sample(sample)) != self.kind:
             raise UserError(
-                f"{self.sources[split].name(index)} has {kind}, but {self.survey.name} has "
+                f"{self.sources[split].name(index)} has {kind}, but {self.info.name} has "
                 f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
                 "differ, set image_size. data.fields=[] leaves out a file's further fields."
             )
@@ -179,7 +180,7 @@ class Dataset:
         for one, (index, stored) in zip(job.parts(1), self.read_all(job)):
             sample = self.sample_of(job, index, stored)
             (view,) = self.views(one, np.array([sample.image.shape[1:]]))
-            image = resize.crop_one(sample.image, view, out, self.affine, self.interpolation)
+            image = crops.crop_one(sample.image, view, out, self.affine, self.interpolation)
             yield sample._replace(image=image)
 
     def make_on_cpu(self, job: Job) -> Batch:
@@ -194,7 +195,7 @@ class Dataset:
 
 def open_dataset(sources: dict[str, Source], *args: Any, views: Any = None, **keys: Any) -> Dataset:
     """Named fields, masks and several views have a data set of their own."""
-    if not views and is_plain_pair(Survey(next(iter(sources.values()))).first):
+    if not views and is_plain_pair(SourceInfo(next(iter(sources.values()))).first):
         return Dataset(sources, *args, **keys)
     from feedline.data.fields.dataset import FieldDataset
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline.data import plan
 from feedline.data.dataset import Dataset
+from feedline.data.info import SourceInfo, checksum, ignoring_bad_files
 from feedline.data.sources import Source, for_each
 from feedline.data.sources.index import Names, composed
-from feedline.data.survey import Survey, checksum, ignoring_bad_files
 
 MOST_SAMPLES, MOST_BYTES = 256, 64 << 20  # that are read, for each split
 
@@ -35,7 +35,7 @@ def digest_of_names(source: Source, root: str) -> str:
 def fingerprint(source: Source, root: str) -> dict[str, Any]:
     """`probes` has the name and the checksum of some samples from all over the source."""
     probes, size = [], 0
-    count = 0 if Survey(source).is_random else MOST_SAMPLES
+    count = 0 if SourceInfo(source).is_random else MOST_SAMPLES
 
     def probe(index: int) -> tuple[str, int | None, int]:
         name = relative_name(source, index, root)

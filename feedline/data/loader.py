@@ -29,11 +29,10 @@ from feedline.data.augment.options import AugmentOptions
 from feedline.data.batch import Batch
 from feedline.data.dataset import open_dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
-from feedline.data.images.levels import WHITE
+from feedline.data.images.rgb import WHITE
 from feedline.data.plan import Job, Plan
 from feedline.data.sources.one_split import open_source
-from feedline.data.strategy import cache_room, suited
-from feedline.data.stream import Load, Stream
+from feedline.data.stream import Load, Stream, cache_room, suited
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
 from feedline.keys import Share, ShareBelow1

@@ -55,7 +55,7 @@ class Job:
         return [replace(self, indices=self.indices[start : start + size]) for start in starts]
 
 
-class Place(NamedTuple):
+class BatchId(NamedTuple):
     """Where a batch stands in a run."""
 
     step: int
@@ -103,7 +103,7 @@ class Plan:
     def validates_after(self, step: int) -> bool:
         return step > 0 and (step % self.validate_every == 0 or step == self.last_step)
 
-    def jobs_from(self, place: Place) -> Iterator[tuple[Place, Job]]:
+    def jobs_from(self, place: BatchId) -> Iterator[tuple[BatchId, Job]]:
         """Every batch from that one to the end of the run, in the order that the loop asks."""
         start, first_val = place
         if first_val is None:
@@ -111,9 +111,9 @@ class Plan:
         else:
             yield from self.validation(start)[first_val:]
         for step, job in enumerate(self.train_jobs(start, self.last_step), start + 1):
-            yield Place(step), job
+            yield BatchId(step), job
             if self.validates_after(step):
                 yield from self.validation(step)
 
-    def validation(self, step: int) -> list[tuple[Place, Job]]:
-        return [(Place(step, number), job) for number, job in enumerate(self.val_jobs())]
+    def validation(self, step: int) -> list[tuple[BatchId, Job]]:
+        return [(BatchId(step, number), job) for number, job in enumerate(self.val_jobs())]

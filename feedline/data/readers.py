@@ -22,7 +22,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import COSTS, OTHER, Encoded, file_type, for_gpu
 from feedline.data.plan import Job
-from feedline.data.sources.in_flight import Storage
+from feedline.data.sources import Storage
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
 from feedline.processes import WORKERS
@@ -47,7 +47,7 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
                 memory[used : used + len(piece)] = piece
                 used += len(piece)
     overflow = None if isinstance(memory, memoryview) else np.frombuffer(memory, np.uint8)
-    return (np.array(rows, file_type(dataset.survey.target)), used, Storage.slow), overflow
+    return (np.array(rows, file_type(dataset.info.target)), used, Storage.slow), overflow
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:

@@ -9,11 +9,16 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import nullcontext
+from importlib.util import find_spec
 
-from feedline import world
+import torch
+
+from feedline import machine, world
 from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
+from feedline.data.sources.index import Files
 
 Load = Callable[..., Iterator[Batch]]  # takes the data set, the jobs and the device
 Forecast = Callable[..., Iterator[tuple[Hashable, Job]]]  # the places and jobs, from a place on
@@ -67,3 +72,22 @@ class Stream:
             self.batches.close()
         self.batches, self.ran_out = None, False
         self.under_way.clear()
+
+
+CACHE_SHARE = 0.25  # of a rank's part of the free host memory
+
+
+def cache_room(ranks_on_machine: int) -> float:
+    """The bytes that a rank's cache may take unasked."""
+    return CACHE_SHARE * machine.free_memory() / ranks_on_machine
+
+
+def suited(dataset: Dataset, device: torch.device, room: float) -> str:
+    """A cache if all the decoded images fit in `room` bytes, or else the fastest decoder."""
+    # Only plain files: any other source may give a new image each time that it is read.
+    fits = isinstance(dataset.info.source, Files) and dataset.total_bytes <= room
+    names = ["cached"] * (fits and not dataset.info.is_random) + ["gpu_decode"] * (
+        device.type == "cuda"
+    )
+    # A fork may have deleted either.
+    return next((name for name in names if find_spec(f"{__package__}.loaders.{name}")), "pinned")

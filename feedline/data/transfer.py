@@ -17,11 +17,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def wait_for_stream(device: torch.device) -> None:
     """Sleep until the current stream has done its work. `Stream.synchronize` would spin a core."""
-    if caught_up := latest_mark(device):
+    if caught_up := latest_event(device):
         caught_up.synchronize()
 
 
-def latest_mark(device: torch.device) -> Event | None:
+def latest_event(device: torch.device) -> Event | None:
     """An event behind all that the current stream has queued. The next call moves it further on."""
     if device.type != "cuda":
         return None

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map
 
 from feedline.data.batch import Batch, Sample
 from feedline.data.dataset import Dataset
+from feedline.data.images.crops import crop_one, shrink
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.resize import crop_one, shrink
 from feedline.data.plan import Job
 from feedline.data.transfer import to_device
 from feedline.logs import log

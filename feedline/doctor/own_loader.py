@@ -44,7 +44,7 @@ def without_a_trial(loader: Any) -> Suggestion:
             "If the loader's cache cannot hold all the images, raise budget_gb or pass max_side."
         )
         return Suggestion("small_cache", words, "slow_files")
-    if (slow := 1 - shares_of_kinds(dataset.survey)[BASELINE]) > 0.2:
+    if (slow := 1 - shares_of_kinds(dataset.info)[BASELINE]) > 0.2:
         words = f"{slow:.0%} of the samples are not baseline JPEG files, so cores must make them."
     else:
         words = "The storage, the decoder or the cores cannot keep up."

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from feedline.errors import UserError, message_of
+from feedline.errors import UserError, message_of, needs
 from feedline.exports import Converted, Export
-from feedline.extras import needs
 
 
 def convert(export: Export) -> Converted:

@@ -20,7 +20,7 @@ from feedline.errors import UserError
 from feedline.graphs.recording import Pace, host_effects, recording
 from feedline.logs import log
 from feedline.training.acceleration import EAGER_RUNS
-from feedline.training.network import own_code_in
+from feedline.training.networks import own_code_in
 
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 

@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from feedline import world
+from feedline.checkpoints.state import is_plain, module_of
 from feedline.errors import UserError
 from feedline.graphs.recording import Pace, host_effects, recording
 from feedline.logs import log
 from feedline.training.acceleration import warm_up_steps
-from feedline.training.optimizer import settings_of
-from feedline.training.state import is_plain, module_of
+from feedline.training.optim import settings_of
 from feedline.training.tasks import Scalars
 
 # SyncBatchNorm reads from the GPU here, but leaves that out while it is being recorded.

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from feedline import world
 from feedline.config.nodes import updated
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
 from feedline.data.workers import job_options
@@ -43,11 +43,11 @@ class Finding(NamedTuple):
     spread: float = np.inf  # between the darkest and the brightest of them
 
 
-def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     changes = {"data.index_dir": None} if "index_dir" in cfg.data else {}
     # Whole images, since the decoder that shrinks them does not report damage.
     whole = {"data.max_side": None} if cfg.image_size else {}
-    dataset = make_dataset(cfg := updated(cfg, changes | whole), origin)
+    dataset = make_dataset(cfg := updated(cfg, changes | whole), start)
     add_test_split(cfg, dataset.sources)
     sizes = {split: len(source) for split, source in dataset.sources.items()}
     log.info(f"Reading all {sum(sizes.values()):,} samples.")
@@ -82,7 +82,7 @@ def inspect_all(dataset: Dataset, job: Job) -> list[Finding]:
 
 
 def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> Finding:
-    name, start = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
+    name, earlier = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
     try:
         image, target, _ = dataset.read(split, index)
     except MissingLibrary:
@@ -91,7 +91,7 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
         return Finding(split, index, str(error).splitlines()[0])
     except Exception as error:
         return Finding(split, index, f"{name}: {error}")
-    complaints.seek(start)
+    complaints.seek(earlier)
     if damage := [line for line in complaints if line.startswith(b"Corrupt JPEG data")]:
         reason = damage[0].decode().strip()
         return Finding(split, index, f"{name}: it decodes, but is damaged ({reason})")

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from feedline.checkpoint import Checkpoint
+from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import updated
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.fingerprint import relative_name
+from feedline.data.info import checksum
 from feedline.data.sources import Source
 from feedline.data.sources.index import Files, few
 from feedline.data.sources.splits import WHOLE, NoLabels, role_of
-from feedline.data.survey import checksum
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.modes import predict
@@ -29,11 +29,11 @@ from feedline.training.inputs import make_sources
 SPLIT_KEYS = "train_split", "val_split", "test_split", "split_column"
 
 
-def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     typed = set(cfg.given.typed) & {"data.val_split", "data.val_labels"}
     if typed == {"data.val_split"} and cfg.data.get("val_labels"):
         cfg = updated(cfg, {"data.val_labels": None})  # the run's labels may be another folder's
-    sources, saved = open_data(cfg, origin), origin.trained
+    sources, saved = open_data(cfg, start), start.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
     role = getattr(sources, "scored", None)  # A source of the user's own names no parts.
@@ -48,36 +48,36 @@ def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
         if saved["data"]:
             sources["val"] = unseen(files, saved, is_chosen)
         elif files.folder == cfg.data.root:
-            from feedline.migrations import held_out_in_format_1
+            from feedline.checkpoints.migrations import held_out_in_format_1
 
             sources["val"] = held_out_in_format_1(files, saved)
-    predict.run(cfg, origin, device, sources)
+    predict.run(cfg, start, device, sources)
 
 
-def open_data(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
+def open_data(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
     """The run's names for its splits serve on any data that has them, such as a moved copy."""
-    saved = origin.trained
+    saved = start.trained
     then = saved["config"]["data"] if saved else {}
     keys = {f"data.{k}": then[k] for k in SPLIT_KEYS if k in cfg.data and then.get(k) is not None}
     keys = {key: value for key, value in keys.items() if key not in cfg.given.typed}
     if saved and keys:
         with suppress(UserError):
-            sources = labelled(updated(cfg, keys), origin)
+            sources = labelled(updated(cfg, keys), start)
             is_stated = getattr(sources, "scored", None) in ("val", "test")
             if is_stated or not saved["data"] or Finder(sources["val"]).is_the_runs(saved["data"]):
                 return sources
-    return labelled(updated(cfg, dict.fromkeys(keys)), origin)
+    return labelled(updated(cfg, dict.fromkeys(keys)), start)
 
 
-def labelled(cfg: DictConfig, origin: Origin) -> dict[str, Source]:
+def labelled(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
     """A test split with no labels is passed over, unless it was asked for."""
     try:
-        return make_sources(cfg, origin)
+        return make_sources(cfg, start)
     except NoLabels as error:
         if cfg.data.get("test_split", False) is not None:
             raise
         try:
-            sources = make_sources(updated(cfg, {"data.test_split": False}), origin)
+            sources = make_sources(updated(cfg, {"data.test_split": False}), start)
         except UserError:
             raise error from None
         log.info(f"The test split cannot be scored. {error}")

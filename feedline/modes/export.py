@@ -14,9 +14,10 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from feedline import keys, world
+from feedline.checkpoints.state import module_of
 from feedline.config.nodes import plain, updated
-from feedline.config.origin import Origin
 from feedline.config.schema import files_in
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
@@ -24,10 +25,9 @@ from feedline.errors import UserError
 from feedline.exports import Export
 from feedline.files import atomic, writing
 from feedline.logs import log
-from feedline.run.results import claim_for_results
+from feedline.run.folder import claim_for_results
 from feedline.training import tasks
 from feedline.training.inputs import make_dataset
-from feedline.training.state import module_of
 from feedline.training.tasks import Task
 from feedline.training.trained import Trained, without_data
 
@@ -40,14 +40,14 @@ class ExportKeys(keys.Keys):
     formats: Annotated[list[keys.Text], Field(min_length=1)]
 
 
-def run(cfg: DictConfig, origin: Origin, device: torch.device) -> None:
+def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     """In float32 and on the CPU, so that the file loads anywhere."""
     keys.check(ExportKeys, plain(cfg)["export"], "export")
     if unknown := set(cfg.export.formats) - set(known := files_in("exports")):
         raise UserError(f"export.formats has {min(unknown)}. Choose from: {', '.join(known)}.")
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
-    dataset = make_dataset(cfg, origin, without_data(origin))
-    trained = Trained(cfg, origin, dataset, torch.device("cpu"))
+    dataset = make_dataset(cfg, start, without_data(start))
+    trained = Trained(cfg, start, dataset, torch.device("cpu"))
     export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
     files = world.from_rank_zero(lambda: converted(export))
     earlier = world.from_rank_zero(lambda: earlier_export(Path(cfg.run_dir), files))

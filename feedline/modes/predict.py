@@ -14,23 +14,22 @@ from torch import Tensor
 
 from feedline import keys, world
 from feedline.config.nodes import plain
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.plan import Job, Plan
 from feedline.data.sources import Source, unlabelled
 from feedline.errors import UserError
+from feedline.logger import MetricsWriter, Progress
 from feedline.logs import log
 from feedline.run import folder
+from feedline.run.folder import claim_for_results
 from feedline.run.history import History, write_summary
-from feedline.run.metrics import MetricsWriter
-from feedline.run.outcome import Outcome, shown, write_report
-from feedline.run.progress import Progress
-from feedline.run.results import claim_for_results
+from feedline.run.summary import Outcome, shown, write_report
 from feedline.run.tables import Columns, Tables
 from feedline.training.batches import Batches
 from feedline.training.inputs import make_dataset, make_plan, with_data_defaults
-from feedline.training.network import head_of
-from feedline.training.scores import Scores
+from feedline.training.networks import head_of
+from feedline.training.tasks import Scores
 from feedline.training.trained import Trained, placeholder
 
 AT_ONCE = 16  # batches that stay on the device, so that the host seldom waits for it
@@ -53,12 +52,15 @@ class PredictKeys(keys.Keys):
 
 
 def run(
-    cfg: DictConfig, origin: Origin, device: torch.device, sources: dict[str, Source] | None = None
+    cfg: DictConfig,
+    start: StartingPoint,
+    device: torch.device,
+    sources: dict[str, Source] | None = None,
 ) -> None:
     keys.check(PredictKeys, plain(cfg)["predict"], "predict")
-    dataset = make_dataset(cfg, origin, sources or {"val": files_to_label(cfg, origin)})
+    dataset = make_dataset(cfg, start, sources or {"val": files_to_label(cfg, start)})
     cfg = with_data_defaults(cfg, dataset, device)
-    plan, trained = make_plan(cfg, dataset), Trained(cfg, origin, dataset, device)
+    plan, trained = make_plan(cfg, dataset), Trained(cfg, start, dataset, device)
     needs_classes = cfg.predict.top_k > 1 or cfg.predict.probabilities
     if needs_classes and isinstance(dataset.example_target, Tensor | None):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
@@ -85,13 +87,13 @@ def run(
             log.info("predictions.csv there has a row for each image.")
 
 
-def files_to_label(cfg: DictConfig, origin: Origin) -> Source:
+def files_to_label(cfg: DictConfig, start: StartingPoint) -> Source:
     if "://" in cfg.data.root:
         raise UserError("For mode=predict, data.root must be a folder or a file, not a URL.")
     tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
     try:
         root = Path(cfg.data.root)
-        return unlabelled.in_folder(root, placeholder(origin), origin.classes or [], tensors, key)
+        return unlabelled.in_folder(root, placeholder(start), start.classes or [], tensors, key)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
 

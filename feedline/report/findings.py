@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.report import pictures
-from feedline.run.csv_files import write_csv
-from feedline.run.outcome import Outcome
+from feedline.run.summary import Outcome
+from feedline.run.tables import write_csv
 from feedline.tasks.metrics import average_precision, class_counts, label_counts
 
 MATRIX_CLASSES, CSV_CLASSES, LISTED_CLASSES = 20, 2000, 2000  # at most
@@ -95,7 +95,7 @@ def amounts(outcome: Outcome) -> Findings:
 
 
 def masks(outcome: Outcome) -> Findings:
-    from feedline.report.overlays import overlay
+    from feedline.report.pictures import overlay
 
     rows, found = outcome.rows, []
     wrong = 1 - rows["_hits"].sum(axis=1) / rows["_actual"].sum(axis=1).clip(1)

@@ -8,7 +8,7 @@ from jinja2 import Environment, StrictUndefined
 
 from feedline.files import write_atomically
 from feedline.report import findings, pictures
-from feedline.run.outcome import Outcome
+from feedline.run.summary import Outcome
 
 PERCENT = {
     "top1",

@@ -5,12 +5,17 @@ import io
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from feedline.data.dataset import Dataset
+from feedline.data.images.crops import shrink
 from feedline.data.images.normalise import to_unit_range
-from feedline.data.images.resize import shrink
+from feedline.data.plan import Job
+from feedline.run.tables import COLOURS
 
 SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
 BLUE, ORANGE = "#1f6fb2", "#d9730d"
@@ -70,3 +75,11 @@ def scatter(actual: np.ndarray, estimate: np.ndarray, number: int) -> str:
     axes.scatter(actual[::every], estimate[::every], s=9, alpha=0.5, color=BLUE)
     axes.axline((actual[0], actual[0]), slope=1, color=ORANGE, linewidth=1)
     return drawn(axes)
+
+
+def overlay(dataset: Dataset, index: int, predicted: np.ndarray) -> str:
+    batch = dataset.make_on_cpu(Job("val", 0, np.array([index])))
+    image, labelled = to_unit_range(batch.images[0, :3].mean(dim=0)), batch["mask"][0]
+    enlarged = F.interpolate(torch.from_numpy(predicted)[None, None], image.shape)[0, 0].long()
+    tints = torch.from_numpy(COLOURS)[torch.cat([labelled, enlarged], dim=1)].permute(2, 0, 1)
+    return thumbnail((127 * image.repeat(1, 2) + tints / 2).byte())

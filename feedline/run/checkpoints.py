@@ -9,21 +9,22 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from feedline import checkpoint, world
-from feedline.config.origin import Origin
+from feedline import world
+from feedline.checkpoints import state as entries
+from feedline.checkpoints import storage
+from feedline.checkpoints.state import SHARED, to_cpu
 from feedline.config.secrets import for_saving
+from feedline.config.start import StartingPoint
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import describe_data
 from feedline.data.plan import Plan
+from feedline.distributed import signals
 from feedline.errors import UserError
-from feedline.launch import signals
 from feedline.logs import log
 from feedline.run import folder
 from feedline.run.history import History, diverged, write_summary
-from feedline.training import state as entries
-from feedline.training.optimizer import changed_settings, settings_of
-from feedline.training.scores import Scores
-from feedline.training.state import SHARED, to_cpu
+from feedline.training.optim import changed_settings, settings_of
+from feedline.training.tasks import Scores
 
 
 class Checkpoints(ExitStack):
@@ -36,7 +37,7 @@ class Checkpoints(ExitStack):
         self, cfg: DictConfig, dataset: Dataset, plan: Plan, state: dict[str, Any]
     ) -> None:
         super().__init__()
-        if taken := state.keys() & checkpoint.RESERVED:
+        if taken := state.keys() & storage.RESERVED:
             raise UserError(f'A checkpoint has its own "{min(taken)}". Rename that entry of state.')
         self.cfg, self.dataset, self.state, self.folder = cfg, dataset, state, Path(cfg.run_dir)
         self.stand_ins = {
@@ -54,9 +55,9 @@ class Checkpoints(ExitStack):
         self.push(self.save_at_the_end)
         return self
 
-    def restore(self, origin: Origin) -> History:
+    def restore(self, start: StartingPoint) -> History:
         """The state is restored in place, but for plain values, which are replaced in the dict."""
-        saved = origin.resumed
+        saved = start.resumed
         world.from_rank_zero(lambda: folder.check_unchanged(self.folder, saved))
         if saved:
             from feedline.run import resume
@@ -112,7 +113,7 @@ class Checkpoints(ExitStack):
             "data": self.data,
             **describe_samples(self.dataset),
         }
-        checkpoint.save(content, *(self.folder / name for name in names))
+        storage.save(content, *(self.folder / name for name in names))
         return True
 
     def save_at_the_end(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 from omegaconf import DictConfig
 
 from feedline import world
-from feedline.checkpoint import reading
-from feedline.config.loaders import has_cache
-from feedline.config.nodes import plain, updated
-from feedline.config.origin import Origin
+from feedline.checkpoints import storage
+from feedline.checkpoints.state import put_back, state_of, to_cpu
+from feedline.config.nodes import has_cache, plain, updated
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.sources import Source
 from feedline.errors import UserError, message_of
@@ -21,8 +21,7 @@ from feedline.run.checkpoints import Checkpoints
 from feedline.training import inventory
 from feedline.training.batches import Batches
 from feedline.training.inputs import chosen_loader, make_sources
-from feedline.training.scores import Scores
-from feedline.training.state import put_back, state_of, to_cpu
+from feedline.training.tasks import Scores
 
 Validate = Callable[[Iterator[Batch]], Scores]
 
@@ -57,13 +56,13 @@ def open_test(cfg: DictConfig, sources: dict[str, Source]) -> Source:
     if "test" in sources:  # a source of the user's own may simply return one
         return sources["test"]
     parts, train = getattr(sources, "parts", {}), sources["train"]
-    keys = {"val_split": parts["test"], **getattr(train, "settled", {})}
+    keys = {"val_split": parts["test"], **getattr(train, "inferred", {})}
     if "val" in parts:
         keys["val_labels"] = None  # they are another folder's
     changes = {f"data.{key}": value for key, value in keys.items() if key in cfg.data}
     with silenced(), world.alone():  # a rank that fails here leaves no other waiting
         found: Any = make_sources(
-            updated(cfg, changes | {"mode": "eval"}), Origin(classes=train.classes)
+            updated(cfg, changes | {"mode": "eval"}), StartingPoint(classes=train.classes)
         )
     if getattr(found, "wanted", {}).get("val") != parts["test"]:
         raise UserError(f"{cfg.data._target_} takes no val_split, by which to ask for it.")
@@ -121,7 +120,7 @@ def best_weights(checkpoints: Checkpoints) -> Iterator[None]:
     best, faults = {}, list[str]()
     if world.rank() == 0:
         with noted(faults):
-            saved = reading.load(checkpoints.folder / "best.pt")
+            saved = storage.load(checkpoints.folder / "best.pt")
             best = {name: saved[name] for name in names if name in saved}
     raise_any(faults)
     best = world.from_rank_zero(lambda: best)

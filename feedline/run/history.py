@@ -7,13 +7,12 @@ from typing import Any, ClassVar
 
 from omegaconf import DictConfig
 
-from feedline import world
+from feedline import speed, world
 from feedline.config.nodes import plain
 from feedline.errors import Diverged
 from feedline.files import write_atomically
 from feedline.logs import log
-from feedline.speed import shortfall
-from feedline.speed.meter import Reading
+from feedline.speed import Reading
 
 
 @dataclass
@@ -60,7 +59,7 @@ class History:
         self.images += reading.images
         self.seconds += reading.seconds
         self.waited += reading.wait_share * reading.seconds
-        self.spent = shortfall.total([self.spent, reading.spent])
+        self.spent = speed.total([self.spent, reading.spent])
 
     def note_validation(self, val: dict[str, float], merit: float) -> bool:
         """Whether it is the best so far."""
@@ -87,7 +86,7 @@ def write_summary(cfg: DictConfig, classes: list[str], history: History) -> None
         "classes": classes,
         "images_per_s": history.images / history.seconds if history.seconds else None,
         "data_wait": history.waited / history.seconds if history.seconds else None,
-        **(shortfall.shares(history.spent) if history.spent else {}),
+        **(speed.shares(history.spent) if history.spent else {}),
         "skipped": history.skipped,
         "val": history.val,
         **({"best": history.about_best(cfg.monitor)} if history.best_val else {}),

@@ -11,7 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 from torch.optim import Optimizer
 
-from feedline.checkpoint import Checkpoint
+from feedline.checkpoints.state import SHARED, put_back, saved_entry
+from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import flatten
 from feedline.config.secrets import for_saving
 from feedline.data.dataset import Dataset
@@ -19,8 +20,7 @@ from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.files import write_atomically
 from feedline.logs import log
-from feedline.training.optimizer import Settings, weights_of
-from feedline.training.state import SHARED, put_back, saved_entry
+from feedline.training.optim import Settings, weights_of
 
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (

@@ -16,7 +16,7 @@ from feedline import machine, world
 from feedline.config.nodes import instantiate
 from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
-from feedline.data.plan import Place, Plan
+from feedline.data.plan import BatchId, Plan
 from feedline.data.stream import Load, Stream
 from feedline.data.workers import MOST_WORKERS
 from feedline.stall import StallTimer
@@ -36,14 +36,14 @@ class Batches:
         """A batch for each step that is left."""
         while self.step < self.plan.last_step:
             self.step += 1
-            yield self.get(Place(self.step))
+            yield self.get(BatchId(self.step))
 
     def val(self) -> Iterator[Batch]:
         """This rank's share of the validation set."""
         step = self.step
-        return (self.get(Place(step, number)) for number in range(len(self.plan.val_jobs())))
+        return (self.get(BatchId(step, number)) for number in range(len(self.plan.val_jobs())))
 
-    def get(self, place: Place) -> Batch:
+    def get(self, place: BatchId) -> Batch:
         with nullcontext() if self.ranks_in_step else world.alone():
             batch = self.stream.get(place)
         self.timer.reset()

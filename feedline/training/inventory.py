@@ -37,7 +37,7 @@ def check_range(dataset: Dataset) -> None:
         "16-bit images here use little of their range, and would be dark. Set data.max_value to "
         "the value that stands for white: 4095 for 12 bits, or 65535 if they really are dark."
     )
-    if not dataset.max_value and (share := dataset.survey.dark_share()):
+    if not dataset.max_value and (share := dataset.info.dark_share()):
         if share > 0.9:  # some among ordinary photos say nothing of the data's range
             raise UserError(f"The {words}")
         log.info(f"Some {words}")

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from feedline import world
+from feedline.checkpoints.state import module_of
 from feedline.data.plan import random_bits
-from feedline.training.state import module_of
 from feedline.training.tasks import Task
 
 
@@ -68,7 +68,7 @@ class SumOfWeights(nn.Module):
         return torch.stack([weight.sum().float() for weight in self.weights]).sum()
 
 
-def settle_buckets(model: DistributedDataParallel) -> None:
+def warm_up_buckets(model: DistributedDataParallel) -> None:
     """DDP regroups its gradients after its first backward pass, so give it one that runs no model.
 
     A resumed run would otherwise add up its first gradients in another order than an unbroken one.

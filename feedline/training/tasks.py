@@ -1,6 +1,8 @@
 """What a task is, and how the loop calls one. The tasks themselves are in feedline/tasks/."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,15 +10,15 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from feedline import keys
+from feedline import keys, world
+from feedline.checkpoints.state import Attributes, module_of, saved_entry
 from feedline.config.nodes import instantiate
-from feedline.config.origin import Origin
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 from feedline.keys import Share
-from feedline.training.inventory import not_validated
-from feedline.training.state import Attributes, module_of, saved_entry
+from feedline.training.inventory import check_skipped, not_validated
 
 Scalars = dict[str, Tensor]
 
@@ -88,14 +90,16 @@ def averaged(passes: list[Scalars]) -> Scalars:
     return {name: torch.stack(each).float().mean() for name, each in values.items()}
 
 
-def make_task(cfg: DictConfig, origin: Origin, dataset: Dataset, device: torch.device) -> Task:
+def make_task(
+    cfg: DictConfig, start: StartingPoint, dataset: Dataset, device: torch.device
+) -> Task:
     torch.default_generator.manual_seed(cfg.seed ^ 1)  # any weights are the same on every rank
     task = instantiate(cfg.task, dataset)
     module_of(task).to(device)
     if hasattr(task, "to"):
         task.to(device)
-    if origin.trained:
-        Attributes(task).load_state_dict(saved_entry(origin.trained, "task", device))
+    if start.trained:
+        Attributes(task).load_state_dict(saved_entry(start.trained, "task", device))
     if cfg.mode != "train":
         return task
 
@@ -130,7 +134,7 @@ def from_targets(dataset: Dataset, label_smoothing: Share) -> Task:
     """task=auto."""
     if not isinstance(dataset.example_target, Tensor):
         return classification(dataset, label_smoothing)
-    labels: Any = getattr(dataset.survey.source, "labels", None)
+    labels: Any = getattr(dataset.info.source, "labels", None)
     if getattr(labels, "dtype", None) == np.uint8:
         raise UserError(f"The images have {labels.shape[1]} yes-or-no labels. Add task=multilabel.")
     return regression(dataset)
@@ -171,3 +175,73 @@ def regression(dataset: Dataset) -> Task:
         raise UserError("task=regression needs float targets, and these are classes.")
     scale = torch.tensor(dataset.target_scale) if dataset.target_scale else None
     return Regression(len(dataset.example_target), scale)
+
+
+LOWER_IS_BETTER = "loss", "mae", "mse"
+
+
+@dataclass
+class Scores:
+    task: Any
+    monitor: str | None = None
+    max_skipped: float = 1.0
+    sums: dict[str, Tensor] = field(default_factory=dict)
+    count: int = 0
+    skipped: set[str] = field(default_factory=set)
+    kept: dict[str, list[Tensor]] = field(default_factory=dict)  # for `totals`, and the report
+    counted: list[bool] = field(default_factory=list)  # for each row of those
+    means: dict[str, float] = field(default_factory=dict)  # these two are set by `join_ranks`
+    rows: dict[str, np.ndarray] = field(default_factory=dict)  # all ranks' `kept`
+
+    def add(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
+        for name, values in per_sample.items():
+            if name.startswith("_"):
+                self.kept.setdefault(name, []).append(values)
+                continue
+            values = values.double()
+            for row in batch.skipped:  # a stand-in is some other sample, and must not count twice
+                values[row].zero_()
+            self.sums[name] = values.sum() + self.sums.get(name, 0)
+        if self.kept:
+            self.counted += [row not in batch.skipped for row in range(batch.size)]
+        self.count += batch.size - len(batch.skipped)
+        self.skipped.update(batch.skipped.values())
+
+    def join_ranks(self) -> None:
+        """Every rank must call it, even one that had no samples."""
+        mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
+        self.skipped = set().union(*world.gather(self.skipped))
+        totals: Counter[str] = Counter()
+        for sums in world.gather(mine):
+            totals.update(sums)
+        if not (count := totals.pop("count")):
+            raise UserError("No file could be read. Try data.on_error=raise to see why.")
+        check_skipped(len(self.skipped), count + len(self.skipped), "val", self.max_skipped)
+        self.means = {name: total / count for name, total in totals.items()}
+        self.rows = self.joined()
+        if self.rows and hasattr(self.task, "totals"):
+            self.means |= self.task.totals(self.rows)
+        if (self.means or self.rows) and "loss" not in self.means:
+            raise UserError(f'The scores of {type(self.task).__name__} must include "loss".')
+        self.means["count"] = count
+
+    def joined(self) -> dict[str, np.ndarray]:
+        """What all ranks have kept, with each row's "_index" in the validation set."""
+        own = {name: torch.cat(each).cpu().numpy() for name, each in self.kept.items()}
+        if own:
+            own["_index"] = world.rank() + world.size() * np.arange(len(self.counted))
+        shares = world.gather({name: values[self.counted] for name, values in own.items()})
+        shares = [share for share in shares if share] or [{}]  # a rank may have had no samples
+        return {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
+
+    @property
+    def merit(self) -> float:
+        """best.pt is the checkpoint for which this is highest."""
+        if self.monitor is None:
+            return self.task.merit(self.means)
+        check_monitor(self.monitor, [name for name in self.means if name != "count"])
+        return self.means[self.monitor] * (-1 if self.monitor in LOWER_IS_BETTER else 1)
+
+    def __str__(self) -> str:
+        figures = (f"{name} {value:.4g}" for name, value in self.means.items() if name != "count")
+        return f"{', '.join(figures)}, on {self.means['count']:,} samples"

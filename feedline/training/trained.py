@@ -4,27 +4,27 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from feedline.config.origin import Origin
+from feedline.checkpoints.state import module_of
+from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch, Target
 from feedline.data.dataset import Dataset
 from feedline.data.sources import Source
 from feedline.data.sources.unlabelled import Blank
 from feedline.errors import UserError
 from feedline.training import tasks
+from feedline.training.acceleration import MixedPrecision
 from feedline.training.inputs import make_augment
-from feedline.training.network import make_network
-from feedline.training.precision import MixedPrecision
-from feedline.training.state import module_of
+from feedline.training.networks import make_network
 
 
 class Trained:
     def __init__(
-        self, cfg: DictConfig, origin: Origin, dataset: Dataset, device: torch.device
+        self, cfg: DictConfig, start: StartingPoint, dataset: Dataset, device: torch.device
     ) -> None:
         self.amp, self.passes = MixedPrecision(cfg.precision, device), cfg.accumulate
         self.augment = make_augment(cfg, dataset, self.amp)
-        self.task = tasks.make_task(cfg, origin, dataset, device)
-        self.network = make_network(cfg, origin, self.task, self.augment, self.amp).eval()
+        self.task = tasks.make_task(cfg, start, dataset, device)
+        self.network = make_network(cfg, start, self.task, self.augment, self.amp).eval()
         module_of(self.task).eval()
 
     @torch.no_grad()
@@ -34,14 +34,14 @@ class Trained:
             return tasks.predict(self.task, self.network, batch, self.passes)
 
 
-def placeholder(origin: Origin) -> Target:
+def placeholder(start: StartingPoint) -> Target:
     """Stands in for a target where there is none."""
-    return torch.zeros(origin.float_targets) if origin.float_targets else 0
+    return torch.zeros(start.float_targets) if start.float_targets else 0
 
 
-def without_data(origin: Origin) -> dict[str, Source]:
+def without_data(start: StartingPoint) -> dict[str, Source]:
     """One blank sample, of the kind that the model takes."""
-    if origin.shape == ():
+    if start.shape == ():
         raise UserError("This model takes no images. Build it, and load the checkpoint's `model`.")
-    image = torch.zeros(origin.shape or (3, 1, 1), dtype=getattr(torch, origin.dtype))
-    return {"val": Blank(image, placeholder(origin), origin.classes or [])}
+    image = torch.zeros(start.shape or (3, 1, 1), dtype=getattr(torch, start.dtype))
+    return {"val": Blank(image, placeholder(start), start.classes or [])}

@@ -53,7 +53,7 @@ class FieldAugment(Augment):
         """Without an image to crop, it is whatever the samples have under that name, or None."""
         if self.dataset.has_image:
             return super().blank()
-        records = np.zeros(2, self.dataset.survey.target.dtype)
+        records = np.zeros(2, self.dataset.info.target.dtype)
         images = unpack(records, self.device).get("image")
         return images[0] if isinstance(images, list) else images
 

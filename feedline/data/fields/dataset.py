@@ -32,7 +32,7 @@ class FieldDataset(Dataset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        first = self.survey.first
+        first = self.info.first
         sample, (content, record) = records.as_dict(first), records.as_pair(first, "")
         self.names, self.of_dicts = list(sample), isinstance(first, Mapping)
         self.has_image, self.has_mask = content is not records.NO_IMAGE, isinstance(content, Masked)
@@ -56,7 +56,7 @@ class FieldDataset(Dataset):
         if self.view_keys:
             self.train_views = make_views(self.view_keys, self.crops["train"], self.shape[1:])
         # A field of the image's size, such as a depth map, would not match a crop of the image.
-        size = sorted(self.survey.sizes[0]) if self.has_image else None
+        size = sorted(self.info.sizes[0]) if self.has_image else None
         self.dense = [n for n in record.dtype.names or () if sorted(record[n].shape[-2:]) == size]
 
     @property
@@ -66,21 +66,21 @@ class FieldDataset(Dataset):
 
     @cached_property
     def decoded_bytes(self) -> int:
-        image = self.survey.mean_bytes(self.max_side)
+        image = self.info.mean_bytes(self.max_side)
         return image + self.has_mask * image // self.shape[0] + self.record_bytes
 
     @property
     def record_bytes(self) -> int:
-        return np.asarray(self.survey.target).nbytes
+        return np.asarray(self.info.target).nbytes
 
     def is_black_and_white(self) -> bool | None:
         """A source may say so. Otherwise some masks are tried, and None means they did not tell."""
-        if (known := getattr(self.survey.source, "black_and_white", None)) is not None:
+        if (known := getattr(self.info.source, "black_and_white", None)) is not None:
             return known
         if len(self.classes) > 2:
             return False
         values = set[int]()
-        for _, content, _ in self.survey.samples(whole=True):
+        for _, content, _ in self.info.samples(whole=True):
             with suppress(Exception):  # a bad file is reported when its batch comes
                 values |= masks.values_in(masks.read_mask(content.mask))
         if not self.classes and values - {0, 1, masks.IGNORE}:  # those are more than two
@@ -94,7 +94,7 @@ class FieldDataset(Dataset):
     def pixels_of(self, content: Any) -> Tensor:
         if isinstance(content, Masked) != self.has_mask:
             raise ValueError(
-                f"it has {'no' if self.has_mask else 'a'} mask, unlike {self.survey.name}"
+                f"it has {'no' if self.has_mask else 'a'} mask, unlike {self.info.name}"
             )
         if not self.has_mask:
             return super().pixels_of(content)

@@ -17,7 +17,7 @@ from feedline.data.images import jpeg
 from feedline.data.images.decode import jpeg_frame, upright
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.formats import read_header
-from feedline.data.survey import header_of
+from feedline.data.info import header_of
 from feedline.data.transfer import to_device
 
 IGNORE = 255  # for pixels that have no label, and for padding

@@ -14,7 +14,10 @@ from dataclasses import dataclass
 from typing import Annotated, Protocol
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from pydantic import Field
+from torch import Tensor
 
 from feedline import keys
 from feedline.errors import UserError
@@ -136,3 +139,68 @@ def random_sizes(
 
 def table(*columns: np.ndarray | int) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.int64)
+
+
+LARGEST_ENLARGEMENT = 4_000_000  # pixels. Beyond it, only the part that is kept is computed
+
+
+def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
+    """Antialiased resizing of one [C, H, W] image, which keeps its dtype on the CPU."""
+    if image.is_cuda and image.dtype == torch.uint8:  # interpolate takes uint8 only on the CPU
+        return resize(image.float(), height, width, mode).clamp_(0, 255)
+    return F.interpolate(image[None], (height, width), mode=mode, antialias=True)[0]
+
+
+def shrunk_size(one: int, other: int, max_side: int | None) -> tuple[int, int]:
+    """An image's two sides, once the longer is at most `max_side`."""
+    factor = min(max_side / max(one, other), 1) if max_side else 1
+    return max(1, round(one * factor)), max(1, round(other * factor))
+
+
+def shrink(image: Tensor, max_side: int | None) -> Tensor:
+    """The image with its longer side at most `max_side`, in its own dtype."""
+    if not max_side or max(image.shape[1:]) <= max_side:
+        return image
+    small = resize(image, *shrunk_size(image.shape[1], image.shape[2], max_side))
+    return small if small.dtype == image.dtype else small.round().to(image.dtype)
+
+
+def crop_one(
+    image: Tensor, view: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
+) -> Tensor:
+    """float32 [C, *out], in plain PyTorch. `affine` is [2, C]: each channel's scale and shift."""
+    left, top, width, height, new_width, new_height, x, y, flip = view.tolist()
+    image = image[:, top : top + height, left : left + width]
+    enlarging = new_height >= height and new_width >= width
+    if new_height < out[0] or new_width < out[1]:
+        borders = [-x, x + out[1] - new_width, -y, y + out[0] - new_height]
+        image = F.pad(resize(image, new_height, new_width, mode), borders)
+    elif enlarging and new_height * new_width > LARGEST_ENLARGEMENT:  # as for a long, thin strip
+        image = enlarged_part(image, (new_height, new_width), (y, x), out, mode)
+    else:
+        image = resize(image, new_height, new_width, mode)[:, y : y + out[0], x : x + out[1]]
+    image = image.contiguous()
+    if flip:
+        image = image.flip(2)
+    scale, shift = affine[:, :, None, None]
+    return (image.float() * scale).add_(shift)
+
+
+Pair = tuple[int, int]  # along the height, and along the width
+
+
+def enlarged_part(image: Tensor, size: Pair, corner: Pair, out: Pair, mode: str) -> Tensor:
+    """The `out` pixels from `corner` of what `resize` to a larger `size` would give."""
+    part, radius = image, 2 if mode == "bicubic" else 1
+    for axis in sorted((0, 1), key=lambda axis: -size[axis]):  # the long side first
+        length = image.shape[axis + 1]
+        centres = (corner[axis] + np.arange(out[axis]) + 0.5) * length / size[axis] - 0.5
+        taps = np.arange(
+            max(0, int(centres[0]) - radius), min(length, int(centres[-1]) + radius + 1)
+        )
+        d = np.abs(taps[:, None] - centres)
+        cubic = np.where(d < 1, 1 + d * d * (1.5 * d - 2.5), (1 - d) * (2 - d).clip(0) ** 2 / 2)
+        weights = cubic if mode == "bicubic" else (1 - d).clip(0)
+        lines = part.movedim(axis + 1, 2)[..., taps[0] : taps[-1] + 1].float()
+        part = (lines @ torch.from_numpy(weights / weights.sum(0)).to(lines)).movedim(2, axis + 1)
+    return part.clamp(0, 255) if image.dtype == torch.uint8 else part

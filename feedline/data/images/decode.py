@@ -16,9 +16,9 @@ from PIL import Image
 from torch import Tensor
 
 from feedline.data.images import jpeg, png
+from feedline.data.images.crops import shrink, shrunk_size
 from feedline.data.images.formats import MAX_PIXELS, open_image
-from feedline.data.images.levels import Options
-from feedline.data.images.resize import shrink, shrunk_size
+from feedline.data.images.rgb import Options
 from feedline.logs import log
 
 # libjpeg can decode at 1/2, 1/4 or 1/8 of the size, but that hardly filters. So it stops at this

@@ -16,7 +16,7 @@ from feedline.data.images import png
 from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded, row_type
 from feedline.data.images.formats import MAX_PIXELS
-from feedline.data.survey import Survey
+from feedline.data.info import SourceInfo
 
 BASELINE, PROGRESSIVE, PNG, OTHER = range(4)  # the kinds of file
 COSTS = np.array([1, 5, 16, 16])  # the time that a pixel of each takes, roughly
@@ -58,9 +58,9 @@ def deflated(data: bytes) -> tuple[bytes, Header] | None:
     return stream[2:], Header(PNG, height, width, channels=PNG_CHANNELS[data[24:29]])
 
 
-def shares_of_kinds(survey: Survey) -> np.ndarray:
+def shares_of_kinds(info: SourceInfo) -> np.ndarray:
     """Roughly. An image that has a mask counts as OTHER, since it is decoded with its mask."""
-    found = [for_gpu(data, pngs=True) for _, data, _ in survey.samples(whole=True)]
+    found = [for_gpu(data, pngs=True) for _, data, _ in info.samples(whole=True)]
     counts = Counter(each[1].kind if each else OTHER for each in found)
     return np.array([counts[kind] for kind in range(len(COSTS))]) / len(found)
 

@@ -7,7 +7,7 @@ import io
 
 from PIL import Image
 
-from feedline.data.images import levels, png
+from feedline.data.images import png, rgb
 
 MAX_PIXELS = 80_000_000
 # Pillow only recognises these, or hands them to another program to draw.
@@ -25,7 +25,7 @@ TIFF = b"II*\0", b"MM\0*", *BIG_TIFF
 JPEG_XL = b"\xff\x0a", b"\0\0\0\x0cJXL "
 
 
-def open_image(data: bytes, options: levels.Options) -> Image.Image:
+def open_image(data: bytes, options: rgb.Options) -> Image.Image:
     """A Pillow image. For most files, its pixels are not yet decoded."""
     if data.startswith((*TIFF, *JPEG_XL)) or (options.max_value and png.has_16_bits(data)):
         from feedline.data.images.rare import open_rare

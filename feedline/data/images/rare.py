@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from feedline.data.images import jpeg, levels, png, rgb
+from feedline.data.images import jpeg, png, rgb
 from feedline.data.images.formats import (
     BIG_TIFF,
     FORMATS,
@@ -17,13 +17,13 @@ from feedline.data.images.formats import (
     check_size,
     read_header,
 )
-from feedline.extras import needs
+from feedline.errors import needs
 
 APPLICATIONS = set(range(0xE1, 0xF0)) - {jpeg.ADOBE}  # the markers of metadata
 HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 
 
-def open_rare(data: bytes, options: levels.Options) -> Image.Image:
+def open_rare(data: bytes, options: rgb.Options) -> Image.Image:
     if data.startswith(TIFF) and not is_ordinary_tiff(data):
         from feedline.data.images import tiff
 
@@ -85,7 +85,7 @@ def second_try(data: bytes, error: Exception) -> Image.Image:
     raise error
 
 
-def open_jpeg_xl(data: bytes, options: levels.Options) -> Image.Image:
+def open_jpeg_xl(data: bytes, options: rgb.Options) -> Image.Image:
     with needs("imagecodecs", "A JPEG XL file"):
         import imagecodecs
 

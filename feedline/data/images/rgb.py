@@ -1,12 +1,23 @@
 """From whatever a file holds, at any depth and with any alpha, to 8-bit RGB."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from feedline.data.images.jpeg import ORIENTATION
-from feedline.data.images.levels import Options
+
+WHITE = 255, 255, 255
+
+
+class Options(NamedTuple):
+    """The `data` keys that decide what an image file's pixels are."""
+
+    max_side: int | None = None  # larger images are shrunk to this
+    background: Sequence[int] | None = None  # shows through transparency. None drops the alpha
+    max_value: float | None = None  # becomes white, in files of more than 8 bits
 
 
 def to_rgb(image: Image.Image, options: Options) -> Image.Image:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from feedline.data.images import levels, rgb
+from feedline.data.images import rgb
 from feedline.data.images.jpeg import ORIENTATION
-from feedline.extras import needs
+from feedline.errors import needs
 
 with needs("tifffile imagecodecs", "A TIFF of more than 8 bits, or of an unusual layout,"):
     # Without imagecodecs, tifffile would refuse a compressed file as if it were damaged.
@@ -21,7 +21,7 @@ PREMULTIPLIED, ALPHA = 1, 2  # and of ExtraSamples
 
 
 def open_unusual(
-    data: bytes, options: levels.Options, check_size: Callable[[int, int], None]
+    data: bytes, options: rgb.Options, check_size: Callable[[int, int], None]
 ) -> Image.Image | None:
     """The first page, or None if Pillow reads it rightly."""
     with tifffile.TiffFile(io.BytesIO(data)) as file:

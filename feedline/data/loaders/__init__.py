@@ -4,3 +4,8 @@ Each is a generator, `load(dataset, jobs, device, workers)`, that yields one `Ba
 order, on `device` and safe to use on the current stream. Closing it ends its threads and workers.
 A run calls it once: training and validation jobs come through the same stream.
 """
+
+from feedline import HOME
+
+# The template's files are found under this package's name, as their `_target_`s give it.
+__path__.insert(0, str(HOME / "data/loaders"))

@@ -22,8 +22,7 @@ import numpy as np
 from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
-from feedline.data.sources import remote, tar_index
-from feedline.data.sources.in_flight import MOST, Storage
+from feedline.data.sources import MOST, Storage, remote, tar_index
 from feedline.data.sources.index import few, read_file
 from feedline.data.sources.shards import Shards, joined
 from feedline.data.sources.split_paths import files_in

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.index import Listing, Names, composed, few
-from feedline.extras import needs
+from feedline.errors import needs
 
 with needs("pyarrow clevercsv", "Reading a table"):
     import pyarrow as pa

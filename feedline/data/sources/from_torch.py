@@ -59,7 +59,7 @@ class FromTorch:
                 field(first, image_field, IMAGE_FIELDS, "image"),
                 field(first, target_field, TARGET_FIELDS, "target"),
             )
-            self.settled = {"image_field": self.fields[0], "target_field": self.fields[1]}
+            self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
             self.further = further_fields(first, self.fields, further)
             self.own_names = dict(
                 zip(("image", "target"), self.fields)

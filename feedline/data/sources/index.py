@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from feedline.data.batch import Target
-from feedline.data.sources.in_flight import in_flight
+from feedline.data.sources import in_flight
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -79,7 +79,7 @@ class Listed:
     names: Names  # relative to the folder
     labels: Any  # an array of [N] class numbers, or [N, K]; None if the samples have no target
     classes: list[str]
-    settled: dict[str, Any] = field(default_factory=dict, kw_only=True)  # keys that the data chose
+    inferred: dict[str, Any] = field(default_factory=dict, kw_only=True)  # keys that the data chose
 
     def __len__(self) -> int:
         return len(self.names)

@@ -81,7 +81,7 @@ def splits(
             log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
         copies = converted(paths, image, cache)
         source = open_split(str(root), folder, paths, copies, used[known], labels[known], classes)
-        source.settled = {"image_column": image, "label_column": label}
+        source.inferred = {"image_column": image, "label_column": label}
         sources[split] = source
     if "val" not in sources:
         sources.update(divide(sources["train"], by_name(sources["train"], holdout, str)))

@@ -8,8 +8,7 @@ import numpy as np
 
 from feedline.data.sources.classes import numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.index import few
-from feedline.errors import UserError
-from feedline.extras import needs
+from feedline.errors import UserError, needs
 
 with needs("pyarrow", "Reading Parquet"):
     import pyarrow as pa

@@ -21,8 +21,7 @@ from tqdm import tqdm
 
 from feedline.data.sources.index import is_clutter
 from feedline.data.urls import LOGIN, without_credentials
-from feedline.errors import UserError
-from feedline.extras import needs
+from feedline.errors import UserError, needs
 from feedline.files import atomic, create_once, lock_for, writing
 from feedline.logs import log
 

@@ -21,8 +21,7 @@ from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources.cells import FileFinder, numbers
 from feedline.data.sources.classes import read_text
 from feedline.data.sources.index import few
-from feedline.errors import UserError
-from feedline.extras import needs
+from feedline.errors import UserError, needs
 
 with needs("pyarrow clevercsv", "Reading a table"):
     import clevercsv

@@ -95,13 +95,13 @@ def splits(
     meaning = Meaning(targets, separator, blank_as, minus_one_as)
     given = asdict(meaning)
     labels, classes = read_targets(sheet, columns, meaning, classes, file)
-    settled = {key: value for key, value in asdict(meaning).items() if value != given[key]}
+    inferred = {key: value for key, value in asdict(meaning).items() if value != given[key]}
     if label_column is None:
-        settled["label_column"] = names if names[1:] else names[0]
+        inferred["label_column"] = names if names[1:] else names[0]
     rows, labels = one_row_a_file(sheet, file, labels)
     if training and (unlisted := len(finder.names) - len(rows)):  # scoring uses only one split
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
-    files = Files(str(root), finder.names.take(file[rows]), labels, classes, settled=settled)
+    files = Files(str(root), finder.names.take(file[rows]), labels, classes, inferred=inferred)
     if fields:
         files = with_fields(files, sheet, fields, file, rows)
 

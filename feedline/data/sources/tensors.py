@@ -125,7 +125,7 @@ def with_keys(source: Tensors) -> Tensors:
             for role, given in (("image", source.image_key), ("target", source.target_key))
         }
         further = further_fields(content, found.values(), source.fields)
-        return replace(source, settled=found, fields=further or source.fields)
+        return replace(source, inferred=found, fields=further or source.fields)
     return source
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import numpy as np
@@ -71,9 +72,7 @@ def splits(
     test_split: SplitKey = None,
 ) -> Splits:
     if root.absolute() == DEMO.absolute():
-        from feedline.data.sources.demo_masks import generate
-
-        create_once(root, generate)
+        create_once(root, resolve_name("feedline.data.sources.demo_masks:generate"))
     if palette and not classes:
         classes = [str(number) for number in range(len(palette))]
     if palette and classes and len(classes) != len(palette):
@@ -91,7 +90,7 @@ def splits(
             count, black_and_white = count_classes(source, black_and_white)
             source.classes = [str(number) for number in range(count)]
         return replace(
-            source, black_and_white=black_and_white, settled={"black_and_white": black_and_white}
+            source, black_and_white=black_and_white, inferred={"black_and_white": black_and_white}
         )
 
     choice = train_split, val_split, test_split

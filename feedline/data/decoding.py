@@ -1,0 +1,199 @@
+"""Keeps a loader that decodes on the GPU within the memory that the model leaves free.
+
+What the model needs shows only once it has taken some steps. So the first batches are made before
+that, and wait on the host while the loader gives back all that it took.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, groupby, islice
+from pkgutil import resolve_name
+from threading import Semaphore
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch.cuda import Event
+from torch.profiler import record_function
+
+from feedline import machine
+from feedline.data import uncropped
+from feedline.data.background import Fetch, in_background, stream_pool, use_on_current_stream
+from feedline.data.batch import Batch
+from feedline.data.dataset import Dataset
+from feedline.data.images import nvjpeg
+from feedline.data.images.decoded import Decoded
+from feedline.data.images.encoded import BASELINE, PNG, PROGRESSIVE, Encoded, shares_of_kinds
+from feedline.data.plan import Job
+from feedline.data.readers import Readers
+from feedline.data.sources import Storage
+from feedline.data.transfer import latest_event
+from feedline.data.uncropped import PART_BYTES
+from feedline.logs import log
+
+Streams = Annotated[int, Field(ge=1, le=32)]
+STREAMS = 6  # batches made at once
+PIECE_BYTES = 8 << 20  # of pixels: some 14 ImageNet photos
+SLOW_FILES = 64  # that one reader waits for together
+FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
+FOR_LATER = 0.25  # but for this share more, as for validation
+NVJPEG_BYTES = 3 << 30  # that its decoders take
+
+Make = Callable[[Iterator[Job], float], Iterator[Batch]]  # takes the jobs, and the bytes to use
+
+
+def room_on(device: torch.device) -> float:
+    """The bytes that a loader may take, beside nvJPEG's."""
+    if device.type != "cuda":
+        return math.inf
+    (free, total), taken = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - taken
+    return min(free / machine.Sharing.ranks_on_gpu, allowed) - FOR_LATER * taken - NVJPEG_BYTES
+
+
+def threads_within(room: float, dataset: Dataset, batch_size: int) -> float:
+    """Each holds whole images and a few batches. Some more batches wait for their steps."""
+    images = min(batch_size * dataset.full_bytes, PART_BYTES)
+    batch = batch_size * dataset.output_bytes
+    return (room - 6 * batch) / (2 * images + 2 * batch)
+
+
+def after_validation(
+    make: Make, dataset: Dataset, jobs: Iterator[Job], room: float
+) -> Generator[Batch, None, Iterator[Job]]:
+    """Yields any validation that a resumed run begins with, and returns the other jobs.
+
+    Those steps would not show what training needs.
+    """
+    for split, alike in groupby(jobs, lambda job: job.split):
+        if split == "train" or "train" not in dataset.sources:
+            return chain(islice(alike, 1), jobs)
+        yield from make(alike, room)
+    return jobs
+
+
+def within_gpu_memory(
+    make: Make, dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
+) -> Iterator[Batch]:
+    """`make`'s batches, or those of `pinned` if there is no room for it."""
+    room = room_on(device)
+    if device.type != "cuda":
+        yield from make(jobs, room)
+        return
+    if room > 0:
+        jobs = yield from after_validation(make, dataset, jobs, room)
+    first = list(islice(jobs, FIRST_STEPS))
+    size = max((len(job.indices) for job in first), default=1)
+    if threads_within(room, dataset, size) >= 1:
+        waiting = deque(batch.to(torch.device("cpu")) for batch in make(iter(first), room))
+        nvjpeg.release(device)
+        torch.cuda.empty_cache()
+        while waiting:
+            yield waiting.popleft().to(device)
+        first, room = [], min(room, room_on(device))
+    if threads_within(room, dataset, size) >= 1:
+        yield from make(jobs, room)
+    else:
+        nvjpeg.release(device)
+        log.warning(
+            "Too little of the GPU's memory is free to decode there, so the CPU does, as with "
+            "loader=pinned. A smaller batch, or accumulate=2, would make room."
+        )
+        yield from resolve_name("feedline.data.loaders.pinned:load")(
+            dataset, chain(first, jobs), device, workers
+        )
+
+
+def uncached(decode: Fetch, job: Job) -> Decoded:
+    return decode(job)
+
+
+class Decoding(ExitStack):
+    """The decoders that suit the data and the device. Its processes end with the `with` block."""
+
+    def __init__(self, dataset: Dataset, device: torch.device, workers: int, streams: int) -> None:
+        super().__init__()
+        self.dataset, self.device, self.workers = dataset, device, workers
+        self.piece = max(1, PIECE_BYTES // dataset.full_bytes)
+        self.shares = shares_of_kinds(dataset.info) * (dataset.transform is None)
+        has_jpegs = self.shares[BASELINE] + self.shares[PROGRESSIVE] > 0
+        self.backends = nvjpeg.backends(device) if has_jpegs else []
+        if device.type == "cuda" and dataset.transform is not None:
+            log.info("augment.transform runs on the CPU, so the CPU decodes too.")
+        elif device.type == "cuda" and has_jpegs and not self.backends:
+            log.warning("This torchcodec has no nvJPEG that works here, so the CPU decodes.")
+        self.threads = max(1, min(streams, workers))
+        # With all cores decoding, the loop's own threads would wait for one.
+        self.hybrid_turn = Semaphore(max(1, workers * 7 // 8))
+        everyone = self.threads + max(workers, 1)
+        self.readers = self.enter_context(Readers(dataset, everyone))
+        self.cores = self.enter_context(stream_pool(device, range(self.threads, everyone)))
+
+    def batches(
+        self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
+    ) -> Iterator[Batch]:
+        """Within `room` bytes of the GPU. A cache's `fetch` decodes only what it lacks."""
+        if not (first := next(jobs, None)):
+            return
+        jobs, batch_size = chain([first], jobs), len(first.indices)
+        if self.shares[PNG] or (self.backends and nvjpeg.ENGINES not in self.backends):
+            from feedline.data import bulk
+
+            if helper := bulk.helper_for(self, batch_size, room):
+                yield from helper.batches(jobs, fetch)
+                return
+        fitting = threads_within(room, self.dataset, batch_size)
+        threads = max(1, int(min(self.threads, fitting)))
+        yield from in_background(partial(fetch, self), self.dataset, jobs, self.device, threads)
+
+    def __call__(self, job: Job) -> Decoded:
+        """A job's samples, uncropped, on the device."""
+        return Decoded.joined(map(self.decode, uncropped.parts(self.dataset, job, shrunk=False)))
+
+    def decode(self, job: Job) -> Decoded:
+        if nvjpeg.ENGINES not in self.backends:
+            return self.upload(self.start_on_cpu(job))
+        # On slow storage, one reader alone would take several steps' time.
+        files = self.read_in_parts(job, SLOW_FILES) if Storage.slow else self.read(job)
+        baseline, progressive = files.of_kind(BASELINE), files.of_kind(PROGRESSIVE)
+        jpegs = [*baseline.rows["index"], *progressive.rows["index"]]
+        others = self.start_on_cpu(job.without(jpegs))
+        hybrid = [self.cores.submit(self.on_own_stream, p) for p in progressive.parts(self.piece)]
+        decoded = self.on_gpu(baseline, nvjpeg.ENGINES)
+        for part, ready in map(Future.result, hybrid):
+            use_on_current_stream(part.blocks, ready)
+            decoded += part
+        decoded += self.upload(others)
+        return decoded + self.upload(self.start_on_cpu(job.without(decoded.rows["index"])))
+
+    def read(self, job: Job, pngs: bool = False) -> Encoded:
+        """Into pinned memory. From any other, a call to the engines holds up the other threads."""
+        with self.readers.borrow() as reader, record_function("read"):
+            return reader.read(job, pngs, pin=self.device.type == "cuda")
+
+    def read_in_parts(self, job: Job, size: int, pngs: bool = False) -> Encoded:
+        """Several readers at once, with `size` files each."""
+        return Encoded.joined(self.cores.map(partial(self.read, pngs=pngs), job.parts(size)))
+
+    def on_gpu(self, jpegs: Encoded, backend: int) -> Decoded:
+        decoded = nvjpeg.decode(jpegs, backend, self.device, self.dataset.scoring)
+        return uncropped.shrink_all(decoded, self.dataset.max_side)
+
+    def on_own_stream(self, jpegs: Encoded) -> tuple[Decoded, Event | None]:
+        with self.hybrid_turn:
+            return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_event(self.device)
+
+    def start_on_cpu(self, job: Job) -> list[Future[Decoded]]:
+        size = min(self.piece, math.ceil(len(job.indices) / 4))  # small images need every core too
+        return [self.cores.submit(self.on_cpu, piece) for piece in job.parts(max(size, 1))]
+
+    def on_cpu(self, job: Job) -> Decoded:
+        with self.readers.borrow() as reader, record_function("decode on the CPU"):
+            return reader.decode(job, pin=self.device.type == "cuda")
+
+    def upload(self, pieces: Iterable[Future[Decoded]]) -> Decoded:
+        return Decoded.joined(piece.result().to(self.device) for piece in pieces)

@@ -1,1 +1,0 @@
-"""How fast a run is, and where its time goes."""

@@ -1,0 +1,201 @@
+"""The optimiser: building it, and reading its rate and its other settings."""
+
+import copy
+import inspect
+import math
+from collections import defaultdict
+from itertools import chain, repeat
+from typing import Annotated, Any
+
+import torch
+from omegaconf import DictConfig
+from pydantic import Field
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from feedline import keys
+from feedline.checkpoints.state import module_of
+from feedline.config.nodes import instantiate, plain, target_of
+from feedline.errors import UserError, message_of
+from feedline.keys import Amount, ShareBelow1
+from feedline.logs import log
+from feedline.training.networks import head_of
+from feedline.training.tasks import Task
+
+Settings = list[dict[str, Any]]  # for each group of parameters
+
+
+class TorchKeys(keys.Keys):
+    """PyTorch's optimisers take some wrong values, and fail only in their first step."""
+
+    momentum: Amount = 0
+    nesterov: bool = False
+    weight_decay: Amount = 0
+    betas: Annotated[list[ShareBelow1], Field(min_length=2, max_length=2)] | None = None
+    fused: bool | None = None
+
+
+def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer:
+    """For the weights of both that need gradients."""
+    scales = dict.fromkeys(module_of(task).parameters(), 1.0)
+    members = defaultdict(list)
+    for weight, scale in (rate_scales(cfg, network) | scales).items():
+        if weight.requires_grad:  # norms and biases are the parameters that have one dimension
+            members[weight.ndim <= 1 and not cfg.decay_norms_and_biases, scale].append(weight)
+    groups = [
+        {"params": params, "lr_scale": scale} | ({"weight_decay": 0.0} if spared else {})
+        for (spared, scale), params in sorted(members.items())
+    ]
+    if cfg.optim._target_.startswith("torch.optim."):
+        keys.check(TorchKeys, plain(cfg.optim), "optim")
+    try:
+        optimizer: Optimizer = instantiate(cfg.optim, groups)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"Check the keys of optim: {error}") from error
+    for group in optimizer.param_groups:
+        group["lr"] *= group.setdefault("lr_scale", 1.0)
+        # Fused SGD would leave its momentum uninitialised, if fp16's scaler skips the first step.
+        if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"]:
+            for weight in group["params"]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
+
+
+def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]:
+    """Each parameter's learning rate, as a multiple of optim.lr."""
+    scales = dict.fromkeys(module.parameters(), 1.0)
+    if cfg.layer_decay != 1:
+        for depth, layer in enumerate(reversed(layers_of(module))):
+            scales |= dict.fromkeys(layer, cfg.layer_decay**depth)
+    if cfg.head_lr_scale != 1 and hasattr(module, "get_classifier"):
+        scales |= dict.fromkeys(head_of(module).parameters(), cfg.head_lr_scale)
+    elif cfg.head_lr_scale != 1:
+        log.info(f"{type(module).__name__} has no get_classifier(), so head_lr_scale is not used.")
+    return scales
+
+
+def layers_of(module: nn.Module) -> list[list[nn.Parameter]]:
+    """From the input to the output: a timm model's blocks, or any other's modules."""
+    if not callable(matcher := getattr(module, "group_matcher", None)):
+        return [own for part in module.modules() if (own := list(part.parameters(False)))]
+    from timm.models import group_parameters  # here: timm is slow to import
+
+    return list(group_parameters(module, matcher(coarse=False), return_values=True).values())
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def learning_rate(optimizer: Optimizer) -> float:
+    """Where the groups' rates differ, that of the group which is nearest to optim.lr."""
+    group = min(optimizer.param_groups, key=lambda group: abs(group.get("lr_scale", 1) - 1))
+    return float(group["lr"])
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
+def changed_settings(optimizer: Optimizer, configured: Settings) -> Settings:
+    """Schedulers, and some optimisers, keep a part of their state among the groups' settings."""
+    return [
+        {k: v for k, v in now.items() if isinstance(v, Tensor) or k not in first or v != first[k]}
+        for first, now in zip(chain(configured, repeat({})), settings_of(optimizer))
+    ]
+
+
+def make_scheduler(cfg: DictConfig, optimizer: Optimizer, steps_per_epoch: int) -> LRScheduler:
+    if cfg.scheduler is None:
+        return WarmupThenDecay(optimizer, cfg.schedule, cfg.epochs, steps_per_epoch)
+
+    return configured(cfg, optimizer, cfg.epochs * steps_per_epoch)
+
+
+class WarmupThenDecay(LRScheduler):
+    """The rate is a function of the step, so a resumed run follows changed keys at once."""
+
+    def __init__(
+        self, optimizer: Optimizer, keys: DictConfig, epochs: int, steps_per_epoch: int
+    ) -> None:
+        self.steps = epochs * steps_per_epoch
+        self.warmup = round(keys.warmup_epochs * steps_per_epoch)
+        self.decay, self.step_factor = keys.decay, keys.step_factor
+        self.steps_per_drop = keys.step_epochs * steps_per_epoch
+        super().__init__(optimizer)
+
+    def factor(self, step: int) -> float:
+        """A step's share of the peak rate. The first is step 1."""
+        if step <= self.warmup:
+            return step / self.warmup
+        if self.decay == "step":
+            return self.step_factor ** ((step - 1) // self.steps_per_drop)
+        done = (step - 1 - self.warmup) / max(self.steps - self.warmup, 1)
+        return 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+
+    def get_lr(self) -> list[Any]:
+        return [peak * self.factor(self.last_epoch + 1) for peak in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}  # PyTorch's name for the steps taken
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr()):
+            group["lr"] = rate
+
+
+RATES = "max_lr", "base_lr", "min_lr"  # arguments that may have a value for each group
+
+
+def configured(cfg: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
+    try:
+        scheduler = from_keys(cfg.scheduler, optimizer, steps)
+    except (TypeError, ValueError, KeyError) as error:
+        raise UserError(f"Check the keys of scheduler. {message_of(error)}") from error
+    if (total := getattr(scheduler, "total_steps", steps)) < min(steps, cfg.max_steps or steps):
+        raise UserError(f"The scheduler ends after {total} steps, and the run takes {steps}.")
+    return scheduler
+
+
+def from_keys(node: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
+    given: dict[str, Any] = {}
+    if "schedulers" in node:  # of a SequentialLR or a ChainedScheduler
+        given["schedulers"] = [from_keys(each, optimizer, steps) for each in node.schedulers]
+    if isinstance(node.get("lr_lambda"), DictConfig):
+        given["lr_lambda"] = target_of(node.lr_lambda)
+    takes_total = "total_steps" in inspect.signature(target_of(node)).parameters
+    if takes_total and not {"total_steps", "epochs"} & set(node):
+        given["total_steps"] = steps
+    scales = [group["lr_scale"] for group in optimizer.param_groups]
+    for name in RATES:  # one rate for all groups would undo head_lr_scale and layer_decay
+        if isinstance(node.get(name), int | float) and set(scales) != {1}:
+            given[name] = [node[name] * scale for scale in scales]
+    return instantiate(node, optimizer=optimizer, **given)
+
+
+class ModelEma:
+    module: nn.Module  # a copy of the network that holds the average
+
+    def __init__(self, network: nn.Module, decay: float) -> None:
+        self.module, self.decay = copy.deepcopy(network).requires_grad_(False), decay
+        self.network = network
+
+    def update(self, step: int) -> None:
+        """Early steps count for more, or the first, random weights would linger."""
+        share = max(1 - self.decay, 9 / (9 + step))
+        torch._foreach_lerp_(floats_of(self.module), floats_of(self.network), share)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """A run that has had no average so far begins one from its weights."""
+        self.module.load_state_dict(state or self.network.state_dict())
+
+
+def floats_of(network: nn.Module) -> list[Tensor]:
+    """Its weights, and also its batch norm statistics."""
+    tensors = *network.parameters(), *network.buffers()
+    return [tensor.data for tensor in tensors if tensor.is_floating_point()]
