@@ -193,7 +193,7 @@ class Loader:
             kept = [row for row in range(batch.size) if row not in batch.skipped]
             batch = batch.map(lambda tensor: tensor[kept])
         if getattr(self._dataset, "of_dicts", False):
-            own = getattr(self.dataset, "own_names", {})  # such as "label" for "target"
+            own = getattr(self.dataset, "field_names", {})  # such as "label" for "target"
             return {own.get(name) or name: batch[name] for name in vars(self._dataset)["names"]}
         if batch.targets is None:  # a pair of views that the source has made
             return batch.images

@@ -22,7 +22,7 @@ from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset, open_dataset
 from feedline.data.plan import Plan
-from feedline.data.sources import Source
+from feedline.data.sources import Source, as_source
 from feedline.data.sources.index import few
 from feedline.errors import UserError, message_of
 from feedline.logs import log
@@ -125,6 +125,7 @@ def make_sources(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
     for split, source in sources.items():  # a source of the user's own may have overlooked these
+        sources[split] = source = as_source(source)
         classes = classes or source.classes
         if not len(source):
             raise UserError(f"{cfg.data._target_} found no {split} samples in {root}.")

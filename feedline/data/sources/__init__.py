@@ -16,14 +16,12 @@ from functools import cache
 from itertools import islice
 from multiprocessing import current_process
 from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
 from feedline import HOME
-from feedline.data.batch import Target
 from feedline.processes import Worker
 
 # The template's files are found under this package's name, as their `_target_`s give it.

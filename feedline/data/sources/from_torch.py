@@ -14,7 +14,7 @@ from torch import Tensor
 
 from feedline import keys
 from feedline.data.batch import Target
-from feedline.data.sources import SplitKey
+from feedline.data.sources import Source, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import few
@@ -28,7 +28,7 @@ from feedline.logs import log
 IMAGE_FIELDS, TARGET_FIELDS = ("image", "img", "images"), ("label", "labels", "target", "targets")
 
 
-class FromTorch:
+class FromTorch(Source):
     def __init__(
         self,
         dataset: Any,
@@ -61,7 +61,7 @@ class FromTorch:
             )
             self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
             self.further = further_fields(first, self.fields, further)
-            self.own_names = dict(
+            self.field_names = dict(
                 zip(("image", "target"), self.fields)
             )  # feedline.Loader uses these
         features = getattr(dataset, "features", None)  # Hugging Face's
@@ -105,7 +105,7 @@ class FromTorch:
         if isinstance(target := sample.get("target"), int) and self.classes:
             check_label(target, self.own or self.classes)
             sample["target"] = target if self.numbers is None else int(self.numbers[target])
-        is_pair = not hasattr(self, "own_names") or (self.pairs_only and len(sample) == 2)
+        is_pair = not self.field_names or (self.pairs_only and len(sample) == 2)
         if is_pair and len(sample) == 1:  # of two views
             return sample["image"], None
         return tuple(sample.values()) if is_pair else sample
@@ -113,15 +113,15 @@ class FromTorch:
     def subset(self, chosen: np.ndarray) -> "FromTorch":
         part = copy.copy(self)
         part.rows = self.rows[chosen]
-        if hasattr(self, "labels"):
+        if self.labels is not None:
             part.labels = self.labels[chosen]
         return part
 
     def draw(self, share: float) -> np.ndarray:
         """The mask of a holdout."""
-        if not hasattr(self, "labels") and self.has_classes():
+        if self.labels is None and self.has_classes():
             self.find_labels()
-        labels = getattr(self, "labels", np.zeros(len(self), int))
+        labels = np.zeros(len(self), int) if self.labels is None else self.labels
         return choose((b"%d" % row for row in self.rows), labels, share)
 
     def has_classes(self) -> bool:

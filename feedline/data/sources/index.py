@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from feedline.data.batch import Target
-from feedline.data.sources import in_flight
+from feedline.data.sources import Source, in_flight
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -72,13 +72,13 @@ class Names:
 
 
 @dataclass
-class Listed:
+class Listed(Source):
     """What sources that have a name for each sample share. They add `read`."""
 
-    folder: str
-    names: Names  # relative to the folder
-    labels: Any  # an array of [N] class numbers, or [N, K]; None if the samples have no target
-    classes: list[str]
+    folder: str = field()  # with no default, unlike that of `Source`
+    names: Names = field()  # relative to the folder
+    labels: Any = field()  # [N] class numbers, or [N, K]; None if the samples have no target
+    classes: list[str] = field()
     inferred: dict[str, Any] = field(default_factory=dict, kw_only=True)  # keys that the data chose
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from feedline import keys, machine, world
-from feedline.data.sources import SplitKey, remote, tar_index
+from feedline.data.sources import Source, SplitKey, remote, tar_index
 from feedline.data.sources.classes import (
     MAX_CLASSES,
     check_label,
@@ -29,7 +29,7 @@ from feedline.errors import UserError
 
 
 @dataclass
-class Shards:
+class Shards(Source):
     paths: list[str]
     names: Names  # the samples' keys
     shard: np.ndarray  # of each sample

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
+from feedline.data.sources import Source
 from feedline.data.sources.folder_faults import no_files
 from feedline.data.sources.index import Files, Listed, Listing, Names, read_file
 from feedline.errors import UserError
@@ -59,7 +60,7 @@ def in_folder(
 
 
 @dataclass
-class Blank:
+class Blank(Source):
     """mode=export: one sample, which only shows what the model takes."""
 
     image: Tensor
