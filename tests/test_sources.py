@@ -1,5 +1,8 @@
 """data=parquet and data=torch, on files that the `datasets` library wrote."""
 
+import hashlib
+import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,10 @@ from running import (
 )
 
 import feedline
-from feedline.data.sources import parquet
+from feedline.data.fingerprint import digest_of_names
+from feedline.data.sources import for_each, parquet
+from feedline.data.sources.splits import as_splits
+from feedline.errors import UserError
 
 datasets = pytest.importorskip("datasets")
 PARQUET = "data=parquet", "data.root=hub", "data.cache_dir=cache"
@@ -203,3 +209,38 @@ def test_targets_that_cannot_be_told_are_refused(tiny):
     Path("classes.txt").write_text("1\n0")
     keys = "+data.train.kind=column", "data.classes=classes.txt"
     assert "could be a name" in refusal(*tiny, *TARGETED, *keys)
+
+
+class Duck:
+    """A source that inherits nothing, with attributes that only happen to have Feedline's names."""
+
+    classes, subset, mine = ("a", "b"), "train", 7
+
+    def __init__(self):
+        self.labels, self.names = ["a", "b"] * 4, list("abcdefgh")
+        self.targets = threading.Lock()  # as an open HDF5 file, it cannot be pickled
+
+    def __getstate__(self):
+        return vars(self) | {"targets": None}
+
+    def __len__(self):
+        return 8
+
+    def name(self, index):
+        return f"sample {index}"
+
+    def read(self, index):
+        return torch.full((3, 4, 4), index, dtype=torch.uint8), index % 2
+
+
+def test_a_source_that_inherits_nothing_gets_the_defaults_and_keeps_its_own_attributes():
+    splits = pickle.loads(pickle.dumps(as_splits({"val": Duck()}, training=False)))
+    assert (splits.parts, splits.scored) == ({}, None) and as_splits(splits, False) is splits
+    source = splits["val"]
+    assert (source.mine, source.names, source.labels) == (7, list("abcdefgh"), None)
+    assert source.thread_safe and source.class_to_idx == {"a": 0, "b": 1}
+    assert [target for _, target in for_each(source, source.read, range(3))] == [0, 1, 0]
+    text = "".join(f"sample {index}" for index in range(8))
+    assert digest_of_names(source, "") == hashlib.sha256(text.encode()).hexdigest()[:32]
+    with pytest.raises(UserError, match="no `subset`"):
+        source.subset(np.arange(8) < 4)

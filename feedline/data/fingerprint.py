@@ -21,12 +21,12 @@ def relative_name(source: Source, index: int, root: str) -> str:
 
 def digest_of_names(source: Source, root: str) -> str:
     """Of all the samples' names in order, and of their labels where those are at hand."""
-    if isinstance(names := getattr(source, "names", None), Names):  # the quick way
-        text = composed(os.fsdecode(bytes(names.text)))
+    if isinstance(source.names, Names):  # the quick way
+        text = composed(os.fsdecode(bytes(source.names.text)))
     else:
         text = "".join(relative_name(source, index, root) for index in range(len(source)))
-    digest, labels = hashlib.sha256(os.fsencode(text)), getattr(source, "labels", np.zeros(0))
-    if isinstance(getattr(labels, "dtype", None), np.dtype):  # an array, or sparse `Tags`
+    digest, labels = hashlib.sha256(os.fsencode(text)), source.labels
+    if labels is not None:
         for start in range(0, len(labels), 500):  # All the rows at once could take gigabytes.
             digest.update(np.asarray(labels[start : start + 500], np.float64).tobytes())
     return digest.hexdigest()[:32]
@@ -54,7 +54,7 @@ def fingerprint(source: Source, root: str) -> dict[str, Any]:
 def describe_data(dataset: Dataset, root: str) -> dict[str, Any]:
     """A fingerprint of each split; and the held-out files' names, if the data had no split."""
     val, held_out = dataset.sources["val"], None
-    if getattr(val, "folder", None) == root:
+    if val.folder == root:
         held_out = "\0".join(relative_name(val, index, root) for index in range(len(val)))
     splits = {split: fingerprint(source, root) for split, source in dataset.sources.items()}
     return splits | {"held_out": held_out}

@@ -1,7 +1,8 @@
-"""Where samples come from. A source knows nothing of devices, crops or batches.
+"""What a source of samples is, and how several of its samples are read at once.
 
-Each file here has `splits(root, classes, training, ...)`, which returns the sources by name:
-"val", and "train" too if `training`.
+A source knows nothing of devices, crops or batches. Each `_target_` in conf/data/ is a function
+`splits(root, classes, training, ...)`, which returns the sources by name: "val", and "train" too if
+`training`.
 """
 
 import os
@@ -12,35 +13,48 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 from multiprocessing import current_process
 from types import MappingProxyType
 from typing import Any, Literal
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
 from feedline import HOME
+from feedline.errors import UserError
 from feedline.processes import Worker
 
 # The template's files are found under this package's name, as their `_target_`s give it.
 __path__.insert(0, str(HOME / "data/sources"))
+
+SLOW = 0.0005  # seconds. A file in the page cache takes a tenth of this
+MOST = 256  # reads in flight in one process
+THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 Content = bytes | Tensor | Image
 SplitKey = str | int | list[str | int] | Literal[False] | None  # data.val_split and its like
 
 
 class Source:
-    """All that Feedline may ask of a source. One of your own need not inherit from this."""
+    """The samples of one split: all that Feedline may ask of them, with its defaults.
+
+    A source of your own need not inherit from this. It needs `classes`, `__len__`, `name` and
+    `read`, and `Adapter` gives it the rest.
+    """
 
     classes: list[str]  # in label order; empty for regression
-    labels: Any = None  # every target, [N] or [N, K], if they are known without reading
+    # Every target, if they are known without reading: an array of [N] classes or of [N, K]
+    # numbers. Many flags may be `Tags`, which have an array's shape, dtype, indexing and sums.
+    labels: Any = None
     folder: str = ""  # that the samples' names begin with
+    names: Any = None  # the rest of each name, if it has them packed as `index.Names`
     thread_safe: bool = True  # whether several threads may read at once
     black_and_white: bool | None = None  # whether 255 in a mask is a class: see docs/fields.md
     inferred: Mapping[str, Any] = MappingProxyType({})  # `data` keys that the data itself decided
-    field_names: Mapping[str, str | None] = MappingProxyType({})  # its own, such as "label"
+    field_names: Mapping[str, str | None] = MappingProxyType({})  # such as "label" for "target"
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -57,14 +71,43 @@ class Source:
         """
         raise NotImplementedError
 
+    def subset(self, chosen: np.ndarray) -> "Source":
+        """Return a source of the samples for which the mask `chosen` is true."""
+        raise UserError("holdout cannot divide this source: it has no `subset`.")
+
+    def in_flight(self, work: Callable[[int], Any], indices: Iterable[int], most: int) -> Any:
+        """Yield `work(index)` for each index, with up to `most` of its reads under way at once."""
+        return in_flight(work, indices, most)
+
+    @cached_property
+    def targets(self) -> Any:
+        """The `labels` as a list, as ImageFolder has them; or None, if they are not known."""
+        return None if self.labels is None else np.asarray(self.labels).tolist()
+
+    @cached_property
+    def class_to_idx(self) -> dict[str, int]:
+        """Each class's label, by its name, as ImageFolder has it."""
+        return {name: label for label, name in enumerate(self.classes)}
+
 
 class Adapter(Source):
-    """Gives the defaults of `Source` to an object that does not inherit them."""
+    """Makes a `Source` of an object that does not inherit from it, and passes on its attributes."""
 
     def __init__(self, own: Any) -> None:
         self.own = own
-        for name in Source.__annotations__.keys() & dir(own):
-            setattr(self, name, getattr(own, name))
+        for name in *Source.__annotations__, "targets", "class_to_idx":
+            if hasattr(own, name):
+                setattr(self, name, getattr(own, name))
+        dtype = getattr(self.labels, "dtype", None)
+        if not (isinstance(dtype, np.dtype) and dtype.kind in "biuf"):
+            self.labels = None  # A list, or text, only happens to have that name.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.own, name)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        """Pickle only the object itself, which may leave out what cannot be pickled."""
+        return Adapter, (self.own,)
 
     def __len__(self) -> int:
         return len(self.own)
@@ -75,32 +118,37 @@ class Adapter(Source):
     def read(self, index: int) -> Any:
         return self.own.read(index)
 
+    def subset(self, chosen: np.ndarray) -> Source:
+        subset = getattr(self.own, "subset", None)
+        return as_source(subset(chosen)) if callable(subset) else super().subset(chosen)
+
 
 def as_source(own: Any) -> Source:
+    """Return `own` if it is a `Source`, or else an `Adapter` of it."""
     return own if isinstance(own, Source) else Adapter(own)
 
 
 def for_each(
     source: Source, work: Callable[[int], Any], indices: Iterable[int], most: int = 16
 ) -> Iterator[Any]:
-    """`work` reads one sample. On slow storage several run at once, if the source allows that."""
-    most = most if getattr(source, "thread_safe", True) else 1
-    return getattr(source, "in_flight", in_flight)(work, indices, most)
+    """Yield `work(index)` for each index, where `work` reads that sample of `source`.
 
-
-SLOW = 0.0005  # seconds. A file in the page cache takes a tenth of this
-MOST = 256  # reads in flight in one process
-THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+    On slow storage up to `most` calls run at once, if the source allows that.
+    """
+    return source.in_flight(work, indices, most if source.thread_safe else 1)
 
 
 class Storage:
+    """What this process has learned about the speed of the storage."""
+
     slow = False  # whether every read of the last call waited. A rank hears it from its readers
 
 
 def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) -> Iterator[Any]:
-    """`map(read, items)`. Once two reads have had to wait, up to `most` threads share the rest.
+    """Yield `read(item)` for each item, in order, and overlap the reads if they are slow.
 
-    A pool starts a thread only when none is idle, so their number follows the latency.
+    Once two reads have had to wait, up to `most` threads share the rest. A pool starts a thread
+    only when none is idle, so their number follows the latency.
     """
     items, most = iter(items), min(most, MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     alone = most <= 1 or threading.current_thread().name.startswith("in_flight")
@@ -126,11 +174,14 @@ def new_pool(_process: int = 0) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MOST, "in_flight")
 
 
-lasting_pool = cache(new_pool)
+lasting_pool = cache(new_pool)  # one for each process id, since threads do not survive a fork
 
 
 def timed(read: Callable[[Any], Any], item: Any) -> tuple[Any, bool]:
-    """A read has waited if it slept for most of its time. One that lacked a core did not sleep."""
+    """Return `read(item)`, and whether it waited for the storage.
+
+    A read has waited if it slept for most of its time. One that only lacked a core did not sleep.
+    """
     sleeps = resource.getrusage(THIS_THREAD).ru_nvcsw
     began, cpu = time.perf_counter(), time.thread_time()
     result = read(item)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources import Source
+from feedline.data.sources import Source, as_source
 from feedline.data.sources.folder import by_class
 from feedline.data.sources.folder_splits import split_folders
 from feedline.data.sources.holdout import by_name, choose, divide
@@ -25,13 +25,12 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
     if isinstance(data, str | os.PathLike):
         return in_folder(Path(data).expanduser().absolute(), split, classes, holdout)
     if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
+        data = as_source(data)
         if classes not in (None, data.classes):
             raise UserError("A source has its own classes. Leave `classes` out.")
         if not holdout:
             return data
-        if not hasattr(data, "subset"):
-            raise UserError(f"holdout cannot divide a {type(data).__name__}: it has no `subset`.")
-        labels = getattr(data, "labels", None)
+        labels = data.labels
         seeds = (os.fsencode(os.path.basename(data.name(index))) for index in range(len(data)))
         held = choose(seeds, np.zeros(len(data)) if labels is None else labels, holdout)
         return divide(data, held)[split]

@@ -4,7 +4,7 @@ They are read by position, not as streams, so the plan shuffles and resumes as i
 """
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -31,7 +31,7 @@ from feedline.errors import UserError
 @dataclass
 class Shards(Source):
     paths: list[str]
-    names: Names  # the samples' keys
+    names: Names = field()  # the samples' keys. It has no default, unlike that of `Source`
     shard: np.ndarray  # of each sample
     places: np.ndarray  # of each sample: its label, start and length
     classes: list[str]

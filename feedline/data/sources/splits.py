@@ -6,13 +6,13 @@ See docs/splits.md.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from feedline.data.sources import SplitKey
+from feedline.data.sources import SplitKey, as_source
 from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
@@ -62,6 +62,13 @@ class Splits(dict[str, Any]):
             return np.full(count, "train" if self.training else "val")
         split_of = {name: split for split, names in self.wanted.items() for name in names}
         return np.array([split_of.get(part, "") for part in parts])
+
+
+def as_splits(returned: Mapping[str, Any], training: bool) -> Splits:
+    """Return what a `splits` function gave as `Splits` of `Source`s. A plain dict has no parts."""
+    splits = returned if isinstance(returned, Splits) else Splits({}, training)
+    splits.update({split: as_source(source) for split, source in returned.items()})
+    return splits
 
 
 def as_list(key: SplitKey) -> list[str]:

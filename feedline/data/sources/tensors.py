@@ -67,7 +67,7 @@ class Tensors(Listed):
         further = {name: content[name] for name in self.fields or ()}
         return as_sample(image, target, pairs_only=self.fields == []) | further
 
-    def targets(self, indices: range) -> Iterator[Target | None]:
+    def readable_targets(self, indices: range) -> Iterator[Target | None]:
         """Of the files that can be read. The others are reported when their batch comes."""
         for index in indices:
             with suppress(Exception):
@@ -131,7 +131,7 @@ def with_keys(source: Tensors) -> Tensors:
 
 def count_classes(source: Tensors) -> list[str]:
     log.info(f"Reading all of {source.folder} to count the classes. data.classes spares this.")
-    share = source.targets(range(world.rank(), len(source), world.size()))
+    share = source.readable_targets(range(world.rank(), len(source), world.size()))
     largest = max((target for target in share if isinstance(target, int)), default=0)
     return numbered_classes(world.largest(largest), Path(source.folder))
 
@@ -140,7 +140,7 @@ def first_target(source: Tensors) -> Target | None:
     """The first file that can be read shows which kind of data set this is."""
     if not len(source):
         raise no_files(Path(source.folder), EXTENSIONS)
-    for target in source.targets(range(min(len(source), 1000))):
+    for target in source.readable_targets(range(min(len(source), 1000))):
         return target
     try:
         return source.open(0).get("target")
