@@ -43,8 +43,8 @@ def some_photos(count: int) -> list[Image.Image]:
     """The first of the training set of `photo_keys`."""
     log.disabled = True
     photos = make_dataset(*configured(*photo_keys())).sources["train"]
-    files = [read(photos, index)[0] for index in range(count)]
-    return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]  # type: ignore[arg-type]
+    files = [read(photos, index)["image"] for index in range(count)]
+    return [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
 
 
 def write_examples(

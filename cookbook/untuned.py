@@ -13,7 +13,7 @@ from torchcodec.decoders import decode_jpeg
 
 from data.loaders import gpu_decode
 from feedline.data import readers, uncropped
-from feedline.data.batch import Batch, Sample
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
@@ -35,7 +35,7 @@ def tensor_per_image(*args: Any, **options: Any) -> Iterator[Batch]:
         contents = [files.blocks[0][start : start + length] for start, length in places]
         with turns:
             images = decode_jpeg(contents, device=device)
-        samples = map(Sample, images, files.rows["target"])
+        samples = zip(images, files.rows["record"])
         return Decoded.of(dict(zip(files.rows["index"].tolist(), samples)))
 
     with patch.object(nvjpeg, "decode", decode):

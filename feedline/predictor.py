@@ -21,7 +21,7 @@ from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
 from feedline.config.start import StartingPoint, as_trained
 from feedline.data.batch import Target
 from feedline.data.plan import Job
-from feedline.data.sources import Content
+from feedline.data.sources import Content, Source
 from feedline.data.sources.index import read_file
 from feedline.errors import UserError
 from feedline.training.inputs import make_dataset
@@ -36,7 +36,7 @@ class Predictions(NamedTuple):
 
 
 @dataclass
-class InputSource:
+class InputSource(Source):
     """The caller's images, as a source."""
 
     images: Sequence[Input]

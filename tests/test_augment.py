@@ -17,8 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from feedline.data import plan
 from feedline.data.augment import mix
-from feedline.data.augment.erase import Erase
-from feedline.data.augment.pad import PadAndCrop
+from feedline.data.augment.geometry import Erase, PadAndCrop
 from feedline.data.augment.trivial import OPERATIONS, TrivialAugment
 from feedline.data.batch import Batch
 

@@ -17,7 +17,6 @@ from running import (
 
 from feedline.data import cache, uncropped
 from feedline.data.background import thread_pool
-from feedline.data.batch import Sample
 from feedline.data.images.decoded import Decoded
 from feedline.data.plan import Job
 
@@ -67,7 +66,7 @@ def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
     rng = np.random.default_rng(0)
     images = [torch.randint(256, (3, *rng.integers(2, 90, 2))).to(dtype) for _ in range(40)]
     images[::2] = [image.permute(1, 2, 0).contiguous().permute(2, 0, 1) for image in images[::2]]
-    decoded = Decoded.of({index: Sample(image, 0) for index, image in enumerate(images)})
+    decoded = Decoded.of({index: (image, 0) for index, image in enumerate(images)})
     held = decoded.packed_into(torch.zeros(500 * cache.PAGE, dtype=dtype))[rng.permutation(40)]
     sizes = held.rows["size"][:, ::-1]
     corners = rng.integers(0, sizes)

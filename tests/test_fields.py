@@ -191,8 +191,8 @@ def test_a_small_view_is_torchvisions_crop_of_the_photo(tiny):
     keys += ("augment.views=[{},{image_size:12,scale:[0.05,0.4]}]",)
     parts, batch = assemble(*keys), all_batches(*keys)[0]
     dataset, job = parts.dataset, next(parts.plan.train_jobs(0, 1))
-    photos = [dataset.read("train", index).image for index in job.indices]
-    table = dataset.view_tables(job, np.array([photo.shape[1:] for photo in photos]))[1]
+    photos = [dataset.read("train", index)["image"] for index in job.indices]
+    table = dataset.crop_params(job, np.array([photo.shape[1:] for photo in photos]))[1]
     for photo, view, (left, top, width, height, *_, flip) in zip(photos, batch["image"][1], table):
         assert 0.04 < width * height / photo[0].numel() < 0.42
         crop = reference.resized_crop(photo, top, left, height, width, [12, 12], 3)

@@ -9,7 +9,6 @@ from torchvision.transforms.functional import pil_to_tensor
 
 pytest.importorskip("triton")
 from feedline.data import plan
-from feedline.data.batch import Sample
 from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
@@ -27,7 +26,7 @@ def views_of(images, crop, out):
 
 
 def table_of(images, device):
-    return Decoded.of({k: Sample(image.to(device), 0) for k, image in enumerate(images)})
+    return Decoded.of({k: (image.to(device), 0) for k, image in enumerate(images)})
 
 
 def in_unit_range(images, views, size, device, mode="bilinear"):

@@ -116,7 +116,7 @@ open("imported.txt", "w").write("\\n".join(files))
 
     assert used_in("loaders") == {"pinned"}
     assert used_in("tasks") == {"classification", "metrics"}
-    assert used_in("augment") == {"options", "stages"}
+    assert not used_in("augment")
     assert not used_in("sources") & {"table", "parquet", "shards", "tensors", "from_torch", "demo"}
     assert not any(
         map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports", "fields"])

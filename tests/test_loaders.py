@@ -26,6 +26,7 @@ from running import (
 )
 from torchvision.datasets import ImageFolder
 
+from feedline import Loader
 from feedline.data import plan, readers, uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.decoding import after_validation
@@ -147,14 +148,14 @@ def test_a_stuck_worker_is_ended_too(tiny, monkeypatch):
 
 @pytest.mark.parametrize("loader", STRATEGIES)
 def test_an_error_in_the_background_reaches_the_user(loader, tiny, monkeypatch):
-    views = Dataset.views
+    crop_params = Dataset.crop_params
 
     def fail_later(self, job, samples):
         if job.split == "val":
             raise ZeroDivisionError("deep inside")
-        return views(self, job, samples)
+        return crop_params(self, job, samples)
 
-    monkeypatch.setattr(Dataset, "views", fail_later)
+    monkeypatch.setattr(Dataset, "crop_params", fail_later)
     with pytest.raises(SystemExit, match="deep inside"):
         run(*tiny, f"loader={loader}", "loader.workers=2")
     wait_until(lambda: not helpers(), 10)
@@ -212,11 +213,52 @@ def test_256_open_files_are_enough(loader, tiny, tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+def test_device_collate_makes_fields_masks_and_views_in_the_rank(device, monkeypatch):
+    def sample(index):
+        image = torch.full((3, 9, 9), index, dtype=torch.uint8)
+        return {"image": image, "mask": image[0] % 3, "target": index % 2, "weight": index / 2}
+
+    def noting(device, samples):
+        calls.append((os.getpid(), type(samples), len(samples)))
+        return collate(device, samples)
+
+    def batches(strategy):
+        views = [{}, {"image_size": 3}]
+        options = {"image_size": 5, "views": views, "workers": 2, "device": device}
+        with Loader(list(map(sample, range(12))), 6, strategy=strategy, **options) as loader:
+            return list(loader)
+
+    calls, collate = [], device_collate.collate_on
+    monkeypatch.setattr(device_collate, "collate_on", noting)
+    found = batches("device_collate")
+    assert calls == [(os.getpid(), list, 6)] * 2
+    assert [mask.shape for mask in found[0]["mask"]] == [(6, 5, 5), (6, 3, 3)]
+    torch.testing.assert_close(found, batches("pinned"), atol=0, rtol=0)
+
+
+def test_a_pairs_class_may_be_any_kind_of_integer():
+    class Mixed:
+        classes, name = ["a", "b", "c"], str
+
+        def __len__(self):
+            return 3
+
+        def read(self, index):
+            return torch.zeros(3, 4, 4, dtype=torch.uint8), (0, np.int8(1), np.uint32(2))[index]
+
+    dataset = Dataset({"val": Mixed()}, {"val": crops.CentreCrop()}, 4)
+    batch = dataset.make_on_cpu(Job("val", 0, np.arange(3)))
+    torch.testing.assert_close(batch.targets, torch.arange(3))
+    assert dataset.names == ["image", "target"] and type(dataset.example_target) is int
+
+
 def test_device_collate_gets_a_list_of_samples_in_the_ranks_own_process(device, tiny, monkeypatch):
     calls, collate = [], device_collate.collate_on
 
     def noting(device, samples):
-        calls.append([sample.image.shape for sample in samples] if type(samples) is list else None)
+        calls.append(
+            [sample["image"].shape for sample in samples] if type(samples) is list else None
+        )
         return collate(device, samples)
 
     monkeypatch.setattr(device_collate, "collate_on", noting)

@@ -91,7 +91,7 @@ def test_masks_are_torchvisions_to_the_pixel_under_every_loader(loader, device, 
         )
         assert (batch.images.cpu() - plain.images).abs().mean() < 0.02
         masks = [upright_mask(parts.dataset.sources[job.split].name(i)) for i in job.indices]
-        views = parts.dataset.views(job, np.array([mask.shape for mask in masks]))
+        views = parts.dataset.crop_params(job, np.array([mask.shape for mask in masks]))[0]
         for found, mask, view in zip(plain["mask"], masks, views.tolist()):
             left, top, width, height, new_width, new_height, x, y, flip = view
             crop = torch.from_numpy(mask)[None, top : top + height, left : left + width]

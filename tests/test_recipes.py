@@ -166,7 +166,7 @@ def test_muon_follows_its_schedule_inside_a_cuda_graph():
 def test_finetuning_crops_an_oblong_photo_anywhere_and_as_validation_shows_it(size, out, tiny):
     recipe = "experiment=finetune", "model=small", "model.pretrained=false"
     dataset = assemble(*tiny, *recipe, f"image_size={list(out)}").dataset
-    views = dataset.views(Job("train", 0, np.arange(500)), np.tile(size, (500, 1)))
+    views = dataset.crop_params(Job("train", 0, np.arange(500)), np.tile(size, (500, 1)))[0]
     (left, top, width, height), zoom = views.T[:4], min(size[0] / out[0], size[1] / out[1])
     assert np.median(width / height) == pytest.approx(out[1] / out[0], rel=0.12)
     assert np.median(width * height) == pytest.approx(0.9 * zoom**2 * out[0] * out[1], rel=0.05)

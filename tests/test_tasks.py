@@ -29,7 +29,7 @@ from torchvision.transforms.v2 import functional as T
 from feedline.data import plan
 from feedline.data.augment import colour, geometry
 from feedline.data.balance import BalancedPlan
-from feedline.data.batch import Batch, Sample
+from feedline.data.batch import Batch
 from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
@@ -128,7 +128,7 @@ def test_an_oblong_padded_fit_is_pillows(loader, device, tiny, photos):
 
 def test_the_kernel_pads_as_pytorch_does(device):
     images = [torch.rand(3, *size, device=device) for size in ((40, 9), (5, 30))]
-    decoded = Decoded.of({k: Sample(image, 0) for k, image in enumerate(images)})
+    decoded = Decoded.of({k: (image, 0) for k, image in enumerate(images)})
     views = crops.Fit(flip=1)(decoded.rows["size"], np.zeros((2, 1)), (15, 21))
     affine = torch.tensor([[2.0] * 3, [-1.0] * 3], device=device)
     for found, image, view in zip(

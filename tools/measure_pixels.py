@@ -19,7 +19,7 @@ if __name__ == "__main__":
     indices = np.arange(min(len(val), 500))
     jobs = [Job("train", 0, indices), Job("val", 0, indices)]
     pictures = [pillow(val.name(index)) for index in indices]
-    views = dataset.views(jobs[0], np.array([picture.size[::-1] for picture in pictures]))
+    views = dataset.crop_params(jobs[0], np.array([picture.size[::-1] for picture in pictures]))[0]
     references = [
         [training_crop(picture, view, cfg.image_size) for picture, view in zip(pictures, views)],
         [validation_crop(picture, cfg.image_size) for picture in pictures],

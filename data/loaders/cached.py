@@ -76,7 +76,7 @@ def load(
             yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
         samples = sum(map(len, dataset.sources.values()))
-        if samples * np.asarray(dataset.info.target).nbytes > max(size, GB):
+        if samples * np.asarray(dataset.info.record).nbytes > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "

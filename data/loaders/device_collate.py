@@ -5,57 +5,56 @@ has workers, it would run in them: a forked worker cannot use CUDA at all, and a
 a CUDA context of its own. So the workers only prepare samples, and the rank collates them.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
-from feedline.data.batch import Batch, Sample
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
-from feedline.data.transfer import block_to_send
+from feedline.data.samples import Sample
+from feedline.data.transfer import in_one_block
 from feedline.data.workers import job_options
-from feedline.logs import log, without_gpu
-
-from . import pinned
+from feedline.logs import without_gpu
 
 
 def load(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
     without_gpu(device, "the batch is created on the CPU")
-    if type(dataset) is not Dataset:
-        log.info("Fields, masks and views are collated in the workers, as under loader=pinned.")
-        yield from pinned.load(dataset, jobs, device, workers)
-        return
-    collate_fn = partial(collate_on, device)
     options = job_options(partial(prepare_samples, dataset), jobs, workers, dataset.output_bytes)
-    yield from map(collate_fn, DataLoader(**options))
+    # `tuple` passes a worker's result on as it is. The default would make a tensor of each array.
+    for samples, skipped in DataLoader(**options, collate_fn=tuple):
+        yield Batch.of(collate_on(device, samples), skipped)
 
 
-def collate_on(device: torch.device, samples: list[Sample]) -> Batch:
-    """Runs in the rank. The batch never exists on the host: each sample goes to its own row."""
-    images = torch.empty(len(samples), *samples[0].image.shape, device=device)
-    for row, sample in zip(images, samples):
-        row.copy_(sample.image, non_blocking=True)
-    targets = torch.tensor([sample.target for sample in samples]).to(device, non_blocking=True)
-    skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}
-    return Batch(images, targets, skipped)
-
-
-def prepare_samples(dataset: Dataset, job: Job) -> list[Sample]:
-    """Runs in a worker.
+def prepare_samples(dataset: Dataset, job: Job) -> tuple[list[Sample], dict[int, str]]:
+    """Decode and crop a job's samples, in a worker.
 
     Each tensor that is sent to the rank holds a file open, and a few batches of them would pass
-    the usual limit. So the images share one piece of memory, and the targets are plain numbers.
+    the usual limit. So the images and masks share one piece of memory, and the rest are arrays.
     """
-    shape, samples = dataset.shapes[job.split], []
-    memory = block_to_send(len(job.indices) * math.prod(shape), torch.float32)
-    for place, (image, target, skipped) in zip(memory.view(-1, *shape), dataset.prepare(job)):
-        numbers: Any = np.asarray(target).tolist()
-        samples.append(Sample(place.copy_(image), numbers, skipped))
-    return samples
+    samples, skipped = dataset.prepare(job)
+    return in_one_block(samples), skipped
+
+
+def collate_on(device: torch.device, samples: list[Sample]) -> dict[str, Any]:
+    """Stack each field of the samples, and each view, on the device. This runs in the rank."""
+    return tree_map(partial(stack_on, device), *samples)
+
+
+def stack_on(device: torch.device, *values: Any) -> Tensor:
+    """Stack one field. A batch of images never exists on the host: each goes to its own row."""
+    first = values[0]
+    if isinstance(first, np.ndarray):  # such as targets, which are too small for a copy each
+        return torch.from_numpy(np.stack(values)).to(device, non_blocking=True)
+    rows = torch.empty(len(values), *first.shape, dtype=first.dtype, device=device)
+    for row, value in zip(rows, values):
+        row.copy_(value, non_blocking=True)
+    return rows

@@ -68,7 +68,7 @@ def load(
     def pipeline() -> Any:
         (data, targets), view = read([files.name(index) for index in every]), views[0]
         flips = [fn.random.coin_flip(probability=each.crop.flip) for each in views]
-        if getattr(dataset, "has_mask", False):
+        if dataset.has_mask:
             corner, sides = fn.random_crop_generator(fn.peek_image_shape(data), **boxes(view))
             corner, end = (fn.cast(each, dtype=types.FLOAT) for each in (corner, corner + sides))
             box = {"roi_start": corner, "roi_end": end, "size": view.size}

@@ -32,7 +32,7 @@ from feedline.errors import UserError
 
 @dataclass
 class View:
-    crop: RandomResizedCrop
+    crop: Any  # a RandomResizedCrop
     size: Any
     jitter: Any = 0.0
     jitter_chance: float = 1.0
@@ -47,17 +47,17 @@ class View:
 
 def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, list[View]]:
     """`colour` has the run's values of View's last five keys."""
-    files, own = dataset.sources["train"], getattr(dataset, "train_views", None)
+    files = dataset.sources["train"]
     views = [
         View(crop, size, **{key: options.get(key, value) for key, value in colour.items()})
-        for crop, size, options in own or [(dataset.crops["train"], dataset.shape[1:], {})]
+        for crop, size, options in dataset.views_of("train")
     ]
     if not isinstance(files, Files) or not all(
         isinstance(v.crop, RandomResizedCrop) for v in views
     ):
         raise UserError("It runs only on a folder of images, with random resized crops.")
-    names = set(getattr(dataset, "names", ["image"]))
-    if names - {"image", "target", "mask"} or ("mask" in names and own):
+    names = set(dataset.names)
+    if names - {"image", "target", "mask"} or ("mask" in names and dataset.train_views):
         raise UserError("It makes views of an image, or one view with a mask, and no other fields.")
     return files, views
 
@@ -69,9 +69,9 @@ def mask_path(files: Files, index: int) -> str:
 
 
 def as_batch(dataset: Dataset, images: list[Any], targets: Any) -> Batch:
-    if getattr(dataset, "has_mask", False):  # a rival may give levels for classes
+    if dataset.has_mask:  # a rival may give levels for classes
         return Batch(images[0], None, {}, {"mask": targets.long() % len(dataset.classes)})
-    return Batch(images if getattr(dataset, "train_views", None) else images[0], targets, {})
+    return Batch(images if dataset.train_views else images[0], targets, {})
 
 
 class Photos(torch.utils.data.Dataset[Any]):
@@ -79,7 +79,7 @@ class Photos(torch.utils.data.Dataset[Any]):
 
     def __init__(self, dataset: Dataset, colour: dict[str, Any]) -> None:
         self.files, views = files_and_views(dataset, colour)
-        self.has_mask, mode = getattr(dataset, "has_mask", False), dataset.interpolation
+        self.has_mask, mode = dataset.has_mask, dataset.interpolation
         self.transforms = [self.transform(view, InterpolationMode(mode)) for view in views]
 
     def transform(self, view: View, mode: InterpolationMode) -> Any:
@@ -130,7 +130,7 @@ def timm_prefetcher(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
     """uint8 batches from the workers, copied and normalised on a side stream."""
-    if type(dataset) is not Dataset:
+    if dataset.train_views or dataset.names != ["image", "target"]:
         raise UserError("It makes one view of an image and a class, so it cannot be compared here.")
     (files, (view,)), batch_size = files_and_views(dataset, {}), len(next(jobs).indices)
     check_limits(workers, batch_size * dataset.output_bytes // 4)

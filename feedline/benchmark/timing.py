@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import repeat, tee
@@ -71,7 +71,7 @@ class Workload:
     def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
         """A batch for each job. The end of the block stops the loader."""
         jobs, ahead = tee(jobs)
-        augment = without(self.augment, loader.get("colour", ()))  # a rival may do these itself
+        augment = replace(self.augment, without=loader.get("colour", ()))  # a rival may do these
         stream = Stream(make_loader(loader), augment, lambda _: enumerate(ahead))
         gc.freeze()  # as in training
         try:
@@ -88,14 +88,6 @@ class Workload:
         spare = self.spare or self.warm_up()
         with closing(StallTimer(self.cfg.stall_timeout)) as timer:
             yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer, longest)
-
-
-def without(augment: Any, names: Iterable[str]) -> Any:
-    def others(stages: dict[str, Any]) -> dict[str, Any]:
-        return {name: stage for name, stage in stages.items() if name not in names}
-
-    views = {"by_view": tuple(map(others, augment.by_view))} if hasattr(augment, "by_view") else {}
-    return replace(augment, stages=others(augment.stages), **views)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from feedline import PACKAGE, keys
-from feedline.data.augment.options import AugmentOptions
+from feedline.data.augment import AugmentOptions
 from feedline.keys import Amount, Count, Fraction, Keys, Node, Positive, Share, ShareBelow1, Text
 
 Signed = Annotated[float, Field(ge=-1e12, le=1e12)]

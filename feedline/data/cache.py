@@ -53,7 +53,7 @@ class Cache:
             return np.zeros(length, kind)
 
         lengths = {split: len(source) for split, source in dataset.sources.items()}
-        self.rows = {s: table(n, row_type(dataset.info.target)) for s, n in lengths.items()}
+        self.rows = {s: table(n, row_type(dataset.info.record)) for s, n in lengths.items()}
         self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
         self.admission, self.sharers = Admission(), world.local_size() if shared else 1
         values = max(size // dataset.dtype.itemsize, 1)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils.data import default_collate
 
-from feedline.data import plan
-from feedline.data.batch import Batch, Sample, Target
+from feedline.data import masks, plan, samples
+from feedline.data.batch import Batch
 from feedline.data.images import crops
-from feedline.data.images.decode import decode_image, fast_decoders, with_pillow
+from feedline.data.images.decode import decode_any, fast_decoders
 from feedline.data.images.normalise import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -29,18 +30,22 @@ from feedline.data.images.normalise import (
     usual_statistics,
 )
 from feedline.data.images.rgb import WHITE, Options
-from feedline.data.info import Size, SourceInfo, ignoring_bad_files
+from feedline.data.info import Size, SourceInfo
 from feedline.data.plan import Job
-from feedline.data.samples import is_plain_pair, read
-from feedline.data.sources import Source, for_each
+from feedline.data.samples import Sample
+from feedline.data.sources import Source, as_source, for_each
+from feedline.data.views import View, make_views, transformed
 from feedline.errors import UserError
 
-STAND_INS = 100  # how many other samples to try in place of a bad one
+FALLBACKS = 100  # how many samples to try, in all, in place of a bad one
 READ_BYTES = 256 << 20  # the most pixels whose files are read at once, on slow storage
+CROP_BYTES = 2 << 20  # of decoded pixels whose crop parameters are drawn in one call
 
 
 @dataclass
 class Dataset:
+    """The sources of a run, and the settings that turn their samples into batches."""
+
     sources: dict[str, Source]  # by split
     crops: dict[str, crops.Crop]  # by split
     image_size: Size | None  # None keeps the size of the images, which must then all be alike
@@ -52,24 +57,32 @@ class Dataset:
     std: Sequence[float] | None = None
     rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
     max_side: int | None = None  # larger images are shrunk to this as they are decoded
-    background: Sequence[int] | None = WHITE  # these two are explained in images/levels.py
+    background: Sequence[int] | None = WHITE  # these two are explained in images/rgb.py
     max_value: float | None = None
-    transform: Any = None  # the user's own: see transform.py
+    transform: Any = None  # augment.transform
     target_scale: tuple[list[float], list[float]] | None = None  # float targets' mean and deviation
     strict_scale: bool = True  # refuse a mean or std that seems to be in levels of 255
     scoring: bool = False  # whether agreement with Pillow counts for more than speed
+    views: Any = None  # augment.views
 
     def __post_init__(self) -> None:
+        self.sources = {split: as_source(source) for split, source in self.sources.items()}
         self.options = Options(self.max_side, self.background, self.max_value)
         fast_decoders()  # now, and not in each worker
+
+        # The first sample shows what all must be like.
         self.info = info = SourceInfo(next(iter(self.sources.values())))
-        self.dtype, self.example_target = info.dtype, info.target
-        self.shape = info.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
+        self.names, self.of_dicts, self.dtype = list(info.first), info.of_dicts, info.dtype
+        self.has_image, self.has_mask = samples.has_image(info.first), samples.has_mask(info.first)
+        self.example_target = info.example_target()
         self.full_bytes = info.mean_bytes(None)  # of a decoded image, before any `max_side`
+        self.shape = info.output_shape(self.image_size, self.max_side)  # [C, H, W], in a batch
         val_shape = info.output_shape(self.val_image_size or self.image_size, self.max_side)
         self.shapes = {"train": self.shape, "val": val_shape}
-        example = Sample(torch.empty(self.shape, dtype=self.dtype, device="meta"), info.target)
-        self.kind = Dataset.kind_of_sample(self, example)
+        self.kind = self.kind_of(self.shape, self.dtype, info.record)
+        self.dense_fields = info.dense_fields()
+        self.black_and_white = self.has_mask and info.has_black_and_white_masks()
+
         mean, std = usual_statistics(self.shape[0], self.dtype, self.rgb_statistics)
         self.mean = mean if self.mean is None else self.mean
         self.std = std if self.std is None else self.std
@@ -77,70 +90,67 @@ class Dataset:
         if self.strict_scale:
             check_scale(self.dtype, self.mean, self.std)
 
-    @property
-    def classes(self) -> list[str]:
-        return self.info.source.classes
+        if self.views and not self.has_image:
+            raise UserError("augment.views needs an image to crop, and these samples have none.")
+        if self.transform is not None and (self.has_mask or not self.has_image):
+            raise UserError(
+                "augment.transform takes only an image, so it would leave a mask behind, and "
+                "cannot change other fields. Do that work in the source, or leave it out."
+            )
+        self.train_views: list[View] = []  # empty unless `views` asks for some
+        if self.views:
+            self.train_views = make_views(self.views, self.crops["train"], self.shape[1:])
 
-    @property
-    def output_bytes(self) -> int:
-        """The size of a cropped float32 image."""
-        return 4 * max(map(math.prod, self.shapes.values()))
+    def make_on_cpu(self, job: Job) -> Batch:
+        """Make a whole float batch, as a classic DataLoader worker does."""
+        cropped, skipped = self.prepare(job)
+        # In a worker, default_collate stacks straight into shared memory.
+        return Batch.of(default_collate(cropped), skipped)
 
-    @cached_property
-    def decoded_bytes(self) -> int:
-        """The mean size of a decoded image, roughly."""
-        return self.info.mean_bytes(self.max_side)
+    def prepare(self, job: Job) -> tuple[list[Sample], dict[int, str]]:
+        """Decode and crop each of a job's samples. Also return the bad files' names, by row."""
+        cropped: list[Sample] = []
+        bad_files: list[str | None] = []
+        decoding = self.decode_each(job)
+        with record_function("decode and crop"):
+            for part in job.parts(max(1, CROP_BYTES // self.decoded_bytes)):
+                decoded, names = zip(*islice(decoding, len(part.indices)))
+                cropped += self.crop_each(part, decoded)
+                bad_files += names
+        return cropped, {row: name for row, name in enumerate(bad_files) if name}
 
-    @property
-    def total_bytes(self) -> int:
-        """The size of all the decoded images, roughly."""
-        return self.decoded_bytes * sum(map(len, self.sources.values()))
+    def decode_each(self, job: Job) -> Iterator[tuple[Sample, str | None]]:
+        """Yield what `decode` returns for each of a job's samples, after any transform."""
+        for index, stored in self.read_stored(job):
+            sample, bad_file = self.decode(job.split, index, stored)
+            if self.transform is not None and job.split == "train":
+                seed = plan.random_bits(np.array([index]), "transform", self.seed, job.epoch).item()
+                sample["image"] = transformed(self.transform, sample["image"], seed)
+            yield sample, bad_file
 
-    def kind_of_sample(self, sample: Sample) -> str:
-        """What must be the same for samples to share a batch, in words."""
-        (channels, height, width), dtype = sample.image.shape, sample.image.dtype
-        size = "" if self.image_size else f" of {height} x {width}"
-        return f"a {channels}-channel {dtype} image{size} and {self.describe_target(sample.target)}"
-
-    def describe_target(self, target: Target) -> str:
-        return f"{len(target)} float target(s)" if isinstance(target, Tensor) else "a class"
-
-    def pixels_of(self, content: Any) -> Tensor:
-        if isinstance(content, Tensor):
-            return crops.shrink(content, self.max_side)
-        decoder = decode_image if isinstance(content, bytes) else with_pillow
-        return decoder(content, self.options)
-
-    def read_all(self, job: Job) -> Iterator[tuple[int, Any]]:
-        """Each index, with its undecoded sample or None. `decode` deals with a bad file."""
+    def read_stored(self, job: Job) -> Iterator[tuple[int, Sample | None]]:
+        """Yield each index with its undecoded sample, or with None if that cannot be read."""
         source = self.sources[job.split]
 
-        def attempt(index: int) -> tuple[int, Any]:
-            with ignoring_bad_files():
-                return index, read(source, index)
+        def attempt(index: int) -> tuple[int, Sample | None]:
+            with samples.ignoring_bad_files():
+                return index, samples.read(source, index)
             return index, None
 
         return for_each(source, attempt, job.indices.tolist(), READ_BYTES // self.full_bytes)
 
-    def read(self, split: str, index: int, stored: Any = None) -> Sample:
-        """One sample, uncropped, on the CPU. Raises whatever its source or decoder does."""
-        content, target = stored or read(self.sources[split], index)
-        sample = Sample(self.pixels_of(content), target)
-        if (kind := self.kind_of_sample(sample)) != self.kind:
-            raise UserError(
-                f"{self.sources[split].name(index)} has {kind}, but {self.info.name} has "
-                f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
-                "differ, set image_size. data.fields=[] leaves out a file's further fields."
-            )
-        return sample
+    def decode(
+        self, split: str, index: int, stored: Sample | None = None
+    ) -> tuple[Sample, str | None]:
+        """Return what `read` does, and None; or a fallback sample, and the bad file's name.
 
-    def decode(self, split: str, index: int, stored: Any = None) -> Sample:
-        """`read`, but a bad file is named or, with on_error=skip, replaced by another sample."""
+        Unless on_error is "skip", a bad file is a UserError.
+        """
         source, attempt = self.sources[split], index
-        for tries in range(STAND_INS):
+        for tries in range(FALLBACKS):
             try:
                 sample = self.read(split, attempt, None if tries else stored)
-                return sample._replace(skipped=source.name(index)) if tries else sample
+                return sample, source.name(index) if tries else None
             except (UserError, MemoryError):
                 raise
             except Exception as error:  # decoders raise many kinds, and each means a bad file
@@ -149,54 +159,111 @@ class Dataset:
                         f"Cannot read {source.name(index)}: {error}\n"
                         "Mend it, or pass data.on_error=skip. mode=check lists them all."
                     ) from error
+            # Another key would give a resumed run other fallback samples.
             draw = plan.uniform(np.array([index]), 1, "stand-in", tries).item()
             attempt = int(draw * len(source))
         raise UserError(
-            f"Cannot read {source.name(index)}, or any of {STAND_INS - 1} others tried in its "
+            f"Cannot read {source.name(index)}, or any of {FALLBACKS - 1} others tried in its "
             "place. Is data.root right, and its disk mounted?"
         )
 
-    def sample_of(self, job: Job, index: int, stored: Any = None) -> Sample:
-        """`decode`, and then any transform. `stored` is the sample, if it has been read already."""
-        sample = self.decode(job.split, index, stored)
-        if self.transform is None or job.split != "train":
-            return sample
-        from feedline.data.transform import transformed
+    def read(self, split: str, index: int, stored: Sample | None = None) -> Sample:
+        """Return one sample, decoded but not cropped. Raise whatever its source or decoder does.
 
-        seed = plan.random_bits(np.array([index]), "transform", self.seed, job.epoch).item()
-        return sample._replace(image=transformed(self.transform, sample.image, seed))
+        `stored` is the undecoded sample, if that has been read already.
+        """
+        stored = stored or samples.read(self.sources[split], index)
+        if samples.has_mask(stored) != self.has_mask:
+            which = "no" if self.has_mask else "a"
+            raise ValueError(f"it has {which} mask, unlike {self.info.name}")
+        sample = dict(stored)
+        if samples.has_image(stored):
+            sample["image"] = decode_any(stored["image"], self.options)
+        if self.has_mask:
+            mask = masks.class_numbers(stored["mask"], len(self.classes), self.black_and_white)
+            sample["mask"] = masks.aligned(mask, stored["image"], sample["image"].shape[1:])
 
-    def views(self, job: Job, sizes: np.ndarray) -> np.ndarray:
-        """Each sample's crop and flip, [N, 9], from its height and width, [N, 2]. See crops.py."""
-        draws = plan.uniform(job.indices, crops.DRAWS, "crop", self.seed, job.epoch)
-        return self.crops[job.split](sizes, draws, self.shapes[job.split][1:])
+        image = samples.image_of(sample)
+        if (kind := self.kind_of(image.shape, image.dtype, samples.record_of(sample))) != self.kind:
+            raise UserError(
+                f"{self.sources[split].name(index)} has {kind}, but {self.info.name} has "
+                f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
+                "differ, set image_size. data.fields=[] leaves out a file's further fields."
+            )
+        return sample
 
-    def view_tables(self, job: Job, sizes: np.ndarray) -> list[np.ndarray]:
-        return [self.views(job, sizes)]
+    def kind_of(self, shape: Sequence[int], dtype: torch.dtype, record: np.ndarray) -> str:
+        """Describe what must be the same for samples to share a batch."""
+        channels, height, width = shape
+        size = "" if self.image_size else f" of {height} x {width}"
+        return f"a {channels}-channel {dtype} image{size} and {samples.describe(record.dtype)}"
 
-    def prepare(self, job: Job) -> Iterator[Sample]:
-        """Read, decode, crop and normalise each of its samples, on the CPU."""
-        out = self.shapes[job.split][1:]
-        for one, (index, stored) in zip(job.parts(1), self.read_all(job)):
-            sample = self.sample_of(job, index, stored)
-            (view,) = self.views(one, np.array([sample.image.shape[1:]]))
-            image = crops.crop_one(sample.image, view, out, self.affine, self.interpolation)
-            yield sample._replace(image=image)
+    def crop_each(self, job: Job, decoded: Sequence[Sample]) -> Iterator[Sample]:
+        """Yield each of a job's decoded samples with its image cropped and normalised."""
+        if not self.has_image:
+            yield from decoded
+            return
+        sizes = np.array([sample["image"].shape[1:] for sample in decoded])
+        outs = [view.size for view in self.views_of(job.split)]
+        for sample, *by_view in zip(decoded, *self.crop_params(job, sizes)):
+            images = [
+                crops.crop_one(sample["image"], params, out, self.affine, self.interpolation)
+                for params, out in zip(by_view, outs)
+            ]
+            sample["image"] = self.as_field(job.split, images)
+            if self.has_mask:
+                cut = [masks.crop_one(sample["mask"], *each) for each in zip(by_view, outs)]
+                sample["mask"] = self.as_field(job.split, cut)
+            yield sample
 
-    def make_on_cpu(self, job: Job) -> Batch:
-        """A whole float batch: what a classic DataLoader worker makes."""
-        with record_function("decode and crop"):
-            samples = list(self.prepare(job))
-        # In a worker, default_collate stacks straight into shared memory.
-        images, targets = default_collate([sample[:2] for sample in samples])
-        skipped = {row: sample.skipped for row, sample in enumerate(samples) if sample.skipped}
-        return Batch(images, targets, skipped)
+    def crop_params(self, job: Job, sizes: np.ndarray) -> list[np.ndarray]:
+        """Return each view's crop parameters, [N, 9], from the images' heights and widths, [N, 2].
 
+        The first view has the draws that a single one would. See images/crops.py.
+        """
+        tables = []
+        for number, view in enumerate(self.views_of(job.split)):
+            key = [self.seed, job.epoch] + [number] * (number > 0)
+            draws = plan.uniform(job.indices, crops.DRAWS, "crop", *key)
+            tables.append(view.crop(sizes, draws, view.size))
+            if self.dense_fields and not crops.changes_nothing(tables[-1], sizes, view.size):
+                raise UserError(
+                    f'"{self.dense_fields[0]}" has the size of the image, and a crop or a flip '
+                    'would leave it behind. Only a field of whole numbers named "mask" follows the '
+                    "image. For two views, use augment.views. Or crop nothing: augment=none, with "
+                    "no image_size."
+                )
+        return tables
 
-def open_dataset(sources: dict[str, Source], *args: Any, views: Any = None, **keys: Any) -> Dataset:
-    """Named fields, masks and several views have a data set of their own."""
-    if not views and is_plain_pair(SourceInfo(next(iter(sources.values()))).first):
-        return Dataset(sources, *args, **keys)
-    from feedline.data.fields.dataset import FieldDataset
+    def views_of(self, split: str) -> list[View]:
+        """Return a split's views. Without `views`, and in validation, there is one."""
+        if split == "train" and self.train_views:
+            return self.train_views
+        return [View(self.crops[split], self.shapes[split][1:], {})]
 
-    return FieldDataset(sources, *args, **keys, view_keys=views)  # type: ignore[misc]
+    def as_field(self, split: str, by_view: list[Tensor]) -> Tensor | list[Tensor]:
+        """Return the whole list where `views` applies, and otherwise its only tensor."""
+        return by_view if split == "train" and self.train_views else by_view[0]
+
+    @property
+    def classes(self) -> list[str]:
+        return self.info.source.classes
+
+    @property
+    def output_bytes(self) -> int:
+        """The size of a sample in a batch: its float32 views, any int64 masks, and its fields."""
+        pixels = max(
+            sum(math.prod(view.size) for view in self.views_of(split)) for split in self.crops
+        )
+        return pixels * (4 * self.shape[0] + 8 * self.has_mask) + self.info.record.nbytes
+
+    @cached_property
+    def decoded_bytes(self) -> int:
+        """The mean size of a decoded sample, roughly."""
+        image = self.info.mean_bytes(self.max_side)
+        return image + self.has_mask * image // self.shape[0] + self.info.record.nbytes
+
+    @property
+    def total_bytes(self) -> int:
+        """The size of all the decoded samples, roughly."""
+        return self.decoded_bytes * sum(map(len, self.sources.values()))

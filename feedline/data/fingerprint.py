@@ -8,7 +8,8 @@ import numpy as np
 
 from feedline.data import plan
 from feedline.data.dataset import Dataset
-from feedline.data.info import SourceInfo, checksum, ignoring_bad_files
+from feedline.data.info import SourceInfo, checksum
+from feedline.data.samples import ignoring_bad_files
 from feedline.data.sources import Source, for_each
 from feedline.data.sources.index import Names, composed
 

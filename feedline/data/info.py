@@ -2,25 +2,31 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
-from feedline.data import plan
-from feedline.data.batch import Target
+from feedline.data import masks, plan
 from feedline.data.images import png
 from feedline.data.images.crops import shrunk_size
 from feedline.data.images.decode import decode_image
-from feedline.data.images.formats import TIFF, open_image
+from feedline.data.images.formats import TIFF, header_of
 from feedline.data.images.rgb import Options
-from feedline.data.samples import read
+from feedline.data.samples import (
+    Sample,
+    has_image,
+    has_mask,
+    ignoring_bad_files,
+    image_of,
+    read,
+    record_of,
+)
 from feedline.data.sources import Source, for_each
 from feedline.errors import UserError
 
@@ -29,25 +35,27 @@ Size = int | Sequence[int]  # a side, or a height and a width
 
 
 class SourceInfo:
+    """What a source's samples are like. Image files always decode to uint8 RGB."""
+
     def __init__(self, source: Source) -> None:
-        """The first sample shows what all must be like. Image files always decode to uint8 RGB."""
         self.source = source
-        index, data, self.target = next(self.samples())
-        self.name = source.name(index)
-        self.first = source.read(index)  # as the source gives it
-        self.of_files = not isinstance(data, Tensor)
-        image = data if isinstance(data, Tensor) else torch.empty(3, 1, 1, dtype=torch.uint8)
+        index, self.first = next(self.samples())
+        self.name, self.record = source.name(index), record_of(self.first)
+        self.of_dicts = isinstance(source.read(index), Mapping)  # or else it gives pairs
+        image = image_of(self.first)
+        self.of_files = not isinstance(image, Tensor)
+        if self.of_files:
+            image = torch.empty(3, 1, 1, dtype=torch.uint8)
         self.dtype, self.shape = image.dtype, tuple(image.shape)
 
-    def samples(self, whole: bool = False) -> Iterator[tuple[int, Any, Target]]:
-        """Undecoded, with their indices. Only if `whole` does an image come with its mask."""
+    def samples(self) -> Iterator[tuple[int, Sample]]:
+        """Yield some undecoded samples from all over the source, with their indices."""
         source, faults = self.source, []
         indices = np.unique(plan.uniform(np.arange(SAMPLES), 1, "survey") * len(source) // 1)
 
         def attempt(index: int) -> Any:
             try:
-                data, target = read(source, index)
-                return index, data if whole else getattr(data, "image", data), target
+                return index, read(source, index)
             except UserError:
                 raise
             except Exception as error:  # a bad file is reported when its batch comes,
@@ -57,8 +65,41 @@ class SourceInfo:
         if len(faults) == len(indices):  # unless there seem to be no others
             raise UserError(f"None of {len(faults)} files tried can be read.\n{min(faults)}")
 
+    def images(self) -> Iterator[Any]:
+        """Yield the undecoded images of `samples`."""
+        return (image_of(sample) for _, sample in self.samples())
+
+    def example_target(self) -> Any:
+        """Return the first sample's target: an int for a class, or else a tensor, or None."""
+        if (target := self.first.get("target")) is not None:
+            is_class = target.ndim == 0 and target.dtype.kind in "biu"
+            return int(target) if is_class else torch.tensor(target)
+        if has_mask(self.first) and not self.of_dicts:  # a pair's mask is its target
+            return torch.from_numpy(masks.read_mask(self.first["mask"]))
+        return None
+
+    def dense_fields(self) -> list[str]:
+        """Name the fields of the image's own size, such as a depth map, which no crop follows."""
+        size = sorted(self.sizes[0]) if has_image(self.first) else None
+        names = self.record.dtype.names or ()
+        return [name for name in names if sorted(self.record[name].shape[-2:]) == size]
+
+    def has_black_and_white_masks(self) -> bool | None:
+        """Return whether 255 is a class, or None if neither the source nor some masks tell."""
+        if self.source.black_and_white is not None:
+            return self.source.black_and_white
+        if len(self.source.classes) > 2:
+            return False
+        values = set[int]()
+        for _, sample in self.samples():
+            with suppress(Exception):  # a bad file is reported when its batch comes
+                values |= masks.values_in(masks.read_mask(sample["mask"]))
+        if not self.source.classes and values - {0, 1, masks.IGNORE}:  # those are more than two
+            return False
+        return masks.is_black_and_white(values) or None
+
     def output_shape(self, image_size: Size | None, max_side: int | None) -> tuple[int, int, int]:
-        """[C, H, W] in a batch. With no `image_size`, tensors keep the size that they have."""
+        """Return an image's [C, H, W] in a batch. With no `image_size`, tensors keep their size."""
         channels, height, width = self.shape
         if image_size:
             height, width = np.broadcast_to(image_size, 2).tolist()
@@ -69,8 +110,9 @@ class SourceInfo:
 
     @cached_property
     def sizes(self) -> list[Sequence[int]]:
+        """The two sides of some images, in either order."""
         sizes: list[Sequence[int]] = []
-        for _, data, _ in self.samples():
+        for data in self.images():
             with ignoring_bad_files():
                 image = header_of(data) if isinstance(data, bytes) else data
                 sizes.append(image.shape[1:] if isinstance(image, Tensor) else image.size)
@@ -85,28 +127,18 @@ class SourceInfo:
         return False
 
     def dark_share(self) -> float:
-        """The share of 16-bit files, if all of those use at most a quarter of their range."""
-        brightest, tried = [], list(islice(self.samples(), 16))
-        for _, data, _ in tried:
+        """Return the share of 16-bit files if all use at most a quarter of their range, or 0."""
+        brightest, tried = [], list(islice(self.images(), 16))
+        for data in tried:
             with ignoring_bad_files():
                 if isinstance(data, bytes) and has_over_8_bits(data):
                     brightest.append(int(decode_image(data).max()))
         return len(brightest) / len(tried) * (max(brightest, default=0) <= 64)
 
     def mean_bytes(self, max_side: int | None) -> int:
-        """An estimate of the mean size of a decoded image, if it is shrunk to `max_side`."""
+        """Estimate the mean size of a decoded image, if it is shrunk to `max_side`."""
         pixels = [math.prod(shrunk_size(a, b, max_side)) for a, b in self.sizes]
         return int(np.mean(pixels) * self.shape[0] * self.dtype.itemsize)
-
-
-@contextmanager
-def ignoring_bad_files() -> Iterator[None]:
-    try:
-        yield
-    except UserError:  # such as a library that is missing, or a server that is down
-        raise
-    except Exception:  # a bad file is reported when its batch comes
-        pass
 
 
 def has_over_8_bits(data: bytes) -> bool:
@@ -115,15 +147,11 @@ def has_over_8_bits(data: bytes) -> bool:
     return png.has_16_bits(data)
 
 
-def header_of(data: bytes) -> Image:
-    return open_image(data, Options(max_value=1) if data.startswith(TIFF) else Options())
-
-
 def checksum(source: Source, index: int) -> tuple[int, int]:
-    """Of a sample's image as it is stored; and its size in bytes."""
-    data, target = read(source, index)
-    data = getattr(data, "image", data)
+    """Return the CRC-32 of a sample's image as it is stored, and its size in bytes."""
+    sample = read(source, index)
+    data = image_of(sample)
     if isinstance(data, Tensor) and data.numel() == 1:  # a sample that has only other fields
-        data = target
+        data = record_of(sample)
     content = data if isinstance(data, bytes) else np.asarray(data).tobytes()
     return zlib.crc32(content), len(content)

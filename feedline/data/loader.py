@@ -25,9 +25,9 @@ from torch.utils._pytree import tree_leaves
 
 from feedline import QUEUES, world
 from feedline.data import frameworks, loaders, neighbours
-from feedline.data.augment.options import AugmentOptions
+from feedline.data.augment import Augment, AugmentOptions
 from feedline.data.batch import Batch
-from feedline.data.dataset import open_dataset
+from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.rgb import WHITE
 from feedline.data.plan import Job, Plan
@@ -99,7 +99,7 @@ class Loader:
             crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
         with world.alone():
             self.dataset = source = open_source(data, split, classes, holdout)
-            self._dataset = open_dataset(
+            self._dataset = Dataset(
                 {split: source},
                 {split: crop},
                 image_size,
@@ -283,7 +283,7 @@ class Loader:
             frameworks.check_accelerate_schedule(world.size())
         load = self._load(device)
         with world.alone():
-            augment = self._augmentation.assemble(self._dataset, device)
+            augment = Augment(self._dataset, device, self._augmentation)
         self._stream = Stream(load, augment, partial(endless, plan, self.split))
         self._started_for = plan, device
         STARTED.add(self)

@@ -22,6 +22,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import COSTS, OTHER, Encoded, file_type, for_gpu
 from feedline.data.plan import Job
+from feedline.data.samples import record_of
 from feedline.data.sources import Storage
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
@@ -35,19 +36,22 @@ Reply = tuple[Any, np.ndarray | None]  # a table; and its content, if the block 
 
 def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) -> Reply:
     """Runs in a reader: those of the job's files that a GPU can decode, end to end."""
-    rows, used = [], 0
+    rows, used, record_type = [], 0, dataset.info.record.dtype
     memory: Any = block.numpy().data
-    for index, stored in dataset.read_all(job):
-        if stored and (found := for_gpu(stored[0], pngs)):
+    for index, sample in dataset.read_stored(job):
+        if not sample or "mask" in sample:  # which is decoded with its image, on the CPU
+            continue
+        record = record_of(sample)  # if its type is another, the CPU's decoder names the sample
+        if record.dtype == record_type and (found := for_gpu(sample.get("image"), pngs)):
             data, header = found
             if used + len(data) + ALIGNMENT > len(block) and isinstance(memory, memoryview):
                 memory = bytearray(memory[:used])  # which grows as it is written to
-            rows.append((index, 0, used, len(data), *header, np.asarray(stored[1])))
+            rows.append((index, 0, used, len(data), *header, record))
             for piece in data, bytes(-len(data) % ALIGNMENT):
                 memory[used : used + len(piece)] = piece
                 used += len(piece)
     overflow = None if isinstance(memory, memoryview) else np.frombuffer(memory, np.uint8)
-    return (np.array(rows, file_type(dataset.info.target)), used, Storage.slow), overflow
+    return (np.array(rows, file_type(dataset.info.record)), used, Storage.slow), overflow
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:

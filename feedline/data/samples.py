@@ -1,34 +1,141 @@
-"""A sample, as it leaves its source."""
+"""Reads a sample from its source, as a dict of named fields. See docs/fields.md.
 
-from collections.abc import Mapping
+An "image" that is to be decoded and cropped stays as the source gave it, and so does its "mask".
+Every other field becomes a NumPy array.
+
+Loaders that keep samples in tables pack those arrays into a record, which is one row of a
+structured array. So no table or cache needs to know which fields there are.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from feedline.data.batch import Target
-from feedline.data.sources import Source
+from feedline.data.sources import Content, Source
+from feedline.errors import UserError
+
+Sample = dict[str, Any]
+NO_IMAGE = torch.zeros(1, 1, 1, dtype=torch.uint8)  # a table holds this where there is none
 
 
-def read(source: Source, index: int) -> tuple[Any, Target]:
-    """`source.read`, as an image and a target."""
-    if not is_plain_pair(sample := source.read(index)):
-        from feedline.data.fields.records import as_pair
+def read(source: Source, index: int) -> Sample:
+    """Read one sample, and decide what each of its parts is. Nothing is decoded yet."""
+    item = source.read(index)
+    if is_pair := not isinstance(item, Mapping):
+        image, target = item
+        item = {"image": image, "mask" if is_mask(target) else "target": target}
+    sample = {name: value for name, value in item.items() if value is not None}
 
-        return as_pair(sample, source.name(index))
-    content, target = sample
-    content = bytes(content) if isinstance(content, bytearray | memoryview) else content
-    return content, int(target) if isinstance(target, np.integer) else target
+    image = sample.get("image")
+    if isinstance(image, bytearray | memoryview):
+        image = sample["image"] = bytes(image)
+    is_vector = isinstance(image, Tensor | np.ndarray) and image.ndim != 3  # such as tokens
+    to_crop = isinstance(image, Content) and not is_vector
+    if not (to_crop or is_vector or isinstance(image, list | tuple | None)):
+        raise UserError(
+            f"{source.name(index)} has a {type(image).__name__} for an image. An image must be "
+            "bytes, a tensor or a Pillow image."
+        )
+
+    target = sample.get("target")
+    if isinstance(target, float | np.floating):
+        sample["target"] = np.array([target], np.float32)
+    elif isinstance(target, np.integer) and is_pair and to_crop:  # a class number is an int64
+        sample["target"] = int(target)
+
+    for name, value in sample.items():
+        if name == "image" and isinstance(value, list | tuple):  # views that the source has made
+            sample[name] = [as_array(view, name, source, index) for view in value]
+        elif not (to_crop and name in ("image", "mask")):
+            sample[name] = as_array(value, name, source, index)
+    return sample
 
 
-def is_plain_pair(sample: Any) -> bool:
-    """One image, with a class or a row of numbers."""
-    if isinstance(sample, Mapping):
-        return False
-    image, target = sample
-    is_image = isinstance(image, bytes | bytearray | memoryview | Image) or (
-        isinstance(image, Tensor) and image.ndim == 3
+def is_mask(target: Any) -> bool:
+    """Return whether a pair's target is an image file, a Pillow image or a grid of integers."""
+    if isinstance(target, bytes | Image):
+        return True
+    return np.ndim(target) >= 2 and np.asarray(target).dtype.kind in "biu"
+
+
+def as_array(value: Any, name: str, source: Source, index: int) -> np.ndarray:
+    """Copy a field into an array of numbers, or refuse it by its name and its sample's."""
+    try:
+        array = np.array(value.numpy(force=True) if isinstance(value, Tensor) else value)
+        if array.dtype.kind in "biufc":
+            return array
+    except (TypeError, ValueError):  # as for bfloat16, or for lists of several lengths
+        pass
+    kind = getattr(value, "dtype", type(value).__name__)
+    raise UserError(
+        f'The field "{name}" of {source.name(index)} is a {kind}, which cannot be batched. Leave '
+        "it out, or make it a number, or an array of a type that NumPy has."
     )
-    is_row = isinstance(target, Tensor) and target.ndim <= 1
-    return is_image and (is_row or isinstance(target, int | np.integer))
+
+
+@contextmanager
+def ignoring_bad_files() -> Iterator[None]:
+    """Suppress the errors of a bad file, which is reported when its batch comes."""
+    try:
+        yield
+    except UserError:  # such as a library that is missing, or a server that is down
+        raise
+    except Exception:
+        pass
+
+
+def has_image(sample: Sample) -> bool:
+    """Return whether it has an image to decode and crop."""
+    return isinstance(sample.get("image"), Content)
+
+
+def has_mask(sample: Sample) -> bool:
+    """Return whether it has a mask that follows an image. A mask of tokens is a plain field."""
+    return "mask" in sample and has_image(sample)
+
+
+def image_of(sample: Sample) -> Any:
+    """Return its image to decode and crop, or NO_IMAGE."""
+    return sample["image"] if has_image(sample) else NO_IMAGE
+
+
+def pixels_of(sample: Sample) -> Tensor:
+    """Return a decoded sample's image, [C, H, W], with any mask as one more channel."""
+    image = image_of(sample)
+    return torch.cat([image, sample["mask"][None].to(image.dtype)]) if has_mask(sample) else image
+
+
+def record_of(sample: Sample) -> np.ndarray:
+    """Pack all that `pixels_of` leaves out into one record, with its fields in sorted order."""
+    arrays = dict(sample)
+    if has_image(sample):
+        del arrays["image"]
+        arrays.pop("mask", None)
+    elif isinstance(sample.get("image"), list):
+        arrays |= {f"image/{k}": view for k, view in enumerate(arrays.pop("image"))}
+    names = sorted(arrays)
+    layout = [(name, arrays[name].dtype, arrays[name].shape) for name in names]
+    return np.array(tuple(arrays[name] for name in names), layout)
+
+
+@lru_cache  # every sample is described, and NumPy is slow to name a type
+def describe(record_type: np.dtype) -> str:
+    """Name a record's fields, each with its type and shape."""
+    fields = {name: record_type[name] for name in record_type.names or ()}
+    parts = (f"{name} as {kind.base} {list(kind.shape)}" for name, kind in fields.items())
+    return ", ".join(parts) or "no other field"
+
+
+def unpack(records: np.ndarray) -> dict[str, Any]:
+    """Return a tensor on the host for each field of [N] records."""
+    names = records.dtype.names or ()
+    fields: dict[str, Any] = {name: torch.from_numpy(records[name].copy()) for name in names}
+    if count := sum(name.startswith("image/") for name in names):
+        fields["image"] = [fields.pop(f"image/{k}") for k in range(count)]
+    return fields

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 import torch
 
 from feedline import machine, world
-from feedline.data.augment.stages import Augment
+from feedline.data.augment import Augment
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job

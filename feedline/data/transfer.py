@@ -1,10 +1,15 @@
 """A copy to the device that does not make the host wait, and a way to wait when it must."""
 
+import math
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.cuda import Event
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+ALIGNMENT = 8  # bytes, which suits every type
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -43,3 +48,17 @@ def block_to_send(length: int, dtype: torch.dtype) -> torch.Tensor:
     # As default_collate does. The public share_memory_() would copy it first.
     storage = torch.UntypedStorage._new_shared(length * dtype.itemsize)
     return torch.empty(0, dtype=dtype).set_(storage)
+
+
+def in_one_block(nested: Any) -> Any:
+    """Copy all the tensors in some lists and dicts into one `block_to_send`."""
+    tensors = [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    if not tensors:
+        return nested
+    sizes = [ALIGNMENT * math.ceil(tensor.nbytes / ALIGNMENT) for tensor in tensors]
+    places = iter(block_to_send(sum(sizes), torch.uint8).split(sizes))
+
+    def move(tensor: Tensor) -> Tensor:
+        return next(places)[: tensor.nbytes].view(tensor.dtype).view_as(tensor).copy_(tensor)
+
+    return tree_map_only(Tensor, move, nested)

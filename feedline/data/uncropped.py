@@ -3,8 +3,11 @@
 decode_all  ->  Decoded  ->  finish
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +15,12 @@ from torch import Tensor
 from torch.profiler import record_function
 from torch.utils._pytree import tree_map
 
-from feedline.data.batch import Batch, Sample
+from feedline.data import samples
+from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import crop_one, shrink
 from feedline.data.images.decoded import Decoded
+from feedline.data.masks import IGNORE, source_pixels
 from feedline.data.plan import Job
 from feedline.data.transfer import to_device
 from feedline.logs import log
@@ -24,7 +29,13 @@ PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
 
 
 def decode_all(dataset: Dataset, job: Job) -> Decoded:
-    return Decoded.of({i: dataset.sample_of(job, i, each) for i, each in dataset.read_all(job)})
+    """Decode a job's samples on the CPU. A mask becomes one more channel of its image."""
+    decoded, skipped = {}, {}
+    for index, (sample, bad_file) in zip(job.indices.tolist(), dataset.decode_each(job)):
+        decoded[index] = samples.pixels_of(sample), samples.record_of(sample)
+        if bad_file:
+            skipped[index] = bad_file
+    return replace(Decoded.of(decoded), skipped=skipped)
 
 
 def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
@@ -33,66 +44,97 @@ def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
     skipped = {row: decoded.skipped[job.indices[row]] for row in rows}
     with record_function("crop"):
         decoded, device = decoded.select(job.indices), decoded.blocks[0].device
-        if hasattr(dataset, "finish"):  # see fields/dataset.py
-            return dataset.finish(job, decoded, skipped)
-        views = dataset.views(job, decoded.rows["size"])
-        views[:, :2] -= decoded.rows["corner"]
-        out, affine = dataset.shapes[job.split][1:], to_device(dataset.affine, device)
-        images = crop_many(decoded, views, out, affine, dataset.interpolation)
-        targets = to_device(torch.from_numpy(decoded.rows["target"].copy()), device)
-    return Batch(images, targets, skipped)
+        cropped = crop_views(dataset, job, decoded) if dataset.has_image else {}
+        fields = samples.unpack(decoded.rows["record"])
+        fields = tree_map(lambda tensor: to_device(tensor, device), fields)
+    return Batch.of(fields | cropped, skipped)
+
+
+def crop_views(dataset: Dataset, job: Job, decoded: Decoded) -> dict[str, Any]:
+    """Return the batch's "image" and any "mask". `decoded` has the job's samples, in its order."""
+    affine, colours = to_device(dataset.affine, decoded.blocks[0].device), decoded
+    if dataset.has_mask:
+        colours = replace(decoded, rows=decoded.rows.copy())
+        colours.rows["shape"][:, 0] -= 1
+    made = defaultdict(list)
+    tables = dataset.crop_params(job, decoded.rows["size"])
+    for view, params in zip(dataset.views_of(job.split), tables):
+        params[:, :2] -= decoded.rows["corner"]
+        made["image"].append(crop_many(colours, params, view.size, affine, dataset.interpolation))
+        if dataset.has_mask:
+            made["mask"].append(crop_masks(decoded, params, view.size))
+    return {name: dataset.as_field(job.split, by_view) for name, by_view in made.items()}
 
 
 def needed(dataset: Dataset, job: Job, decoded: Decoded) -> Decoded:
-    """Those parts of whole images that the job's crops will read."""
+    """Narrow whole images to the parts that the job's crops will read."""
     held = replace(job, indices=decoded.rows["index"])
-    boxes = np.stack(dataset.view_tables(held, decoded.rows["size"]))[:, :, :4]  # [view, N, 4]
+    boxes = np.stack(dataset.crop_params(held, decoded.rows["size"]))[:, :, :4]  # [view, N, 4]
     corners, ends = boxes[..., :2].min(axis=0), (boxes[..., :2] + boxes[..., 2:]).max(axis=0)
     return decoded.cut(np.hstack([corners, ends - corners]))
 
 
 def join(parts: list[Batch]) -> Batch:
-    """One batch from those of a job's `parts`."""
+    """Concatenate the batches of a job's `parts`."""
     if len(parts) == 1:
         return parts[0]
     size = parts[0].size
     rows = {
         k * size + row: name for k, each in enumerate(parts) for row, name in each.skipped.items()
     }
-    contents = [(each.images, each.targets, each.fields) for each in parts]
-    images, targets, fields = tree_map(
-        lambda *each: None if each[0] is None else torch.cat(each), *contents
-    )
-    return Batch(images, targets, rows, fields)
+    fields = tree_map(lambda *tensors: torch.cat(tensors), *(each.as_dict() for each in parts))
+    return Batch.of(fields, rows)
 
 
 def parts(dataset: Dataset, job: Job, shrunk: bool = True) -> list[Job]:
-    """The job itself, or for large photos, parts of it that can be held uncropped."""
+    """Split a job into parts that can be held uncropped. Unless the photos are large, it is one."""
     return job.parts(
         max(1, PART_BYTES // (dataset.decoded_bytes if shrunk else dataset.full_bytes))
     )
 
 
 def crop_many(
-    decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
+    decoded: Decoded, params: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
 ) -> Tensor:
-    """float32 [N, C, *out] from images of any sizes, on the device that they are on."""
+    """Crop and normalise images of any sizes to float32 [N, C, *out], on their own device."""
     if affine.is_cuda and kernel_works(affine.device):
         from feedline.data.images.kernel import fused_crop
 
-        return fused_crop(decoded, views, out, affine, mode)
+        return fused_crop(decoded, params, out, affine, mode)
     return torch.stack(
-        [crop_one(*pair, out, affine, mode) for pair in zip(decoded.images(), views)]
+        [crop_one(*pair, out, affine, mode) for pair in zip(decoded.images(), params)]
     )
+
+
+def crop_masks(decoded: Decoded, params: np.ndarray, out: Sequence[int]) -> Tensor:
+    """Crop each image's last channel to int64 [N, *out], with one lookup for each block."""
+    table, device = decoded.rows, decoded.blocks[0].device
+    rows, columns = source_pixels(params, out)
+    channel, row, column = table["strides"].T[:, :, None]
+    start = table["offset"][:, None] + (table["shape"][:, :1] - 1) * channel
+    never = -(2**50)  # a sum with this in it is negative
+    down = np.where(rows < 0, never, start + rows * row)
+    across = np.where(columns < 0, never, columns * column)
+
+    masks = torch.empty(len(table), *out, dtype=torch.int64, device=device)
+    for number in np.unique(table["block"]):
+        own, block = np.flatnonzero(table["block"] == number), decoded.blocks[number]
+        which, y, x = (
+            to_device(torch.from_numpy(a), device) for a in (own, down[own], across[own])
+        )
+        places = y[:, :, None] + x[:, None, :]
+        values = block.as_strided((block.numel(),), (1,))[places.clamp(min=0)]
+        masks[which] = values.long().masked_fill_(places < 0, IGNORE)
+    return masks
 
 
 @cache
 def kernel_works(device: torch.device) -> bool:
-    """Triton may be absent. It also needs a C compiler and Python's headers when it first runs."""
+    """Return whether Triton runs here. At first it needs a C compiler and Python's headers."""
     try:
         from feedline.data.images.kernel import fused_crop
 
-        pixel = Decoded.of({0: Sample(torch.empty(1, 1, 1, device=device), 0)})
+        pixel = Decoded.of({0: (torch.empty(1, 1, 1, device=device), 0)})
         whole = np.array([[0, 0, 1, 1, 1, 1, 0, 0, 0]])
         fused_crop(pixel, whole, (1, 1), torch.empty(2, 1, device=device), "bilinear")
     except torch.OutOfMemoryError:
@@ -107,7 +149,7 @@ def kernel_works(device: torch.device) -> bool:
 
 
 def shrink_all(decoded: Decoded, max_side: int | None) -> Decoded:
-    """`shrink` for each image. What decoding it cost is then spread over fewer bytes."""
+    """Shrink each image to `max_side`. The cost of decoding it is then spread over fewer bytes."""
     if not max_side or not decoded or decoded.rows["size"].max() <= max_side:
         return decoded
     small = decoded.map(lambda image: shrink(image, max_side))

@@ -22,6 +22,7 @@ from feedline.config.nodes import updated
 from feedline.config.start import StartingPoint
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
+from feedline.data.samples import pixels_of, record_of
 from feedline.data.workers import job_options
 from feedline.errors import MissingLibrary, UserError
 from feedline.logs import log
@@ -84,7 +85,7 @@ def inspect_all(dataset: Dataset, job: Job) -> list[Finding]:
 def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> Finding:
     name, earlier = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
     try:
-        image, target, _ = dataset.read(split, index)
+        sample = dataset.read(split, index)
     except MissingLibrary:
         raise
     except UserError as error:  # it names the file itself
@@ -95,12 +96,13 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
     if damage := [line for line in complaints if line.startswith(b"Corrupt JPEG data")]:
         reason = damage[0].decode().strip()
         return Finding(split, index, f"{name}: it decodes, but is damaged ({reason})")
+    image = pixels_of(sample)
     if not image.isfinite().all():
         return Finding(split, index, f"{name}: it has values that are NaN or infinite")
-    if isinstance(target, np.ndarray):  # a record of fields
-        if not getattr(dataset, "has_image", True):
-            return Finding(split, index, digest=hashlib.sha256(target.tobytes()).digest()[:16])
-        target = target["target"].tolist() if "target" in (target.dtype.names or ()) else None
+    if not dataset.has_image:
+        digest = hashlib.sha256(record_of(sample).tobytes()).digest()[:16]
+        return Finding(split, index, digest=digest)
+    target = sample["target"].tolist() if "target" in sample else None
     pixels = image.contiguous().numpy()
     spread = float(np.ptp(pixels, axis=(1, 2)).max())
     return Finding(

@@ -116,7 +116,7 @@ class CalledByTask(nn.Module):
 
 def whole_network(trained: Trained) -> nn.Module:
     """The model, with any frozen network before it, and a return to the targets' units after it."""
-    network, task, frozen = trained.network, trained.task, trained.augment.stages.get("model")
+    network, task, frozen = trained.network, trained.task, trained.augment.last_stages.get("model")
     if tasks.has_forward(task):
         network = CalledByTask(task, network)
     if frozen and frozen.validate:

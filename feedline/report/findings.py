@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.data.samples import image_of
 from feedline.report import pictures
 from feedline.run.summary import Outcome
 from feedline.run.tables import write_csv
@@ -139,6 +140,6 @@ def mistakes(
     for row in highest(wrongness, MISTAKES):
         index = int(outcome.rows["_index"][row])
         path = dataset.sources["val"].name(index).removeprefix(f"{outcome.cfg.data.root}/")
-        picture = pictures.thumbnail(dataset.read("val", index).image)
+        picture = pictures.thumbnail(image_of(dataset.read("val", index)))
         found.append({"picture": picture, "caption": caption(row), "path": path})
     return found

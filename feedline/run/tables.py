@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from feedline.data.dataset import Dataset
-from feedline.data.fields.masks import IGNORE, geometry_of, nearest
+from feedline.data.masks import IGNORE, geometry_of, nearest
 from feedline.data.plan import Job, uniform
 from feedline.data.samples import read
 from feedline.files import atomic, write_atomically, writing
@@ -143,11 +143,10 @@ class MaskFiles:
 
 def at_own_size(dataset: Dataset, index: int, mask: np.ndarray) -> np.ndarray:
     """Undoes the validation crop. What that left out of the upright image becomes IGNORE."""
-    content = read(dataset.sources["val"], index)[0]
-    height, width, orientation = geometry_of(getattr(content, "image", content))
+    height, width, orientation = geometry_of(read(dataset.sources["val"], index)["image"])
     size = (width, height) if orientation >= 5 else (height, width)
-    (view,) = dataset.views(Job("val", 0, np.array([index])), np.array([size]))
-    left, top, width, height, new_width, new_height, x, y, flip = view.tolist()
+    (params,) = dataset.crop_params(Job("val", 0, np.array([index])), np.array([size]))[0]
+    left, top, width, height, new_width, new_height, x, y, flip = params.tolist()
     rows = nearest(np.arange(size[0]) - top, new_height, height) - y
     columns = nearest(np.arange(size[1]) - left, new_width, width) - x
     bordered = np.pad(mask[:, ::-1] if flip else mask, 1, constant_values=IGNORE)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.data.fields.masks import IGNORE
+from feedline.data.masks import IGNORE
 from feedline.errors import UserError
 
 PREVIEW = 64  # the side of the predictions that are kept for the report
@@ -20,7 +20,7 @@ class Segmentation:
         has_mask = getattr(dataset, "has_mask", False)
         if not dataset.classes or ("train" in dataset.sources and not has_mask):
             raise UserError("task=segmentation needs masks, and their classes: see data=masks.")
-        if has_mask and "target" in dataset.names:  # type: ignore[attr-defined]
+        if has_mask and "target" in dataset.names:
             raise UserError('task=segmentation scores masks. Give the field "target" another name.')
         self.outputs = len(dataset.classes)
 

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from feedline import machine, world
 from feedline.config.nodes import instantiate
-from feedline.data.augment.stages import Augment
+from feedline.data.augment import Augment
 from feedline.data.batch import Batch
 from feedline.data.plan import BatchId, Plan
 from feedline.data.stream import Load, Stream

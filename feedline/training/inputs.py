@@ -16,11 +16,10 @@ from feedline import keys, world
 from feedline.checkpoints import storage
 from feedline.config.nodes import instantiate, plain, target_of, updated
 from feedline.config.start import INFERENCE, StartingPoint
+from feedline.data.augment import Augment, AugmentOptions
 from feedline.data.augment.frozen import Frozen
-from feedline.data.augment.options import AugmentOptions
-from feedline.data.augment.stages import Augment
 from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset, open_dataset
+from feedline.data.dataset import Dataset
 from feedline.data.plan import Plan
 from feedline.data.sources import Source, as_source
 from feedline.data.sources.index import few
@@ -36,7 +35,7 @@ def make_dataset(
     cfg: DictConfig, start: StartingPoint, sources: dict[str, Source] | None = None
 ) -> Dataset:
     keys, sources = cfg.augment, sources or make_sources(cfg, start)
-    dataset = open_dataset(
+    dataset = Dataset(
         sources,
         crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
         image_size=cfg.image_size,
@@ -96,11 +95,10 @@ def make_augment(cfg: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Augm
     options = AugmentOptions(
         **{name: keys[name] for name in keys.keys() & AugmentOptions.model_fields}
     )
-    augment = options.assemble(dataset, amp.device)
-    augment.layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
-    if cfg.augment.model:
-        augment.stages["model"] = make_frozen(cfg.augment.model, dataset.shape, amp)
-    return augment
+    layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
+    frozen = cfg.augment.model
+    last_stages = {"model": make_frozen(frozen, dataset.shape, amp)} if frozen else {}
+    return Augment(dataset, amp.device, options, layout, last_stages)
 
 
 def target_scale(source: Source | None) -> tuple[list[float], list[float]] | None:

@@ -15,7 +15,7 @@ from feedline.checkpoints.state import module_of
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import instantiate
 from feedline.config.start import StartingPoint
-from feedline.data.augment.stages import Augment
+from feedline.data.augment import Augment
 from feedline.errors import UserError, message_of
 from feedline.logs import log, without_gpu
 from feedline.training.acceleration import MixedPrecision

@@ -137,6 +137,13 @@ def random_sizes(
     return np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
 
 
+def changes_nothing(params: np.ndarray, sizes: np.ndarray, out: tuple[int, int]) -> bool:
+    """Return whether these crops leave images of these sizes, [N, 2], exactly as they are."""
+    height, width = out
+    whole = [0, 0, width, height, width, height, 0, 0, 0]
+    return bool((params == whole).all() and (sizes == out).all())
+
+
 def table(*columns: np.ndarray | int) -> np.ndarray:
     return np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.int64)
 

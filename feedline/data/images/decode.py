@@ -18,7 +18,7 @@ from torch import Tensor
 from feedline.data.images import jpeg, png
 from feedline.data.images.crops import shrink, shrunk_size
 from feedline.data.images.formats import MAX_PIXELS, open_image
-from feedline.data.images.rgb import Options
+from feedline.data.images.rgb import Options, to_rgb
 from feedline.logs import log
 
 # libjpeg can decode at 1/2, 1/4 or 1/8 of the size, but that hardly filters. So it stops at this
@@ -39,6 +39,13 @@ def fast_decoders() -> ModuleType | None:
             f"slower. Install the torchcodec that matches it. ({str(error).splitlines()[0]:.200})"
         )
         return None
+
+
+def decode_any(image: bytes | Tensor | Image.Image, options: Options) -> Tensor:
+    """Return [C, H, W] from any image that a source may give."""
+    if isinstance(image, Tensor):
+        return shrink(image, options.max_side)
+    return decode_image(image, options) if isinstance(image, bytes) else with_pillow(image, options)
 
 
 def decode_image(data: bytes, options: Options = Options()) -> Tensor:  # noqa: B008
@@ -90,8 +97,6 @@ def as_tensor(data: bytes) -> Tensor:
 
 
 def with_pillow(image: Image.Image, options: Options) -> Tensor:
-    from feedline.data.images.rgb import to_rgb
-
     width, height = size = shrunk_size(*image.size, options.max_side)
     reduced = int(DRAFT_MARGIN * width), int(DRAFT_MARGIN * height)
     draft = image.draft(None, reduced) if image.format in ("JPEG", "MPO") else None

@@ -5,7 +5,7 @@ loader's top speed by a fifth (see docs/cookbook/07_gpu_decode.md).
 With a table, a batch is found, moved and cropped in a few calls, whatever its size.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +14,9 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from feedline.data.batch import Sample, Target
 
-
-def row_type(target: Target) -> np.dtype:
-    kind = np.asarray(target)
+def row_type(record: Any) -> np.dtype:
+    kind = np.asarray(record)
     fields: list[Any] = [
         ("index", np.int64),  # of the sample, in its source
         ("size", np.int64, 2),  # the whole image's height and width
@@ -27,8 +25,8 @@ def row_type(target: Target) -> np.dtype:
         ("block", np.int64),
         ("offset", np.int64),  # in the block; like the strides, it counts values, not bytes
         ("strides", np.int64, 3),
-        ("cost", np.float64),  # of decoding it, per byte: a cache keeps the dearest first
-        ("target", kind.dtype, kind.shape),
+        ("cost", np.float64),  # of decoding it, per byte: a cache keeps the costliest first
+        ("record", kind.dtype, kind.shape),  # its other fields: see data/samples.py
     ]
     return np.dtype(fields, align=True)
 
@@ -40,18 +38,18 @@ class Decoded:
     skipped: dict[int, str] = field(default_factory=dict)  # by sample index
 
     @staticmethod
-    def of(samples: dict[int, Sample]) -> "Decoded":
-        """From samples by index. Each image is a block of its own."""
+    def of(samples: Mapping[int, tuple[Tensor, Any]]) -> "Decoded":
+        """Make a table from each index's image and record. Each image is a block of its own."""
         if not samples:
             return Decoded(np.zeros(0, row_type(0)), [])
-        images, targets, skipped = zip(*samples.values())
-        rows = np.zeros(len(samples), row_type(targets[0]))
+        images, records = zip(*samples.values())
+        rows = np.zeros(len(samples), row_type(records[0]))
         rows["index"], rows["block"] = list(samples), range(len(samples))
         rows["shape"] = [image.shape for image in images]
         rows["size"] = rows["shape"][:, 1:]
         rows["strides"] = [image.stride() for image in images]
-        rows["target"] = [np.asarray(target) for target in targets]
-        return Decoded(rows, list(images), {i: name for i, name in zip(samples, skipped) if name})
+        rows["record"] = list(records)
+        return Decoded(rows, list(images))
 
     @staticmethod
     def joined(pieces: Iterable["Decoded"]) -> "Decoded":
@@ -112,13 +110,9 @@ class Decoded:
         return [np.ndarray(shape, kind, flat[block], *layout) for block, shape, *layout in rows]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Decoded":
-        samples = {
-            index: Sample(change(image), target, self.skipped.get(index))
-            for index, image, target in zip(
-                self.rows["index"].tolist(), self.images(), self.rows["target"]
-            )
-        }
-        return Decoded.of(samples)
+        changed = zip(map(change, self.images()), self.rows["record"])
+        decoded = Decoded.of(dict(zip(self.rows["index"].tolist(), changed)))
+        return replace(decoded, skipped=self.skipped)
 
     def packed_into(self, block: Tensor) -> "Decoded":
         """A copy with the images end to end in `block`, which is on the same device."""

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.data.batch import Target
 from feedline.data.images import png
 from feedline.data.images.decode import jpeg_frame
 from feedline.data.images.decoded import Decoded, row_type
@@ -60,14 +59,17 @@ def deflated(data: bytes) -> tuple[bytes, Header] | None:
 
 def shares_of_kinds(info: SourceInfo) -> np.ndarray:
     """Roughly. An image that has a mask counts as OTHER, since it is decoded with its mask."""
-    found = [for_gpu(data, pngs=True) for _, data, _ in info.samples(whole=True)]
+    found = [
+        None if "mask" in sample else for_gpu(sample.get("image"), pngs=True)
+        for _, sample in info.samples()
+    ]
     counts = Counter(each[1].kind if each else OTHER for each in found)
     return np.array([counts[kind] for kind in range(len(COSTS))]) / len(found)
 
 
-def file_type(target: Target) -> np.dtype:
+def file_type(record: Any) -> np.dtype:
     fields = [(name, np.int64) for name in ("index", "block", "start", "length", *Header._fields)]
-    return np.dtype([*fields, ("target", row_type(target)["target"])])
+    return np.dtype([*fields, ("record", row_type(record)["record"])])
 
 
 @dataclass
@@ -104,8 +106,8 @@ class Encoded:
         """Their images, with the pixels yet to be written: RGB, interleaved, end to end."""
         height, width = self.rows["height"], self.rows["width"]
         lengths, one = 3 * height * width, np.ones_like(width)
-        rows = np.zeros(len(lengths), row_type(self.rows["target"][0]))
-        rows["index"], rows["target"] = self.rows["index"], self.rows["target"]
+        rows = np.zeros(len(lengths), row_type(self.rows["record"][0]))
+        rows["index"], rows["record"] = self.rows["index"], self.rows["record"]
         rows["cost"] = COSTS[self.rows["kind"]]
         rows["shape"] = np.column_stack([3 * one, height, width])
         rows["strides"] = np.column_stack([one, 3 * width, 3 * one])

@@ -50,3 +50,7 @@ def read_header(data: bytes) -> Image.Image:
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+
+
+def header_of(data: bytes) -> Image.Image:
+    return open_image(data, rgb.Options(max_value=1) if data.startswith(TIFF) else rgb.Options())

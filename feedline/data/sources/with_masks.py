@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import Field
 
 from feedline import keys, machine
-from feedline.data.fields.masks import IGNORE, UNCLEAR, is_black_and_white, read_mask, values_in
 from feedline.data.images.formats import EXTENSIONS
+from feedline.data.masks import IGNORE, UNCLEAR, is_black_and_white, read_mask, values_in
 from feedline.data.sources import SplitKey
 from feedline.data.sources.folder_splits import open_root
 from feedline.data.sources.index import Files, Listing, Names, few, read_file, subfolders

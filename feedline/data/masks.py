@@ -1,8 +1,4 @@
-"""Masks: a class number for each pixel, which shares all of its image's geometry.
-
-Between decoding and cropping, a mask is one more channel of its image. Every loader and cache
-therefore carries it as it carries the image.
-"""
+"""Reads and crops masks: a class number for each pixel, which shares its image's geometry."""
 
 from collections.abc import Sequence, Set
 from contextlib import suppress
@@ -10,15 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.images import jpeg
 from feedline.data.images.decode import jpeg_frame, upright
-from feedline.data.images.decoded import Decoded
-from feedline.data.images.formats import read_header
-from feedline.data.info import header_of
-from feedline.data.transfer import to_device
+from feedline.data.images.formats import header_of, read_header
 
 IGNORE = 255  # for pixels that have no label, and for padding
 UNCLEAR = (
@@ -28,7 +22,7 @@ UNCLEAR = (
 
 
 def read_mask(mask: Any, palette: Sequence[Sequence[int]] | None = None) -> np.ndarray:
-    """uint8 [H, W], as it is stored. `palette` has each class's colour, for a mask in colours."""
+    """Decode a mask to uint8 [H, W]. `palette` has each class's colour, for one in colours."""
     picture = read_header(mask) if isinstance(mask, bytes) else mask
     if isinstance(picture, Image):
         if picture.format == "JPEG":
@@ -55,7 +49,7 @@ def read_mask(mask: Any, palette: Sequence[Sequence[int]] | None = None) -> np.n
 
 
 def from_colours(pixels: np.ndarray, palette: Sequence[Sequence[int]]) -> np.ndarray:
-    """The palette's entries beyond the last class are for the source to turn into IGNORE."""
+    """Return each RGB pixel's position in the palette, and refuse any other colour."""
     codes, known = pixels @ [1 << 16, 1 << 8, 1], np.array(palette) @ [1 << 16, 1 << 8, 1]
     order = known.argsort()
     numbers = order[np.searchsorted(known, codes, sorter=order).clip(max=len(known) - 1)]
@@ -71,12 +65,30 @@ def values_in(mask: np.ndarray) -> frozenset[int]:
 
 
 def is_black_and_white(values: Set[int]) -> bool:
-    """Masks that hold only 0 and 255 have two classes, and 255 is then not IGNORE."""
+    """Return whether masks hold only 0 and 255. Then 255 is a second class, and not IGNORE."""
     return IGNORE in values and values <= {0, IGNORE}
 
 
+def class_numbers(stored: Any, classes: int, black_and_white: bool | None) -> np.ndarray:
+    """Read a mask as uint8 [H, W], and refuse a value that is neither a class nor IGNORE.
+
+    `classes` is 0 if their number is unknown, and `black_and_white` is None if that is.
+    """
+    mask = read_mask(stored)
+    is_open = black_and_white is None and 1 not in mask  # which is the quicker test
+    if is_open and is_black_and_white(values_in(mask)):
+        raise ValueError(f"its mask has only 0 and 255, unlike the others. {UNCLEAR}")
+    count = 1 if black_and_white else classes or IGNORE
+    if (strange := (mask >= count) & (mask != IGNORE)).any():
+        allowed = "0 and 255" if black_and_white else f"0 to {count - 1}, and 255 for none"
+        raise ValueError(
+            f"its mask has the value {mask[strange][0]}, but the classes are {allowed}"
+        )
+    return mask // IGNORE if black_and_white else mask
+
+
 def aligned(mask: np.ndarray, stored: Any, size: Sequence[int]) -> Tensor:
-    """[1, *size]: turned and shrunk as `stored`, the undecoded image, was to reach that size."""
+    """Turn and shrink a mask as `stored`, its undecoded image, was to reach `size`."""
     height, width, orientation = geometry_of(stored)
     turned = torch.from_numpy(mask)[None]
     if mask.shape == (height, width):
@@ -86,13 +98,13 @@ def aligned(mask: np.ndarray, stored: Any, size: Sequence[int]) -> Tensor:
             f"its mask has {mask.shape[1]} x {mask.shape[0]} pixels, and it has {width} x {height}"
         )
     if turned.shape[1:] == tuple(size):
-        return turned
+        return turned[0]
     rows, columns = (nearest(np.arange(new), old, new) for old, new in zip(turned.shape[1:], size))
-    return turned[:, rows][:, :, columns]
+    return turned[0, rows][:, columns]
 
 
 def geometry_of(stored: Any) -> tuple[int, int, int]:
-    """Its height and width as it is stored, and its EXIF orientation."""
+    """Return an undecoded image's height and width as it is stored, and its EXIF orientation."""
     if isinstance(stored, Tensor):
         return stored.shape[1], stored.shape[2], 1
     if isinstance(stored, bytes) and (frame := jpeg_frame(stored)):
@@ -104,13 +116,13 @@ def geometry_of(stored: Any) -> tuple[int, int, int]:
 
 
 def nearest(places: np.ndarray, old: Any, new: Any) -> np.ndarray:
-    """The pixel under the centre of each new one, as in torchvision's NEAREST_EXACT."""
+    """Return the old pixel under the centre of each new one, as in torchvision's NEAREST_EXACT."""
     return (2 * places + 1) * old // (2 * new)
 
 
-def sources_of(views: np.ndarray, out: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The row [N, H] and the column [N, W] that each output pixel takes, or -1 in a border."""
-    left, top, width, height, new_width, new_height, x, y, flip = views.T[:, :, None]
+def source_pixels(params: np.ndarray, out: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row [N, H] and the column [N, W] that each output pixel takes: -1 in a border."""
+    left, top, width, height, new_width, new_height, x, y, flip = params.T[:, :, None]
     down, across = y + np.arange(out[0]), np.arange(out[1])
     across = x + np.where(flip, across[::-1], across)
     return (
@@ -121,23 +133,8 @@ def sources_of(views: np.ndarray, out: Sequence[int]) -> tuple[np.ndarray, np.nd
     )
 
 
-def crop_masks(decoded: Decoded, views: np.ndarray, out: Sequence[int]) -> Tensor:
-    """int64 [N, *out] from each image's last channel, with one lookup for each block of memory."""
-    table, device = decoded.rows, decoded.blocks[0].device
-    rows, columns = sources_of(views, out)
-    channel, row, column = table["strides"].T[:, :, None]
-    start = table["offset"][:, None] + (table["shape"][:, :1] - 1) * channel
-    never = -(2**50)  # a sum with this in it is negative
-    down = np.where(rows < 0, never, start + rows * row)
-    across = np.where(columns < 0, never, columns * column)
-
-    masks = torch.empty(len(table), *out, dtype=torch.int64, device=device)
-    for number in np.unique(table["block"]):
-        own, block = np.flatnonzero(table["block"] == number), decoded.blocks[number]
-        which, y, x = (
-            to_device(torch.from_numpy(a), device) for a in (own, down[own], across[own])
-        )
-        places = y[:, :, None] + x[:, None, :]
-        values = block.as_strided((block.numel(),), (1,))[places.clamp(min=0)]
-        masks[which] = values.long().masked_fill_(places < 0, IGNORE)
-    return masks
+def crop_one(mask: Tensor, params: np.ndarray, out: Sequence[int]) -> Tensor:
+    """Crop one [H, W] mask on the CPU, as crops.crop_one does its image. Return int64 [*out]."""
+    (rows,), (columns,) = source_pixels(params[None], out)
+    bordered = F.pad(mask, [0, 1, 0, 1], value=IGNORE)  # which is what the index -1 then finds
+    return bordered[rows][:, columns].long()
