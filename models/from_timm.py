@@ -20,7 +20,10 @@ NEW_HEAD = 0.01  # of its random weights, whose noise would pull the pretrained 
 def create(
     name: keys.Text, channels: int, outputs: int, pretrained: bool, **options: Any
 ) -> nn.Module:
-    """`options` go to timm: for example, `+model.drop_path_rate=0.1` or `+model.img_size=160`."""
+    """Return timm's model of this name, with a head of `outputs`.
+
+    `options` go to timm: for example, `+model.drop_path_rate=0.1` or `+model.img_size=160`.
+    """
     if ":" not in name and not timm.is_model(name):  # "hf-hub:..." is not in timm's own list
         close = ", ".join(get_close_matches(name, timm.list_models())) or "timm.list_models()"
         raise UserError(f"timm has no model named {name}. Try: {close}")
@@ -44,7 +47,7 @@ def create(
 
 
 def share_still_random(network: nn.Module, make: Callable[..., nn.Module], seed: Tensor) -> float:
-    """Of its layers, those that equal a model's that is made from the same seed, and not loaded."""
+    """Return the share of its layers that were not loaded, and so equal those made from `seed`."""
     with torch.random.fork_rng([]):
         torch.set_rng_state(seed)
         pairs = zip(network.parameters(), make(pretrained=False).parameters())

@@ -9,7 +9,7 @@ from feedline.errors import UserError
 
 @keys.checked
 def create(channels: int, outputs: int, name: keys.Text, pretrained: bool = False) -> nn.Module:
-    """With `pretrained`, the backbone starts from ImageNet's weights. The head is always new."""
+    """Return the named model with a new head, and ImageNet's backbone if `pretrained`."""
     if name not in (names := models.list_models(models.segmentation)):
         raise UserError(f"model.name={name} is not one of: {', '.join(names)}.")
     if channels != 3:
@@ -18,7 +18,6 @@ def create(channels: int, outputs: int, name: keys.Text, pretrained: bool = Fals
     network = models.get_model(name, num_classes=outputs, weights_backbone=backbone)
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
-            module.momentum = (
-                0.1  # with MobileNet's 0.01, a short run is scored on stale statistics
-            )
+            # With MobileNet's 0.01, a short run is scored on stale statistics.
+            module.momentum = 0.1
     return network

@@ -6,7 +6,7 @@ FILTERS = 7
 
 
 class Restyle(nn.Module):
-    """Random filters, never trained. A sample's draws say how much of each one it gets."""
+    """Adds random filters, never trained, to each image. Its draws say how much of each."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ from feedline.errors import UserError
 
 @keys.checked
 class SmallNet(nn.Module):
-    """Takes images of any size.
+    """Four convolutions and a linear head, for images of any size.
 
     It normalises by group, not by batch, so that a sample's output does not depend on the rest of
     its batch: any number of ranks then trains the same weights.
@@ -34,7 +34,7 @@ class SmallNet(nn.Module):
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(4 * width, outputs))
 
     def get_classifier(self) -> nn.Module:
-        """The head, as timm names it: what freeze_backbone trains, and new classes replace."""
+        """Return the head, as timm does: what freeze_backbone trains, and new classes replace."""
         return self.head
 
     def forward(self, images: Tensor) -> Tensor:

@@ -56,7 +56,10 @@ class SpeedNet(nn.Module):
 
 
 def shifted(images: Tensor, most: int) -> Tensor:
-    """Each by its own random amount. A black border would be a sharp edge, so it is mirrored."""
+    """Return the images, each moved by its own random amount of up to `most` pixels.
+
+    A black border would be a sharp edge, so the border is mirrored.
+    """
     (count, _, height, width), device = images.shape, images.device
     top, left = torch.randint(2 * most + 1, (2, count), device=device)
     padded = nn.functional.pad(images, [most] * 4, mode="reflect")
@@ -66,29 +69,30 @@ def shifted(images: Tensor, most: int) -> Tensor:
 
 
 def decorrelating_filters(channels: int) -> Tensor:
-    """Each with its negative. The paper computes the principal components of 2 x 2 patches.
+    """Return 2 x 2 filters that decorrelate a photo's values, each with its negative.
 
-    In photos, those are close to a cosine basis along the colours, the rows and the columns.
+    The paper computes the principal components of 2 x 2 patches. In photos, those are close to a
+    cosine basis along the colours, the rows and the columns.
     """
     filters = torch.kron(cosines(channels), torch.kron(cosines(2), cosines(2)))
     return torch.cat([filters, -filters]).view(-1, channels, 2, 2)
 
 
 def cosines(size: int) -> Tensor:
-    """The orthonormal basis of the discrete cosine transform, in rows."""
+    """Return the orthonormal basis of the discrete cosine transform, in rows."""
     waves = torch.outer(torch.arange(size), torch.arange(size) + 0.5).mul(torch.pi / size).cos()
     return nn.functional.normalize(waves)
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1, padding: int = 1) -> nn.Conv2d:
-    """Its first filters pass their inputs on unchanged."""
+    """Return a 3 x 3 convolution whose first filters pass their inputs on unchanged."""
     layer = nn.Conv2d(inputs, outputs, 3, stride, padding, bias=False)
     nn.init.dirac_(layer.weight[:inputs].detach())
     return layer
 
 
 def norm(width: int, eps: float = 1e-12) -> nn.BatchNorm2d:
-    """It learns only its bias, and its statistics follow the last few batches."""
+    """Return a batch norm that learns only its bias, and follows the last few batches."""
     layer = nn.BatchNorm2d(width, eps, momentum=0.4)
     layer.weight.requires_grad_(False)
     return layer

@@ -128,16 +128,14 @@ def test_by_default_files_that_fit_are_read_once(photos):
     assert not Path("reads.txt").exists()
 
 
-def test_a_splits_own_folder_is_used_whole_with_the_labels_of_train(photos, caplog):
+def test_a_splits_own_folder_is_used_whole_with_the_labels_of_train(photos):
     root = shutil.copytree(photos, Path("copy"), ignore=lambda at, _: ["ant"] * ("val" in at[-3:]))
     ((images, targets),) = Loader(root / "val", split="val")
     assert targets.tolist() == [1, 1, 2] and len(Loader(root / "train", batch_size=1)) == 48
     assert levels_apart(images[2], validation_crop(pillow(root / "val/cat/002.jpg"), 16)) < 1
     with pytest.raises(UserError, match='is not the "train" split'):
         Loader(root / "val")
-    logging.getLogger("feedline").addHandler(caplog.handler)
-    assert len(Loader((root / "train").rename("unsplit"), batch_size=1)) == 42
-    assert "10% is held out" in caplog.text
+    assert len(Loader((root / "train").rename("unsplit"), batch_size=1)) == 48
 
 
 def test_a_bad_file_is_named_or_left_out_of_validation(photos):

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 from unittest.mock import DEFAULT, patch
 
@@ -319,6 +320,75 @@ def test_a_loaders_holdout_is_disjoint_from_its_training_samples(form):
     )
     assert (len(train), len(val), len(train | val)) == (15, 6, 21)
     assert not any("/test/" in name.removeprefix(str(Path.cwd())) for name in train | val)
+
+
+@pytest.mark.parametrize("root", ["data", "data/train"])
+def test_a_loader_takes_all_of_class_folders_unless_it_has_a_holdout(root):
+    folder(dealt(train=30), "{label}/{number}" if root == "data" else "{part}/{label}/{number}")
+    expected = ImageFolder(Path(root).absolute())
+    for options in {}, {"split": "val", "holdout": 0}:
+        source = Loader(root, **options).dataset
+        assert [source.name(k) for k in range(30)] == [path for path, _ in expected.samples]
+        assert (source.targets, source.class_to_idx) == (expected.targets, expected.class_to_idx)
+    with pytest.raises(UserError, match="holdout=0 to score all"):
+        Loader(root, split="val")
+
+
+def test_a_loader_on_a_dataset_has_the_targets_of_its_own_samples():
+    folder(dealt(train=30))
+    whole = ImageFolder("data/train")
+    assert Loader(whole).dataset.targets == whole.targets
+    val = Loader(whole, split="val", holdout=0.2).dataset
+    assert val.targets == [val.read(k)[1] for k in range(6)]
+    assert val.class_to_idx == whole.class_to_idx
+
+
+@pytest.mark.parametrize(
+    ("parts", "form"),
+    [
+        ({"all": 30}, "{label}/{number}"),
+        ({"train": 30}, "{part}/{label}/{number}"),
+        ({"Training": 21, "test": 9}, "{part}/{label}/{number}"),
+        ({"train": 15, "id_val": 6, "val": 9}, "{part}/{label}/{number}"),
+        ({"train": 21, "test": 9}, "{label}/{part}_{number}"),
+        ({"train": 21, "val": 9}, "{label}/{part}/{number}"),
+    ],
+)
+def test_with_the_same_holdout_a_loader_has_the_samples_of_train_py(parts, form):
+    folder(dealt(**parts), form)
+    root = Path("data").absolute()
+    expected = sources_of("data=folder", f"data.root={root}", "data.holdout=0.3")
+    for split, loader in {s: Loader(root, split=s, holdout=0.3) for s in expected}.items():
+        found, wanted = loader.dataset, expected[split]
+        assert [*map(found.name, range(len(found)))] == [*map(wanted.name, range(len(wanted)))]
+        assert found.targets == wanted.labels.tolist()
+
+
+@pytest.mark.parametrize("holdout", [None, 0, 0.1])
+@pytest.mark.parametrize("form", ["root", "link", "folder", "dataset", "source"])
+def test_a_holdout_that_another_loader_trains_on_is_refused(form, holdout):
+    keys = folder(dealt(train=21, test=9))
+    Path("link").symlink_to("data")
+    source = sources_of(*keys, "data.val_split=test")["train"]
+    objects = {"dataset": ImageFolder("data/train"), "source": source}
+    paths = {"root": "data", "link": Path("data/../link"), "folder": "data/train"}
+    train = partial(Loader, objects.get(form, "data"), holdout=holdout)
+    val = partial(Loader, (objects | paths)[form], split="val", holdout=0.3)
+    for first, second in (train, val), (val, train):
+        live = first()
+        live.cycle = live  # so that only the garbage collector can free it
+        with pytest.raises(UserError, match="the same holdout"):
+            second()
+        del live
+        second()
+
+
+def test_the_training_data_may_be_scored_on_request():
+    folder(dealt(all=30), "{label}/{number}")
+    dataset = ImageFolder("data")
+    loaders = [Loader("data"), Loader("data", split="val", holdout=0)]
+    loaders += [Loader(dataset), Loader(dataset, split="val")]
+    assert [len(loader.dataset) for loader in loaders] == [30] * 4
 
 
 def test_a_split_inside_train_is_no_class():

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from feedline.data.sources import folder
-from feedline.data.sources.index import Files
+from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.files import create_once
 from feedline.logs import log
@@ -24,7 +24,8 @@ PATTERNS = {
 PER_CLASS = {"train": 320, "val": 50}
 
 
-def splits(root: Path, classes: list[str] | None, training: bool, **keys: Any) -> dict[str, Files]:
+def splits(root: Path, classes: list[str] | None, training: bool, **keys: Any) -> Splits:
+    """Draw the demo images if `root` lacks them, and return its splits as data=folder does."""
     create_once(root, generate)
     is_demo = all((root / "val" / name).is_dir() for name in PATTERNS)  # or it is the user's folder
     if is_demo and not training and not PATTERNS.keys() <= set(classes or ()):
@@ -36,6 +37,7 @@ def splits(root: Path, classes: list[str] | None, training: bool, **keys: Any) -
 
 
 def generate(root: Path) -> None:
+    """Write the demo's JPEG files into class folders under `root`."""
     log.info("Generating the demo images.")
     rng = np.random.default_rng(0)
     for split, count in PER_CLASS.items():
@@ -46,6 +48,7 @@ def generate(root: Path) -> None:
 
 
 def draw(pattern: str, rng: np.random.Generator) -> Image.Image:
+    """Return an image of one pattern, in a random size and random colours."""
     height, width = rng.integers(48, 112, size=2)
     period = rng.uniform(12, 20)
     waves = [np.arange(side) * 2 * np.pi / period + rng.uniform(0, 7) for side in (width, height)]

@@ -8,9 +8,11 @@ from PIL import Image, ImageDraw
 from feedline.logs import log
 
 COUNTS = {"train": 160, "val": 32}
+COLOURS = np.array([[110, 110, 110], [200, 120, 70], [70, 120, 200]])  # background, disc, box
 
 
 def generate(root: Path) -> None:
+    """Write the demo's images and masks under `root`. data=masks calls this on first use."""
     log.info("Generating the demo images and their masks.")
     rng = np.random.default_rng(0)
     for split, count in COUNTS.items():
@@ -23,13 +25,12 @@ def generate(root: Path) -> None:
 
 
 def draw(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
+    """Return a random image and its mask."""
     size = rng.integers(96, 160, size=2)
     pen = ImageDraw.Draw(mask := Image.new("L", size.tolist()))
     for number, shape in enumerate([pen.ellipse, pen.rectangle], 1):
         corner = rng.integers(0, size - 64)
         shape([*corner, *corner + rng.integers(36, 64, size=2)], fill=number)
-    colours = np.array([[110, 110, 110], [200, 120, 70], [70, 120, 200]]) + rng.normal(
-        0, 15, (3, 3)
-    )
+    colours = COLOURS + rng.normal(0, 15, (3, 3))
     pixels = colours[np.asarray(mask)] + rng.normal(0, 20, (*size[::-1], 3))
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask

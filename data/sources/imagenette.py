@@ -9,7 +9,7 @@ from torchvision.datasets.utils import download_and_extract_archive
 
 from feedline import keys
 from feedline.data.sources import folder
-from feedline.data.sources.index import Files
+from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.files import create_once
 from feedline.logs import log
@@ -18,7 +18,9 @@ from feedline.logs import log
 @keys.checked
 def splits(
     root: Path, classes: list[str] | None, training: bool, url: keys.Text, md5: keys.Text | None
-) -> dict[str, Files]:
+) -> Splits:
+    """Download the data if `root` lacks it, and return its splits as data=folder does."""
+
     def download(into: Path) -> None:
         parts = urlsplit(url)  # a mirror's query may be a signature, which stays out of the log
         name, shown = Path(parts.path).name, f"{parts.scheme}://{parts.hostname}{parts.path}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.data.sources import folder
 from feedline.data.sources.index import Files
-from feedline.data.sources.split_paths import in_file_names
+from feedline.data.sources.parts import in_file_names
 from feedline.data.sources.splits import EVERY, NO_KEYS, USUAL, WHOLE
 from feedline.errors import UserError
 from feedline.logs import log, silenced

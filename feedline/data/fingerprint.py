@@ -17,11 +17,12 @@ MOST_SAMPLES, MOST_BYTES = 256, 64 << 20  # that are read, for each split
 
 
 def relative_name(source: Source, index: int, root: str) -> str:
+    """Return a sample's name without `root`, so that it stays the same if the data moves."""
     return composed(source.name(index).removeprefix(f"{root}/"))
 
 
 def digest_of_names(source: Source, root: str) -> str:
-    """Of all the samples' names in order, and of their labels where those are at hand."""
+    """Return a hash of all the samples' names in order, and of their labels if they are known."""
     if isinstance(source.names, Names):  # the quick way
         text = composed(os.fsdecode(bytes(source.names.text)))
     else:
@@ -34,7 +35,10 @@ def digest_of_names(source: Source, root: str) -> str:
 
 
 def fingerprint(source: Source, root: str) -> dict[str, Any]:
-    """`probes` has the name and the checksum of some samples from all over the source."""
+    """Return a source's size, a hash of its names, and `probes`.
+
+    Those are the names and the checksums of some samples from all over it.
+    """
     probes, size = [], 0
     count = 0 if SourceInfo(source).is_random else MOST_SAMPLES
 
@@ -53,7 +57,7 @@ def fingerprint(source: Source, root: str) -> dict[str, Any]:
 
 
 def describe_data(dataset: Dataset, root: str) -> dict[str, Any]:
-    """A fingerprint of each split; and the held-out files' names, if the data had no split."""
+    """Return each split's fingerprint, and the held-out files' names if the data had no split."""
     val, held_out = dataset.sources["val"], None
     if val.folder == root:
         held_out = "\0".join(relative_name(val, index, root) for index in range(len(val)))

@@ -1,4 +1,4 @@
-"""A URL may hold a password or a signature, so all that is shown or stored goes through here."""
+"""Removes passwords and signatures from URLs. All that is shown or stored goes through here."""
 
 import re
 
@@ -10,5 +10,5 @@ QUERY = re.compile(r"""(://[^?\s'"]*)\?[^\s'"]*""")
 
 
 def without_credentials(text: str) -> str:
-    """Each URL in it loses its user, its password and its query."""
+    """Return the text with the user, the password and the query of each URL in it removed."""
     return QUERY.sub(r"\1", LOGIN.sub("", text))

@@ -95,12 +95,16 @@ class Adapter(Source):
 
     def __init__(self, own: Any) -> None:
         self.own = own
-        for name in *Source.__annotations__, "targets", "class_to_idx":
+        for name in *Source.__annotations__, "class_to_idx":
             if hasattr(own, name):
                 setattr(self, name, getattr(own, name))
         dtype = getattr(self.labels, "dtype", None)
         if not (isinstance(dtype, np.dtype) and dtype.kind in "biuf"):
             self.labels = None  # A list, or text, only happens to have that name.
+
+    @cached_property
+    def targets(self) -> Any:
+        return self.own.targets if hasattr(self.own, "targets") else super().targets
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)

@@ -23,9 +23,8 @@ from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
 from feedline.data.sources import MOST, Storage, remote, tar_index
-from feedline.data.sources.index import few, read_file
-from feedline.data.sources.shards import Shards, joined
-from feedline.data.sources.split_paths import files_in
+from feedline.data.sources.index import few, files_in, read_file
+from feedline.data.sources.tar_index import Shards
 from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 from feedline.files import create_once, write_atomically, writing
@@ -40,10 +39,12 @@ TO_MEND = f"Upload the right shards again, unless the change is meant. If it is:
 
 
 def span(start: int, length: int, shard_size: int) -> tuple[int, int]:
+    """Return the start and the end of the bytes that an image's checksum covers."""
     return max(start - MARGIN, 0), min(start + length + MARGIN, shard_size)
 
 
 def write_index(root: Path) -> None:
+    """Write the index that lets the shards in `root` be read by range."""
     names = files_in(root, tar_index.SHARDS)
     with ProcessPoolExecutor(min(machine.cores(), 16), WORKERS, exit_with_parent) as pool:
         tables = list(pool.map(with_checksums, [root / name for name in names]))
@@ -54,6 +55,7 @@ def write_index(root: Path) -> None:
 
 
 def with_checksums(shard: Path) -> np.ndarray:
+    """Return a shard's index, with a checksum for each sample."""
     table, size = tar_index.scan(shard), shard.stat().st_size
     spans = (span(start, length, size) for start, length in table[["start", "length"]].tolist())
     sums = [zlib.crc32(read_file(str(shard), first, end - first)) for first, end in spans]
@@ -61,12 +63,12 @@ def with_checksums(shard: Path) -> np.ndarray:
 
 
 def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | Path":
-    """The folder of their copies, if the shards must be copied whole."""
+    """Return a `ByRange` for the URL; or, if its shards must be copied whole, their folder."""
     system, objects = remote.list_objects(url, (*tar_index.SHARDS, INDEX))
     if not (index := objects.pop(INDEX, None)):
         log.info(f"These shards have no index, so they are copied before training. {TO_INDEX}")
         return remote.local(url, (*tar_index.SHARDS, "classes.txt"), cache)
-    if len(remote.persistently(system.cat_file, index["name"], start=1, end=2)) == 1:
+    if len(remote.request_or_stop(system.cat_file, index["name"], start=1, end=2)) == 1:
         return ByRange(url, objects, cache, budget_gb)
     log.info("This server ignores ranges, so the shards are copied before the first step.")
     copy = remote.local(url, (*tar_index.SHARDS, "classes.txt", INDEX), cache)
@@ -76,7 +78,7 @@ def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | Path"
 
 
 def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Each shard's table of samples. `objects` must be the shards that were indexed."""
+    """Return each shard's table of samples, and refuse `objects` other than those indexed."""
     try:
         with np.load(folder / INDEX) as index:
             names, sizes = index["names"].tolist(), index["sizes"].tolist()
@@ -93,6 +95,7 @@ def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def check_copy(folder: Path, objects: dict[str, Any], record: Path) -> None:
+    """Refuse copied shards whose checksums differ from the index, or else record that they pass."""
     for name, table in read_index(folder, objects).items():
         if not np.array_equal(with_checksums(folder / name)["checksum"], table["checksum"]):
             raise UserError(f"{name} has changed since {INDEX} was written. {TO_MEND}")
@@ -101,11 +104,13 @@ def check_copy(folder: Path, objects: dict[str, Any], record: Path) -> None:
 
 @cache
 def file_system(url: str, _process: int) -> Any:
-    """Its connections do not survive a fork."""
+    """Return this process's own file system for the URL: connections do not survive a fork."""
     return remote.file_system(url)[0]
 
 
 class ByRange:
+    """The shards behind one URL: their index, and their sparse local copies."""
+
     def __init__(
         self, url: str, objects: dict[str, Any], cache: Path, budget_gb: float | None
     ) -> None:
@@ -119,7 +124,10 @@ class ByRange:
             self.kept = self.make_room(sum(info["size"] for info in objects.values()), budget_gb)
 
     def make_room(self, total: int, budget_gb: float | None) -> float:
-        """The share of each shard that is kept. An epoch reads all alike, so any part will do."""
+        """Trim the local copies to the budget, and return the share of each shard to keep.
+
+        An epoch reads all parts alike, so any will do.
+        """
         self.copies.mkdir(parents=True, exist_ok=True)
         held = sum(512 * path.stat().st_blocks for path in self.copies.iterdir())
         usual = (shutil.disk_usage(self.copies).free + held) / 2
@@ -134,13 +142,16 @@ class ByRange:
         return share
 
     def source(self, names: list[str]) -> "RemoteShards":
+        """Return the source of the named shards."""
         for name in names:
             table = self.tables[name]
             order = table["start"].argsort()
             self.checksums[name] = table["start"][order], table["checksum"][order]
-        return RemoteShards(**vars(joined(names, list(map(self.tables.pop, names)))), store=self)
+        shards = tar_index.from_indexes(names, list(map(self.tables.pop, names)))
+        return RemoteShards(**vars(shards), store=self)
 
     def range_of(self, name: str, start: int, length: int) -> "Range":
+        """Return the range to request for the image at `start` in a shard."""
         (starts, checksums), about = self.checksums[name], self.objects[name]
         first, end = span(start, length, about["size"])
         copy = f"{self.copies}/{remote.digest(name)}" if end <= self.kept * about["size"] else None
@@ -157,16 +168,18 @@ class Range(NamedTuple):
     copy: str | None  # the local file, if this part of it is within the budget
 
     def is_right(self, data: Any) -> bool:
+        """Return whether `data` is bytes with this range's checksum."""
         return isinstance(data, bytes) and zlib.crc32(data) == self.checksum
 
     def from_disk(self) -> bytes | None:
+        """Return the bytes from the local copy, or None if it does not have them yet."""
         with suppress(OSError):
             data = self.copy and read_file(self.copy, self.first, self.end - self.first)
             return data if data and self.is_right(data) else None
         return None
 
     def keep(self, data: bytes) -> bytes:
-        """A full disk costs only speed."""
+        """Write the bytes to the local copy, if any, and return them. A full disk costs speed."""
         if self.copy:
             with suppress(OSError), open(os.open(self.copy, WRITING, 0o666), "wb", 0) as file:
                 os.pwrite(file.fileno(), data, self.first)
@@ -175,13 +188,15 @@ class Range(NamedTuple):
 
 @dataclass(kw_only=True)
 class RemoteShards(Shards):
+    """A source that reads each sample from the local copy, or else by a range request."""
+
     store: ByRange
     arrived: dict[Range, bytes | None] = field(default_factory=dict)  # and not yet asked for
 
     def fetch(self, shard: str, start: int, length: int) -> bytes:
         wanted = self.store.range_of(shard, start, length)
         if not (data := self.arrived.pop(wanted, None) or wanted.from_disk()):
-            data = remote.persistently(
+            data = remote.request_or_stop(
                 self.request, wanted.path, start=wanted.first, end=wanted.end
             )
             if not wanted.is_right(data):
@@ -196,7 +211,10 @@ class RemoteShards(Shards):
         return data
 
     def in_flight(self, work: Callable[[int], Any], indices: Iterable[int], most: int) -> Any:
-        """One call makes many requests, for a third of the CPU time that threads would take."""
+        """Yield `work(index)` for each index, after requesting `most` samples at a time.
+
+        One call makes many requests, for a third of the CPU time that threads would take.
+        """
         indices, system = iter(indices), file_system(self.store.url, os.getpid())
         while some := list(islice(indices, max(1, min(most, MOST)))):
             places = zip(self.shard[some].tolist(), self.places[some].tolist())

@@ -24,13 +24,15 @@ with needs("pyarrow clevercsv", "Reading a table"):
 MISSING, AMBIGUOUS = -1, -2  # in place of a file's number
 
 
-def numbers(array: Any) -> np.ndarray:
+def to_numpy(array: Any) -> np.ndarray:
     return np.array(array.to_numpy(zero_copy_only=False))
 
 
 class FileFinder:
+    """The image files under a folder, which it looks up by what a table's cells call them."""
+
     def __init__(self, folder: Path, listing: Listing, outside: bool = False) -> None:
-        """With `outside`, a cell may also be the path of a file that is not in `folder`."""
+        """List the files. With `outside`, a cell may also be the path of a file elsewhere."""
         self.folder, self.listing, self.outside = os.path.abspath(folder), listing, outside
         self.names = Names(listing.walk(folder))
         self.outsiders: dict[str, int] = {}
@@ -41,7 +43,7 @@ class FileFinder:
         self.paths = self.paths.cast(pa.string())
 
     def find(self, cells: Any, beside: Path, prefix: str | None = None) -> np.ndarray:
-        """Each cell's number in `names`, or MISSING or AMBIGUOUS.
+        """Return each cell's index in `names`, or MISSING or AMBIGUOUS.
 
         `beside` is the table's folder. `prefix` is a start of the cells that stands for `folder`.
         """
@@ -51,11 +53,14 @@ class FileFinder:
         if (below := os.path.abspath(beside)).startswith(f"{self.folder}/"):
             # A table among its images, as train/metadata.csv is, means those and no others.
             local = pc.binary_join_element_wise(below[len(self.folder) + 1 :], cells, "/")
-            if any((match(local, each) >= 0).any() for each in both_ways(self.paths)):
+            if any(
+                (match(local, each) >= 0).any() for each in with_and_without_extension(self.paths)
+            ):
                 cells = local
         found = np.full(len(cells), MISSING)
 
         def look_up(wanted: Any, spellings: Iterable[Any]) -> bool:
+            """Try each spelling on the cells still missing, and return whether all are found."""
             for each in spellings:
                 rows = np.flatnonzero(found == MISSING)
                 found[rows] = match(wanted.take(rows), each)
@@ -72,11 +77,14 @@ class FileFinder:
         if not look_up(cells, endings(paths)):  # The cells may be paths from a folder above.
             folders = self.folder.lower().split("/")
             above = ["/".join(folders[k:]) for k in range(len(folders))]
-            look_up(without_start(cells, above), both_ways(paths))
+            look_up(without_start(cells, above), with_and_without_extension(paths))
         return found
 
     def follow(self, cells: list[str], beside: Path) -> np.ndarray:
-        """For paths from `folder` or from `beside`. Files outside `folder` join `names`."""
+        """Return the index of each cell's file, taking it as a path from `folder` or `beside`.
+
+        Files outside `folder` are added to `names`.
+        """
         paths = []
         for cell in cells:
             starts = (self.folder, beside) if cell.lower().endswith(EXTENSIONS) else ()
@@ -97,7 +105,7 @@ class FileFinder:
         return pc.utf8_lower(without_extension(names))
 
     def known(self, cells: Iterable[str]) -> set[str]:
-        """Of a few cells: those that end in some file's name. It is quicker than `find`."""
+        """Return those of a few cells that end in some file's name. It is quicker than `find`."""
         if not (stems := {cell: stem_of(cell) for cell in set(cells)}):
             return set()
         present = self.stems.filter(pc.is_in(self.stems, pa.array(stems.values())))
@@ -105,10 +113,11 @@ class FileFinder:
         return {cell for cell, stem in stems.items() if stem in present}
 
     def namesakes(self, cell: str) -> list[str]:
+        """Return the paths of the files that have the cell's name, in any folder."""
         return self.paths.filter(pc.equal(self.stems, stem_of(cell))).to_pylist()
 
     def contents(self, cell: str = "") -> str:
-        """For a message: a file that the folder really has, and one like `cell` if it can."""
+        """Describe the folder's files for a message, with one like `cell` if there is any."""
         if examples := self.namesakes(cell) or self.paths[:1].to_pylist():
             return f"{self.folder} has {len(self.paths):,} image file(s), such as {few(examples)}."
         others = [f"{count:,} {kind}" for kind, count in self.listing.left_out.most_common()]
@@ -116,42 +125,48 @@ class FileFinder:
 
 
 def match(cells: Any, spellings: Any) -> np.ndarray:
-    """Hashing the cells keeps this quick, for a few of them among a million files."""
+    """Return each cell's index in `spellings`, or MISSING or AMBIGUOUS.
+
+    Hashing the cells keeps this quick, for a few of them among a million files.
+    """
     coded = pc.dictionary_encode(cells.combine_chunks())
-    matches = numbers(pc.index_in(spellings, coded.dictionary).fill_null(-1))
+    matches = to_numpy(pc.index_in(spellings, coded.dictionary).fill_null(-1))
     (files,), answers = (matches >= 0).nonzero(), np.full(len(coded.dictionary), MISSING)
     answers[matches[files]] = files
     answers[np.bincount(matches[files], minlength=len(answers)) > 1] = AMBIGUOUS
-    return answers[numbers(coded.indices)]
+    return answers[to_numpy(coded.indices)]
 
 
 def endings(paths: Any) -> Iterator[Any]:
-    """The paths; and then what is left of them without their first folders."""
-    yield from both_ways(paths)
+    """Yield the paths, and then what is left of them as their first folders are dropped."""
+    yield from with_and_without_extension(paths)
     if pc.any(pc.match_substring(paths, "/")).as_py():
         yield from endings(pc.replace_substring_regex(paths, "^[^/]*/", "", max_replacements=1))
 
 
-def both_ways(paths: Any) -> Iterator[Any]:
+def with_and_without_extension(paths: Any) -> Iterator[Any]:
     yield paths
     yield without_extension(paths)
 
 
 def without_start(cells: Any, folders: list[str]) -> Any:
+    """Return the cells without a leading folder that is one of these."""
     pattern = f"^({'|'.join(map(re.escape, map(composed, folders)))})/"
     return pc.replace_substring_regex(cells, pattern, "", max_replacements=1)
 
 
 def without_extension(paths: Any) -> Any:
-    """For names, and for paths that have an extension. A pattern takes over twice as long."""
+    """Return names, or paths that have an extension, without it. A regex takes twice as long."""
     return pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
 
 
 def stem_of(cell: str) -> str:
+    """Return a cell's file name in lower case, without its folders and its image extension."""
     name = cell.replace("\\", "/").rpartition("/")[2].lower()
     return name.rpartition(".")[0] if name.endswith(EXTENSIONS) else name
 
 
 def as_arrow(names: Names) -> Any:
+    """Return the names as an Arrow array of bytes."""
     buffers = [None, pa.py_buffer(bytes(names.starts)), pa.py_buffer(bytes(names.text))]
     return pa.Array.from_buffers(pa.large_binary(), len(names), buffers)

@@ -1,4 +1,4 @@
-"""Class names: from a file that lists them, or made up for labels that are bare numbers."""
+"""Reads class names from a file that lists them, or makes them up for bare class numbers."""
 
 import codecs
 from collections import Counter
@@ -16,7 +16,10 @@ MAX_CLASSES = 1_000_000
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """A byte order mark settles the encoding. No other is guessed, since a guess garbles names."""
+    """Return a text file's content, in Unicode's NFC form.
+
+    A byte order mark settles the encoding. No other is guessed, since a guess garbles names.
+    """
     if not path.is_file():
         raise UserError(f"{path} is not a file.")
     encoding = encoding or "utf-8"
@@ -40,6 +43,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_classes(path: Path, encoding: str | None = None) -> list[str]:
+    """Return the class names that a file lists, one on each line."""
     classes = [line.strip() for line in read_text(path, encoding).splitlines() if line.strip()]
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists a class more than once: {few(repeated)}.")
@@ -47,19 +51,19 @@ def read_classes(path: Path, encoding: str | None = None) -> list[str]:
 
 
 def numbered_classes(largest: int, where: Path) -> list[str]:
-    """Names for classes that have only numbers."""
+    """Return the names "0" to `largest`, for classes that have only numbers."""
     if largest >= MAX_CLASSES:
         raise UserError(f"{where} has class number {largest:,}; the limit is {MAX_CLASSES - 1:,}.")
     return [str(number) for number in range(max(largest, 0) + 1)]
 
 
 def numbers_disagree(classes: list[str]) -> bool:
-    """Whether the names are numbers, but not their own labels. As text, 10 sorts before 2."""
+    """Return whether the names are numbers, but not their own labels, as when 10 sorts before 2."""
     return all(map(str.isdecimal, classes)) and list(map(int, classes)) != list(range(len(classes)))
 
 
 def refuse_unclear_numbers(classes: list[str], where: str, remedy: str) -> None:
-    """For labels that are bare numbers, and `classes` that come from elsewhere."""
+    """Refuse if a bare number in the data could be a class's name, or its place in `classes`."""
     if numbers_disagree(classes):
         raise UserError(
             f"The classes are named {few(classes)}, so a number in {where} could be a name, or a "
@@ -68,5 +72,6 @@ def refuse_unclear_numbers(classes: list[str], where: str, remedy: str) -> None:
 
 
 def check_label(label: int, classes: list[str]) -> None:
+    """Raise ValueError, which marks the sample as bad, if its label is not a class's."""
     if not 0 <= label < len(classes):
         raise ValueError(f"its class is {label}, but the classes are 0 to {len(classes) - 1}")

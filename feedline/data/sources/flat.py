@@ -1,10 +1,10 @@
-"""A val/ with no class folders, as ImageNet's comes, labelled by a table."""
+"""data.val_labels: a val/ with no class folders, as ImageNet's comes, labelled by a table."""
 
 from pathlib import Path
 
 import numpy as np
 
-from feedline.data.sources.cells import FileFinder, numbers, pc
+from feedline.data.sources.cells import FileFinder, pc, to_numpy
 from feedline.data.sources.index import Files, Listing
 from feedline.data.sources.spreadsheet import Sheet, read_sheet
 from feedline.data.sources.targets import from_names
@@ -20,7 +20,10 @@ def by_list(
     finder: Listing,
     encoding: str | None = None,
 ) -> Files:
-    """Every file needs a row. Rows for files that are not here, such as training ones, may stay."""
+    """Index a folder's images, with the classes that a table gives them.
+
+    Every file needs a row. Rows for files that are not here, such as training ones, may stay.
+    """
     files = FileFinder(folder, finder)
     sheet = read_sheet(labels_file, files, encoding)
     finder.report(folder)
@@ -29,7 +32,7 @@ def by_list(
         sheet.refuse(found < 0, sheet.file_column, "name no image file", files.contents())
     sheet.columns = [pc.replace_substring_regex(c, BOXES, r"\1") for c in sheet.columns]
     column = class_column(sheet, found >= 0, classes or [])
-    rows = (found >= 0) & numbers(pc.not_equal(sheet.columns[column], ""))
+    rows = (found >= 0) & to_numpy(pc.not_equal(sheet.columns[column], ""))
     sheet, found = sheet.subset(rows), found[rows]
     for index in np.setdiff1d(range(len(files.names)), found)[:1].tolist():
         raise UserError(
@@ -45,7 +48,7 @@ def by_list(
 
 
 def class_column(sheet: Sheet, rows: np.ndarray, classes: list[str]) -> int:
-    """The one that holds known classes; or, with none known, the only one that holds anything."""
+    """Return the column that holds known classes or, if none does, the only one with values."""
     others = {k: c.filter(rows) for k, c in enumerate(sheet.columns) if k != sheet.file_column}
     values = {k: set(cells.unique().to_pylist()) - {""} for k, cells in others.items()}
     likely = [k for k in others if values[k] & set(classes)] or [k for k in others if values[k]]

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Literal
@@ -16,12 +17,18 @@ from feedline import keys
 from feedline.data.batch import Target
 from feedline.data.sources import Source, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
-from feedline.data.sources.holdout import choose, divide
 from feedline.data.sources.index import few
-from feedline.data.sources.items import further_fields, is_picture
-from feedline.data.sources.split_columns import as_text, find_in_arrow, in_column
-from feedline.data.sources.splits import WHOLE, NoLabels, Splits, as_list, decide_rows
-from feedline.data.sources.tensors import as_sample
+from feedline.data.sources.items import as_sample, further_fields, is_picture
+from feedline.data.sources.parts import as_text, find_in_arrow, in_column
+from feedline.data.sources.splits import (
+    WHOLE,
+    NoLabels,
+    Splits,
+    as_list,
+    decide_rows,
+    divide,
+    draw_holdout,
+)
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -29,6 +36,8 @@ IMAGE_FIELDS, TARGET_FIELDS = ("image", "img", "images"), ("label", "labels", "t
 
 
 class FromTorch(Source):
+    """A source that reads the items of a Dataset. `rows` has the indices of those it takes."""
+
     def __init__(
         self,
         dataset: Any,
@@ -56,14 +65,12 @@ class FromTorch(Source):
         self.further, self.pairs_only = list[str](), further == []
         if isinstance(first := dataset[0], Mapping):
             self.fields = (
-                field(first, image_field, IMAGE_FIELDS, "image"),
-                field(first, target_field, TARGET_FIELDS, "target"),
+                find_field(first, image_field, IMAGE_FIELDS, "image"),
+                find_field(first, target_field, TARGET_FIELDS, "target"),
             )
             self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
             self.further = further_fields(first, self.fields, further)
-            self.field_names = dict(
-                zip(("image", "target"), self.fields)
-            )  # feedline.Loader uses these
+            self.field_names = {"image": self.fields[0], "target": self.fields[1]}
         features = getattr(dataset, "features", None)  # Hugging Face's
         feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
         names = getattr(feature, "names", None) or getattr(dataset, "classes", None)
@@ -82,6 +89,7 @@ class FromTorch(Source):
         return f"{type(self.dataset).__name__}[{self.rows[index]}]"
 
     def open(self, index: int) -> dict[str, Any]:
+        """Return an item as a dict of fields, with its target as the Dataset numbers it."""
         item = self.dataset[int(self.rows[index])]
         is_pair = isinstance(item, tuple | list) and len(item) == 2
         if not (is_pair or hasattr(item, "keys")):
@@ -100,7 +108,7 @@ class FromTorch(Source):
         return self.open(index).get("target")
 
     def read(self, index: int) -> Any:
-        """A dict for an item that is one, and otherwise a pair."""
+        """Return a dict for an item that is one, and otherwise a pair."""
         sample = self.open(index)
         if isinstance(target := sample.get("target"), int) and self.classes:
             check_label(target, self.own or self.classes)
@@ -112,19 +120,25 @@ class FromTorch(Source):
 
     def subset(self, chosen: np.ndarray) -> "FromTorch":
         part = copy.copy(self)
+        vars(part).pop("targets", None)  # cached for the whole
         part.rows = self.rows[chosen]
         if self.labels is not None:
             part.labels = self.labels[chosen]
         return part
 
-    def draw(self, share: float) -> np.ndarray:
-        """The mask of a holdout."""
+    @cached_property
+    def targets(self) -> Any:
+        """Each sample's class, as ImageFolder has them; or None, if its targets are not classes."""
+        self.know_labels()
+        return super().targets
+
+    def know_labels(self) -> None:
+        """Set `labels`, unless they are set already or the targets are not classes."""
         if self.labels is None and self.has_classes():
             self.find_labels()
-        labels = np.zeros(len(self), int) if self.labels is None else self.labels
-        return choose((b"%d" % row for row in self.rows), labels, share)
 
     def has_classes(self) -> bool:
+        """Return whether the targets are class numbers, going by the first."""
         try:
             return isinstance(self.target(0), int)
         except ValueError as error:
@@ -134,7 +148,7 @@ class FromTorch(Source):
             ) from error
 
     def find_labels(self) -> None:
-        """From the Dataset's own list if it has one, since reading an item decodes its image."""
+        """Set `labels`, from the Dataset's own list if it can: reading an item decodes it."""
         if hasattr(self.dataset, "column_names"):
             listed: Any = self.dataset[self.fields[1]]
         else:
@@ -155,12 +169,17 @@ class FromTorch(Source):
         labels = np.array([np.asarray(label).item() for label in listed], int)
         if labels[lowest := int(labels.argmin())] < 0:
             raise NoLabels(f"{self.name(lowest)} has no label: it is {labels[lowest]}.")
-        self.labels: np.ndarray = labels if self.numbers is None else self.numbers[labels]
+        self.labels = labels if self.numbers is None else self.numbers[labels]
         self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
 
 
-def field(item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str) -> Any:
-    """Its name. An item may have no target, and no image unless some field looks like one."""
+def find_field(
+    item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str
+) -> Any:
+    """Return the name of an item's image or target field, or None if it has none.
+
+    An item may have no target, and no image unless some field looks like one.
+    """
     found = [name for name in ([given] if given else usual) if name in item]
     if not found and not given and (role == "target" or not any(map(is_picture, item.values()))):
         return None
@@ -187,7 +206,10 @@ def splits(
     test_split: SplitKey = None,
     fields: list[keys.Text] | None = None,
 ) -> Splits:
-    """`train`, `val` and `test` each have a `_target_` to call, and its arguments."""
+    """Return the sources of Datasets, by split.
+
+    `train`, `val` and `test` each have a `_target_` to call, and its arguments.
+    """
     others = {name: node for name, node in {"val": val, "test": test}.items() if node}
     scored = as_list(val_split) or ["val"]
     needs_train = training or val_split is False or not others.keys() >= set(scored)
@@ -218,12 +240,18 @@ def splits(
                 source.find_labels()
         sources[split], classes = source, source.classes
     if "val" not in sources:
-        sources.update(divide(sources["train"], sources["train"].draw(holdout)))
+        sources.update(divide(sources["train"], holdout_by_row(sources["train"], holdout)))
     return sources
 
 
+def holdout_by_row(source: Any, share: float) -> np.ndarray:
+    """Return the mask of a `FromTorch`'s holdout, seeded by the samples' places in the Dataset."""
+    source.know_labels()
+    return draw_holdout((b"%d" % row for row in source.rows), source.labels, share)
+
+
 def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
-    """Each row's part, if it is a Hugging Face Dataset with a split column."""
+    """Return each row's part, for a Hugging Face Dataset with a split column; or else []."""
     features = getattr(dataset, "features", None) if hasattr(dataset, "column_names") else None
     features = features if isinstance(features, Mapping) else {}
 
@@ -237,7 +265,7 @@ def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
 
 
 def create(keys: dict[str, Any]) -> Any:
-    """Arguments may have a `_target_` of their own, as a transform would."""
+    """Call a `_target_` with its arguments, which may have a `_target_` too, as a transform has."""
 
     def value(each: Any) -> Any:
         if isinstance(each, list):

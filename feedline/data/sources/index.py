@@ -1,7 +1,7 @@
-"""Lists of a million files that cost little memory.
+"""Lists the files under a folder, and keeps a million of their names in little memory.
 
-A Python list of strings takes several times the memory of the text, and a forked worker copies
-each page of it as it touches the reference counts. Packed into arrays, it is small and shared.
+A Python list of strings takes several times the memory of the text, and a forked worker copies each
+page of it as it touches the reference counts. Packed into arrays, it is small and shared.
 """
 
 import os
@@ -26,11 +26,21 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 AS_FILES_ARE = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as in os.fsencode
-COUNTING = threading.Lock()
+COUNTING = threading.Lock()  # guards `Listing.left_out`
+ARRAYS = "Save each as a tensor, for data=tensors, or read them with a Dataset, for data=torch."
+REMEDIES = {
+    (".jpg", ".jpeg", ".png"): "For image files, use data=folder.",
+    (".pt", ".pth"): "For tensors, use data=tensors.",
+    (".tar",): "For shards, use data=shards.",
+    (".parquet",): "For Parquet files, use data=parquet.",
+    (".dcm", ".dicom"): "DICOM is not read. Convert it to PNG, or use a Dataset and data=torch.",
+    (".npy", ".npz", ".nii", ".mat", ".h5"): f"Arrays of that kind are not read. {ARRAYS}",
+    (".zip", ".gz", ".7z", ".rar"): "Unpack them first.",
+}
 
 
 class Names:
-    """Strings, packed end to end."""
+    """A list of strings, packed end to end in one buffer."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.text = bytearray()
@@ -56,12 +66,13 @@ class Names:
         return (text[start:end].decode(*AS_FILES_ARE) for start, end in pairwise(self.starts))
 
     def as_bytes(self, spell: Callable[[str], str]) -> Iterator[bytes]:
-        """`spell` may only change the names that are not ASCII."""
+        """Yield each name encoded, after `spell`, which may only change those beyond ASCII."""
         if not (text := bytes(self.text)).isascii():
             return (spell(name).encode(*AS_FILES_ARE) for name in self)
         return map(text.__getitem__, map(slice, self.starts, islice(self.starts, 1, None)))
 
     def take(self, indices: np.ndarray) -> "Names":
+        """Return the names at these indices."""
         starts, text = np.frombuffer(self.starts, np.int64), np.frombuffer(self.text, np.uint8)
         lengths, taken = np.diff(starts), Names()
         for part in np.array_split(indices, len(indices) // 5000 + 1):  # so that little is held
@@ -73,7 +84,7 @@ class Names:
 
 @dataclass
 class Listed(Source):
-    """What sources that have a name for each sample share. They add `read`."""
+    """The base of sources that list a name for each sample. A subclass adds `read`."""
 
     folder: str = field()  # with no default, unlike that of `Source`
     names: Names = field()  # relative to the folder
@@ -89,6 +100,7 @@ class Listed(Source):
         return name if name.startswith("/") else f"{self.folder}/{name}"
 
     def target(self, index: int) -> Target:
+        """Return a sample's class number, or its float32 [K]."""
         label = self.labels[index]
         return int(label) if self.labels.ndim == 1 else torch.tensor(label).float()
 
@@ -105,7 +117,10 @@ class Files(Listed):
 
 
 def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:
-    """Like open().read(), with half the system calls. Each of them hands over the GIL."""
+    """Return a file's bytes, or `length` of them from `start`.
+
+    It makes half the system calls of open().read(), and each of those hands over the GIL.
+    """
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a FIFO would wait for ever
     try:
         if length is None:
@@ -118,22 +133,23 @@ def read_file(path: str, start: int = 0, length: int | None = None) -> bytes:
 
 
 def is_clutter(name: str) -> bool:
-    """What editors, archivers and file servers leave beside the data."""
+    """Return whether it is a name that editors, archivers or file servers leave beside the data."""
     return name[:1] == "." or name in {"__MACOSX", "__pycache__", "@eaDir", "lost+found"}
 
 
 def subfolders(folder: Path) -> list[str]:
+    """Return the sorted names of the folders in a folder, without clutter."""
     with os.scandir(folder) as entries:
         return sorted(e.name for e in entries if e.is_dir() and not is_clutter(e.name))
 
 
 def composed(name: str) -> str:
-    """macOS stores an accented letter as two characters, and other systems as one."""
+    """Return a name in Unicode's NFC form, since macOS stores an accented letter as two."""
     return name if name.isascii() else normalize("NFC", name)
 
 
 def few(names: Sequence[str], most: int = 5) -> str:
-    """The start of a list that may be long, for a message."""
+    """Return the start of a list that may be long, as text for a message."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
@@ -147,11 +163,11 @@ class Listing:
 
     @property
     def kinds(self) -> str:
-        """For a message."""
+        """The kinds of file that it finds, in words."""
         return "image" if ".jpg" in self.extensions else " or ".join(self.extensions[:2])
 
     def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-        """Their names, at any depth."""
+        """Yield the files' names, at any depth. `above` has the folders that the walk is inside."""
         if (real := folder.resolve()) in above:  # a link back to a folder that we are inside
             return
         if above and real in above[0].parents:
@@ -178,7 +194,7 @@ class Listing:
     def walk_each(
         self, folder: Path, names: Iterable[str], prefix: str = "", above: tuple[Path, ...] = ()
     ) -> Iterator[list[str]]:
-        """The files in each of these subfolders. On slow storage, many are listed at once."""
+        """Yield the files of each named subfolder. On slow storage, many are listed at once."""
         return in_flight(lambda n: list(self.walk(folder / n, f"{prefix}{n}/", above)), names, 64)
 
     def in_order(self, names: list[str]) -> list[str]:
@@ -187,6 +203,7 @@ class Listing:
         return names if plain else sorted(names, key=self.spell)
 
     def report(self, folder: Path) -> None:
+        """Log the files that were left out, and start their count afresh."""
         if counts := [f"{count:,} {kind}" for kind, count in self.left_out.most_common()]:
             listed = ", ".join(counts[:8]) + (", and others" if counts[8:] else "")
             log.info(f"Left out of {folder}, as they are not of a kind that is read: {listed}.")
@@ -194,6 +211,32 @@ class Listing:
 
 
 def loose_in(folder: Path, finder: Listing) -> list[str]:
-    """The samples directly in `folder`, outside its subfolders."""
+    """Return the names of the samples directly in `folder`, outside its subfolders."""
     names = (name for name in os.listdir(folder) if name.lower().endswith(finder.extensions))
     return sorted(name for name in names if not is_clutter(name) and (folder / name).is_file())
+
+
+def files_in(root: Path, extensions: tuple[str, ...]) -> list[str]:
+    """Return the names of the files under `root` with these extensions. There must be some."""
+    require_folder(root)
+    if not (names := list(Listing(extensions, spell=str).walk(root))):
+        raise no_files(root, extensions)
+    return names
+
+
+def require_folder(root: Path) -> None:
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+
+
+def no_files(folder: Path, extensions: tuple[str, ...], otherwise: str = "") -> UserError:
+    """Return the error for a folder that lacks the wanted files. It names the kinds that it has."""
+    finder = Listing(extensions)
+    list(finder.walk(folder))
+    missing = f"{folder} has no {finder.kinds} files"
+    if not (others := finder.left_out.most_common()):
+        return UserError(f"{missing}. {otherwise}".strip())
+    counts = few([f"{count:,} {kind}" for kind, count in others])
+    remedies = (text for kind, _ in others for kinds, text in REMEDIES.items() if kind in kinds)
+    usual = f"A file is read if its name ends in {few(extensions)}."
+    return UserError(f"{missing}, but it has: {counts}. {next(remedies, usual)}")

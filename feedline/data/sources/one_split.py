@@ -1,117 +1,168 @@
-"""The samples that feedline.Loader reads, for the one split that it is asked for."""
+"""Opens the one split that a feedline.Loader is asked for. See "The data" in docs/api.md.
 
+splits.py says which part has which role, and which samples are held out, as it does for train.py.
+"""
+
+import copy
+import gc
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources import Source, as_source
-from feedline.data.sources.folder import by_class
-from feedline.data.sources.folder_splits import split_folders
-from feedline.data.sources.holdout import by_name, choose, divide
+from feedline.data.sources.folder import by_class, split_folders
 from feedline.data.sources.index import Files, Listing, composed, few, subfolders
-from feedline.data.sources.split_paths import in_paths
-from feedline.data.sources.splits import NO_KEYS, is_usual, role_of, suggested
+from feedline.data.sources.parts import in_paths
+from feedline.data.sources.splits import (
+    NO_KEYS,
+    Choice,
+    decide,
+    divide,
+    draw_holdout,
+    holdout_by_name,
+    is_usual,
+    role_of,
+    suggested,
+)
 from feedline.errors import UserError
-from feedline.logs import log
 
-USUAL_SHARE = 0.1
+ONLY: dict[str, Choice] = {"train": (None, False, False), "val": (False, None, False)}
+LIVE: "WeakValueDictionary[Claim, Source]" = WeakValueDictionary()  # a source ends with its loader
+
+
+@dataclass(eq=False)
+class Claim:
+    """Which samples a loader takes: one side of a holdout from some data."""
+
+    data: Any  # a folder's real path, a source or a Dataset
+    split: str
+    holdout: float  # with 0 it takes all of the data
+
+    def conflicts_with(self, other: "Claim") -> bool:
+        """Return whether one validates on a holdout, and the other trains without that holdout."""
+        train, val = (self, other) if self.split == "train" else (other, self)
+        are_paths = isinstance(self.data, Path) and isinstance(other.data, Path)
+        same_data = self.data == other.data if are_paths else self.data is other.data
+        return same_data and train.split != val.split and val.holdout not in (0, train.holdout)
 
 
 def open_source(data: Any, split: str, classes: list[str] | None, holdout: float | None) -> Source:
-    """`data` is a folder, a source or a Dataset. `holdout` is None if the user gave none."""
+    """Return a split of a folder, a source or a Dataset. `holdout` is None if none was given."""
+    source: Source
+    draw: Callable[[Source, float], np.ndarray]  # gives the mask of a holdout
     if isinstance(data, str | os.PathLike):
-        return in_folder(Path(data).expanduser().absolute(), split, classes, holdout)
-    if hasattr(data, "read") and hasattr(data, "name") and hasattr(data, "__len__"):
-        data = as_source(data)
+        source, share = open_folder(Path(data).expanduser().absolute(), split, classes, holdout)
+        data, draw = Path(source.folder).resolve(), holdout_by_name
+    elif all(hasattr(data, name) for name in ("read", "name", "__len__")):
         if classes not in (None, data.classes):
             raise UserError("A source has its own classes. Leave `classes` out.")
-        if not holdout:
-            return data
-        labels = data.labels
-        seeds = (os.fsencode(os.path.basename(data.name(index))) for index in range(len(data)))
-        held = choose(seeds, np.zeros(len(data)) if labels is None else labels, holdout)
-        return divide(data, held)[split]
-    from feedline.data.sources.from_torch import FromTorch, parts_in
-
-    source, parts = FromTorch(data, classes), parts_in(data)
-    if len(set(map(role_of, names := sorted(set(parts)))) - {None}) > 1:
-        name, holdout = part_for(split, names, "This Dataset", holdout)
-        source = source.subset(np.array(parts) == name)
-    return divide(source, source.draw(holdout))[split] if holdout else source
-
-
-def in_folder(root: Path, split: str, classes: list[str] | None, holdout: float | None) -> Files:
-    """`root` may also be one split's own folder, as ImageFolder takes it."""
-    if names := split_folders(root, NO_KEYS):
-        name, share = part_for(split, names, root, holdout)
-        files = indexed(root / name, split, classes)
+        source = copy.copy(as_source(data))  # The user's own object may outlive the loader.
+        share, draw = holdout or 0, holdout_by_base_name
     else:
-        files = indexed(root, split, classes)
-        parts = in_paths(files.names, NO_KEYS, files.classes)
-        if len(names := sorted(set(parts))) > 1:
-            name, share = part_for(split, names, root, holdout)
-            files = files.subset(np.array(parts) == name)
-        else:
-            share = share_of_own(root, split, holdout)
-    if share and holdout is None:
-        log.warning(f"{root} has no val/, so {share:.0%} is held out. holdout=0 uses it all.")
-    return divide(files, by_name(files, share))[split] if share else files
+        # A fork may delete this file.
+        from feedline.data.sources.from_torch import FromTorch, holdout_by_row, parts_in
+
+        source, parts = FromTorch(data, classes), parts_in(data)
+        share, draw = holdout or 0, holdout_by_row
+        if len(set(map(role_of, set(parts))) - {None}) > 1:
+            part, share = choose_part(parts, "This Dataset", split, holdout)
+            source = source.subset(np.array(parts) == part)
+    refuse_conflict(claim := Claim(data, split, share))
+    if share:
+        source = divide(source, draw(source, share))[split]
+    LIVE[claim] = source
+    return source
 
 
-def part_for(
-    split: str, names: list[str], where: object, holdout: float | None
-) -> tuple[str, float]:
-    """The part to read, and the share of it that is held out."""
-    share = 0 if suggested("val", names) else holdout or 0
-    if len(found := suggested("train" if share else split, names)) != 1:
-        remedy = "" if found or split == "train" else ", or give both Loaders holdout=0.1"
+def refuse_conflict(claim: Claim) -> None:
+    """Refuse a loader whose holdout differs from that of a live one for the other split."""
+    if any(map(claim.conflicts_with, list(LIVE))):
+        gc.collect()  # A loader that was dropped may not have been freed yet.
+    for other in filter(claim.conflicts_with, list(LIVE)):
+        data = claim.data if isinstance(claim.data, Path) else "this data"
         raise UserError(
-            f'{where} has {len(found) or "no"} "{split}" split(s) among {few(names)}. Pass one of '
-            f"those by itself{remedy}."
+            f'Another Loader takes split="{other.split}" from {data} with holdout={other.holdout}, '
+            f"and this one has holdout={claim.holdout}, so validation samples could be trained on. "
+            "Give both the same first argument and the same holdout, or `del` the other."
         )
-    return found[0], share
 
 
-def share_of_own(root: Path, split: str, holdout: float | None) -> float:
-    """For a folder of classes. No two Loaders that leave `holdout` out may share a sample."""
-    role, others = role_of(root.name), set(map(role_of, beside(root)))
+def choose_part(
+    parts: list[str], where: object, split: str, holdout: float | None
+) -> tuple[str, float]:
+    """Return the part to read, and the share of it to hold out: 0, if another part validates."""
+    names = sorted(set(parts))
+    share = 0 if suggested("val", names) else holdout or 0
+    role = "train" if share else split
+    try:
+        return decide(names, where, training=False, choice=ONLY[role]).parts[role][0], share
+    except UserError:  # Its advice is about keys that a Loader does not have.
+        could_hold_out = role == "val" and not suggested("val", names)
+        raise UserError(
+            f'{where} has no "{role}" split, or several, among {few(names)}. Pass one of those by '
+            f"itself{', or give both Loaders holdout=0.1' if could_hold_out else ''}."
+        ) from None
+
+
+def open_folder(
+    root: Path, split: str, classes: list[str] | None, holdout: float | None
+) -> tuple[Files, float]:
+    """Return the files that the split comes from, and the share of them to hold out."""
+    if names := split_folders(root, NO_KEYS):
+        part, share = choose_part(names, root, split, holdout)
+        return index_classes(root / part, split, classes), share
+    files = index_classes(root, split, classes)
+    if len(set(parts := in_paths(files.names, NO_KEYS, files.classes))) > 1:
+        part, share = choose_part(parts, root, split, holdout)
+        return files.subset(np.array(parts) == part), share
+    return files, share_of_class_folders(root, split, holdout)
+
+
+def share_of_class_folders(root: Path, split: str, holdout: float | None) -> float:
+    """Return the share to hold out of a folder of classes, which may be one split's own folder."""
+    role, others = role_of(root.name), set(map(role_of, siblings(root))) - {None}
     # A name such as blood_test is a split's only where another split lies beside it.
-    if not is_usual(root.name) and (role is None or not others - {role, None}):
-        role = None
-    if role in ("val", "test") and (holdout is None or "train" in others):
-        share, is_right = 0.0, split == "val"
-    elif holdout or (holdout == 0 and role != "train"):
-        return holdout
-    elif role == "train":
-        share = 0.0 if holdout == 0 or others & {"val", "test"} else USUAL_SHARE
-        is_right = split == "train" or bool(share)
-    elif split == "train":
-        return USUAL_SHARE
-    else:
+    is_for_scoring = role in ("val", "test") and (is_usual(root.name) or others - {role})
+    if is_for_scoring and (holdout is None or "train" in others):
+        if split == "train":
+            remedy = f"Pass {root.parent}" if others else "Give it a holdout"
+            raise UserError(f'{root} is not the "train" split. {remedy}, or set split.')
+        return 0
+    if split == "val" and holdout is None:
+        if role == "train" and "val" in others:
+            raise UserError(f'{root} is not the "val" split. Pass {root.parent}, or set split.')
         raise UserError(
             f'{root} has no val/, so split="val" could mean all of it, or a share. Pass holdout=0 '
-            f"to score all of it. If you also train on it, give both Loaders holdout={USUAL_SHARE}."
+            "to score all of it. If you also train on it, give both Loaders holdout=0.1."
         )
-    if not is_right:
-        remedy = f"Pass {root.parent}" if others - {None} else "Give it a holdout"
-        raise UserError(f'{root} is not the "{split}" split. {remedy}, or set split.')
-    return share
+    return holdout or 0
 
 
-def beside(folder: Path) -> list[str]:
+def index_classes(folder: Path, split: str, classes: list[str] | None) -> Files:
+    """Index a folder of classes. To be scored, it takes the labels of a train/ beside it."""
+    if classes is None and split == "val" and (train := suggested("train", siblings(folder))):
+        trained_on = set(map(composed, subfolders(folder.parent / train[0])))
+        is_another_split = is_usual(folder.name) and role_of(folder.name) != "train"
+        if is_another_split or trained_on >= set(map(composed, subfolders(folder))):
+            classes = sorted(trained_on)
+    return by_class(folder, classes, Listing(EXTENSIONS), split == "train")
+
+
+def siblings(folder: Path) -> list[str]:
+    """Return the names of the other folders in the one above."""
     try:
         return [name for name in subfolders(folder.parent) if name != folder.name]
     except OSError:  # a user may be allowed into a folder, and not to list the one above it
         return []
 
 
-def indexed(folder: Path, split: str, classes: list[str] | None) -> Files:
-    if classes is None and split == "val" and (train := suggested("train", beside(folder))):
-        trained_on = set(map(composed, subfolders(folder.parent / train[0])))
-        is_another_split = is_usual(folder.name) and role_of(folder.name) != "train"
-        if is_another_split or trained_on >= set(map(composed, subfolders(folder))):
-            classes = sorted(trained_on)  # the labels follow train/
-    return by_class(folder, classes, Listing(EXTENSIONS), split == "train")
+def holdout_by_base_name(source: Source, share: float) -> np.ndarray:
+    """Return the mask of a holdout, seeded by the last piece of each sample's name."""
+    names = (os.fsencode(os.path.basename(source.name(index))) for index in range(len(source)))
+    return draw_holdout(names, source.labels, share)

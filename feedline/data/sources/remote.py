@@ -1,25 +1,27 @@
-"""A URL as data.root: its files are copied to this machine once, through fsspec.
+"""Lists the files behind a URL in data.root, and copies them to this machine through fsspec.
 
 Each version of an object has its own file in the cache, and each state of the whole URL has its own
 folder of links to those. So a changed object is fetched again, and no run in progress is disturbed.
+A web server's folder pages are listed and read as an object store is.
 """
 
 import hashlib
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from threading import Event
 from typing import Any
+from urllib.parse import unquote
 
 from fsspec.core import url_to_fs
 from tqdm import tqdm
 
-from feedline.data.sources.index import is_clutter
+from feedline.data.sources.index import is_clutter, require_folder
 from feedline.data.urls import LOGIN, without_credentials
 from feedline.errors import UserError, needs
 from feedline.files import atomic, create_once, lock_for, writing
@@ -39,18 +41,19 @@ VERSIONS = (
     "created",
 )
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
+WEB_THREADS = 64  # that ask a web server for the sizes of its files
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
-    """A folder with the files under `root` whose names end so. A local one is itself."""
+    """Return `root` if it is a folder, or else a folder of the URL's files with these endings."""
     if "://" not in (url := str(root)):
-        if not Path(root).is_dir():
-            raise UserError(f"data.root={root} is not a folder.")
+        require_folder(Path(root))
         return Path(root)
-    return censored(copy_of, url, endings, cache)
+    return hiding_credentials(copy_of, url, endings, cache)
 
 
-def censored(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
+def hiding_credentials(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
+    """Return `function(url, *arguments)`, and keep the URL's secrets out of any UserError."""
     try:
         return function(url, *arguments)
     except UserError as error:  # a library's message may quote the URL, or one it was led to
@@ -62,6 +65,7 @@ def censored(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
 
 
 def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
+    """Fetch the objects that the cache lacks, and return a folder of links to all of them."""
     system, objects = list_objects(url, endings)
     url = without_credentials(url)
     copies = {
@@ -86,14 +90,15 @@ def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """With the URL's path in it."""
+    """Return fsspec's file system for a URL, and the URL's path in it."""
     if LIBRARIES.get(scheme := url.partition("://")[0]) == "aiohttp":
-        return import_module(f"{__name__}_http").file_system(url)
+        return web_file_system(url)
     options = {"config_kwargs": {"max_pool_connections": CONNECTIONS}} if scheme == "s3" else {}
     return url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **options)
 
 
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
+    """Return the file system, and the size and version of each object with these endings."""
     scheme = url.partition("://")[0]
     if library := LIBRARIES.get(scheme):
         with needs(library, f"{scheme}://"):
@@ -101,7 +106,7 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
     try:
         system, top = file_system(url)
         if library == "aiohttp":
-            objects = import_module(f"{__name__}_http").list_objects(system, top, endings)
+            objects = list_web_objects(system, top, endings)
         else:
             found = system.find(top, detail=True)
             objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}
@@ -121,6 +126,7 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
 
 
 def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int) -> None:
+    """Download the missing objects, `size` bytes in all, on several threads."""
     pool, stop = ThreadPoolExecutor(THREADS), Event()
     with tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar:
         try:
@@ -131,7 +137,7 @@ def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int
 
 
 def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path) -> None:
-    """It continues whatever an earlier attempt left."""
+    """Download one object to `copy`, continuing whatever an earlier attempt left."""
     path, size = info["name"], info["size"]
     if copy.exists():  # another machine was quicker
         bar.update(size)
@@ -144,22 +150,23 @@ def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path)
                 if stop.is_set():
                     raise CancelledError
                 end = min(start + CHUNK, size)
-                if not (chunk := persistently(system.cat_file, path, start=start, end=end)):
+                if not (chunk := request_or_stop(system.cat_file, path, start=start, end=end)):
                     break
                 if len(chunk) == size:  # a simple web server sends it all, whatever the range
                     chunk = chunk[start:]
                 bar.update(file.write(chunk))
                 file.flush()
             os.fsync(file.fileno())
-        now = persistently(system.info, path)
+        now = request_or_stop(system.info, path)
         if unfinished.stat().st_size != size or version_of(now) != version_of(info):
             unfinished.unlink()
             raise UserError(f"{path} changed while it was being copied. Run the command again.")
 
 
-def persistently(request: Any, path: str, **options: Any) -> Any:
+def request_or_stop(request: Any, path: str, **options: Any) -> Any:
+    """Return a request's result, retrying after any error. A lasting one becomes a UserError."""
     try:
-        return retried(lambda _: True, request, path, **options)
+        return with_retries(lambda _: True, request, path, **options)
     except Exception as error:
         raise UserError(
             without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
@@ -167,8 +174,10 @@ def persistently(request: Any, path: str, **options: Any) -> Any:
         ) from None
 
 
-def retried(may_pass: Callable[[Exception], bool], request: Any, path: str, **options: Any) -> Any:
-    """Repeats the request, after ever longer waits, while its error is one that `may_pass`."""
+def with_retries(
+    may_pass: Callable[[Exception], bool], request: Any, path: str, **options: Any
+) -> Any:
+    """Return a request's result, retrying after ever longer waits while its error `may_pass`."""
     for attempt in range(TRIES - 1):
         try:
             return request(path, **options)
@@ -180,8 +189,67 @@ def retried(may_pass: Callable[[Exception], bool], request: Any, path: str, **op
 
 
 def version_of(info: dict[str, Any]) -> tuple[int, str]:
+    """Return what changes when an object does: its size, and its ETag or the like."""
     return info["size"], next((str(info[key]) for key in VERSIONS if info.get(key)), "")
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def web_file_system(url: str) -> tuple[Any, str]:
+    """Return a file system for a web server, and the address of the URL's folder."""
+    from aiohttp import ClientTimeout  # optional
+    from fsspec.implementations.http import HTTPFileSystem
+
+    timeout = ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
+    top, _, query = url.partition("?")
+    system = HTTPFileSystem(
+        skip_instance_cache=True,
+        simple_links=False,
+        client_kwargs={"timeout": timeout},
+        headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
+        params=query or None,  # with every request, since it may be a token
+    )
+    return system, top.rstrip("/") + "/"
+
+
+def is_busy(error: Exception) -> bool:
+    """Return whether a web server's error may pass, unlike a wrong address or password."""
+    import aiohttp  # optional
+
+    cause = error.__cause__ or error  # `info` calls every failure a missing file
+    status = getattr(cause, "status", 0)
+    return status >= 500 or status == 429 or isinstance(cause, aiohttp.ServerConnectionError)
+
+
+def list_web_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, Any]:
+    """Return each file's size and version, by its name under `top`."""
+    links = {name: link for name, link in walk_pages(system, top) if name.lower().endswith(endings)}
+    with ThreadPoolExecutor(WEB_THREADS) as pool:  # a page gives no sizes
+        infos = pool.map(partial(with_retries, is_busy, system.info), links.values())
+        objects = dict(zip(links, infos))
+    if unsized := [name for name, info in objects.items() if info["size"] is None]:
+        raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
+    return objects
+
+
+def walk_pages(system: Any, folder: str) -> Iterator[tuple[str, str]]:
+    """Yield each file's name and link. fsspec's own walk skips a folder that it fails to fetch."""
+    for link in with_retries(is_busy, system.ls, folder, detail=False):
+        relative = link.removeprefix(folder).removeprefix("./")
+        name = unquote(relative).removesuffix("/")
+        parts = name.split("/")
+        # A page also links to its parent, to other sites, and to itself in other orders.
+        if {"?", "#"} & set(relative) or not all(parts) or any(map(is_clutter, parts)):
+            continue
+        if relative.endswith("/") or ("." not in parts[-1] and is_page(system, folder + relative)):
+            inside = walk_pages(system, folder + relative.removesuffix("/") + "/")
+            yield from ((f"{name}/{inner}", at) for inner, at in inside)
+        else:
+            yield name, folder + relative
+
+
+def is_page(system: Any, link: str) -> bool:
+    """Return whether a link is a folder's page. Some servers leave out its closing slash."""
+    return with_retries(is_busy, system.info, link).get("mimetype") == "text/html"

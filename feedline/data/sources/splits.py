@@ -1,19 +1,21 @@
 """Decides, for every source, what trains, what validates and what is kept for the test.
 
-A source finds the names of its data's parts: its folders (folder_splits.py), words in its paths
-(split_paths.py) or a column (split_columns.py). `decide` gives each part its role.
-See docs/splits.md.
+A source finds the names of its data's parts: its folders, or words in its paths or in a column
+(parts.py). `decide` gives each part its role. Where no part validates, `draw_holdout` sets a share
+of each class aside. See docs/splits.md.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from feedline.data.sources import SplitKey, as_source
-from feedline.data.sources.index import few
+from feedline.data import plan
+from feedline.data.sources import Source, SplitKey, as_source
+from feedline.data.sources.index import composed, few
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -46,18 +48,19 @@ class Splits(dict[str, Any]):
 
     def __init__(self, parts: dict[str, list[str]], training: bool) -> None:
         self.parts, self.training = parts, training
+        # The role that mode=eval scores.
         self.scored = next((role for role in ("val", "test", "train") if role in parts), None)
 
     @property
     def wanted(self) -> dict[str, list[str]]:
-        """The parts to open for each source. Training with no "val" needs a holdout."""
+        """The parts to open, by split. Training with no "val" needs a holdout."""
         parts = self.parts or {"train": [WHOLE]}
         if self.training:
             return {role: parts[role] for role in ("train", "val") if role in parts}
         return {"val": parts[self.scored or "train"]}
 
     def of_rows(self, parts: list[str], count: int) -> np.ndarray:
-        """For each of `count` rows or files, "train" or "val", or "" if it is not to be read."""
+        """Return the split of each of `count` rows or files: "train", "val", or "" if unused."""
         if not self.parts:
             return np.full(count, "train" if self.training else "val")
         split_of = {name: split for split, names in self.wanted.items() for name in names}
@@ -72,13 +75,13 @@ def as_splits(returned: Mapping[str, Any], training: bool) -> Splits:
 
 
 def as_list(key: SplitKey) -> list[str]:
-    """The names, or the patterns, that a key gives."""
+    """Return the names, or the patterns, that a key such as data.val_split gives."""
     given = key if isinstance(key, list) else [key]
     return [str(name) for name in given if name not in (None, WHOLE, EVERY) and name is not False]
 
 
 def role_of(name: str) -> str | None:
-    """The role that a name such as Training, seg_train, val2017 or PublicTest suggests."""
+    """Return the role that a name such as Training, seg_train, val2017 or PublicTest suggests."""
     for piece in reversed(re.split(r"[-./]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())):
         words = (FILLERS.sub("", word) for word in re.split(r"[\W_]", piece))
         if roles := {ROLES[word] for word in words if word in ROLES}:
@@ -87,18 +90,22 @@ def role_of(name: str) -> str | None:
 
 
 def is_usual(name: str) -> bool:
-    """Whether it says no more than its role, as test_set does and test_tube does not."""
+    """Return whether a name says no more than its role, as test_set does and test_tube does not."""
     return any(FILLERS.sub("", name.lower()) in words for words in USUAL.values())
 
 
 def suggested(role: str, names: Iterable[str]) -> list[str]:
-    """Those of the names that suggest the role. val comes before val2, and that before id_val."""
+    """Return the plainest names that suggest the role: val before val2, and that before id_val."""
     found = [name for name in names if role_of(name) == role]
     return [n for n in found if n.lower() in USUAL[role]] or [*filter(is_usual, found)] or found
 
 
 def decide(found: Iterable[str], where: object, training: bool, choice: Choice) -> Splits:
-    """`found` has the parts' names. It is empty for data that states no split."""
+    """Give each part its role, and return `Splits` that have no sources yet.
+
+    `found` has the parts' names, and is empty for data that states no split. `where` names the data
+    in messages.
+    """
     if not training and as_list(choice[1]):
         choice = None, choice[1], None  # the others cannot matter
     keys = dict(zip(USUAL, choice))
@@ -121,7 +128,7 @@ def decide(found: Iterable[str], where: object, training: bool, choice: Choice) 
 
 
 def decide_rows(parts: list[str], where: object, training: bool, choice: Choice) -> Splits:
-    """`decide`, where `parts` has each row's part. No row is left out on a guess."""
+    """Call `decide` with each row's part, but refuse to leave rows out on a guess."""
     odd = sorted(name for name in set(parts) if not role_of(name))
     if training and odd and choice[0] != WHOLE and not any(map(as_list, choice)):
         raise UserError(
@@ -134,7 +141,10 @@ def decide_rows(parts: list[str], where: object, training: bool, choice: Choice)
 
 
 def named_parts(names: list[str], keys: dict[str, SplitKey], has: str) -> dict[str, list[str]]:
-    """By role. A role's own name also finds a part that suggests it, as test finds Testing."""
+    """Return the parts that the keys name, by role. `has` describes the data in messages.
+
+    A role's own name also finds a part that suggests it, as test finds Testing.
+    """
     parts: dict[str, list[str]] = {}
     for role, key in keys.items():
         for each in as_list(key):
@@ -154,7 +164,7 @@ def named_parts(names: list[str], keys: dict[str, SplitKey], has: str) -> dict[s
 def check_roles(
     names: list[str], parts: dict[str, list[str]], val_key: SplitKey, has: str, training: bool
 ) -> None:
-    """Refuse if the parts that were given no role may be the ones that are needed."""
+    """Refuse if the parts that were given no role may be needed, and log those left unused."""
     if "train" not in parts if training else not parts:
         raise UserError(
             f"{has}, and it is not plain which {'trains' if training else 'to score'}. Name them "
@@ -172,3 +182,56 @@ def check_roles(
         log.info(f"Not used: {few(unused)}. See data.val_split and data.test_split.")
     if training and "test" in parts:
         log.info(f"The split {few(parts['test'])} is left alone until the run has finished.")
+
+
+def draw_holdout(names: Iterable[bytes], labels: Any, share: float) -> np.ndarray:
+    """Return a mask of the samples to hold out: a share of each class, if `labels` are classes.
+
+    The choice is seeded by the samples' names, not by the run's seed. So every run on the same data
+    is scored on the same samples, and adding a few moves only a few. A class keeps at least one
+    sample on each side, if it has two.
+    """
+    hashes = np.fromiter(map(zlib.crc32, names), np.uint32)
+    if labels is None or labels.ndim > 1:
+        labels = np.zeros(len(hashes), int)
+    order = np.lexsort((plan.random_bits(hashes, "holdout"), labels))
+    held = np.zeros(len(labels), bool)
+    for members in np.split(order, np.unique(labels, return_counts=True)[1].cumsum()[:-1]):
+        count = min(max(1, round(share * len(members))), len(members) - 1)
+        held[members[:count]] = True
+    return held
+
+
+def holdout_by_name(
+    source: Source, share: float, spell: Callable[[str], str] = composed
+) -> np.ndarray:
+    """Return the mask of a holdout, for a source that has `names`."""
+    return draw_holdout(source.names.as_bytes(spell), source.labels, share)
+
+
+def divide(source: Source, held: np.ndarray) -> dict[str, Any]:
+    """Return the "train" and the "val" subsets of a source, where the mask `held` marks "val"."""
+    if not held.any():
+        raise UserError("The data has one sample, or group, per class: too few to hold any out.")
+    log.info(
+        f"The data has no validation split, so {held.mean():.0%} of it is held out "
+        f"({held.sum():,} of {len(source):,} samples)."
+    )
+    return {"train": source.subset(~held), "val": source.subset(held)}
+
+
+def fill_splits(
+    splits: Splits, source: Source, is_val: np.ndarray, draw: Callable[[], np.ndarray]
+) -> Splits:
+    """Put the samples of `source` in their splits, and return those.
+
+    `is_val` marks the samples that the data has for validation. If it has none, `draw` returns the
+    mask of a holdout.
+    """
+    if not splits.training:
+        splits["val"] = source
+    elif "val" in splits.parts:
+        splits.update(train=source.subset(~is_val), val=source.subset(is_val))
+    else:
+        splits.update(divide(source, draw()))
+    return splits

@@ -1,4 +1,4 @@
-"""A table whose rows name image files: its text as columns, and the column that names the files.
+"""Parses a table whose rows name image files, and finds the column that names them.
 
 CleverCSV finds the delimiter, and Python's csv or json module parses. Every cell stays text.
 """
@@ -18,7 +18,7 @@ from unicodedata import normalize
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources.cells import FileFinder, numbers
+from feedline.data.sources.cells import FileFinder, to_numpy
 from feedline.data.sources.classes import read_text
 from feedline.data.sources.index import few
 from feedline.errors import UserError, needs
@@ -39,7 +39,7 @@ csv.field_size_limit(2**31 - 1)  # A cell may hold a whole run-length mask.
 
 @dataclass(eq=False)
 class Sheet:
-    """The rows below the header that are not empty."""
+    """A table's text, as columns: the rows below its header that are not empty."""
 
     paths: list[Path]  # several, if each split has its own table
     header: list[str]  # numbers, from 1, where the file has none
@@ -54,6 +54,7 @@ class Sheet:
         return " and ".join(map(str, self.paths))
 
     def files(self, finder: FileFinder, prefix: str | None = None) -> np.ndarray:
+        """Return the index of each row's file among the finder's, or MISSING or AMBIGUOUS."""
         return finder.find(self.columns[self.file_column], self.paths[0].parent, prefix)
 
     def subset(self, rows: np.ndarray) -> "Sheet":
@@ -61,6 +62,7 @@ class Sheet:
         return replace(self, columns=columns, tables=self.tables[rows], lines=self.lines[rows])
 
     def column_named(self, name: Any, key: str) -> int:
+        """Return the index of the one column of that name, which the setting `key` gave."""
         found = [k for k, each in enumerate(self.header) if each == str(name)]
         found = found or [k for k, each in enumerate(self.header) if fold(each) == fold(name)]
         if len(found) != 1:
@@ -70,7 +72,7 @@ class Sheet:
         return found[0]
 
     def refuse(self, rows: np.ndarray, column: int, fault: str, advice: str = "") -> None:
-        """If the mask `rows` has any, name them by their lines."""
+        """Raise a UserError that lists the rows in the mask `rows` by line, if there are any."""
         if rows.any():
             rows = rows & (self.tables == (table := self.tables[rows][0]))
             cells, lines = self.columns[column].filter(rows)[:5].to_pylist(), self.lines[rows]
@@ -84,13 +86,13 @@ class Sheet:
         self.refuse(too_long, self.file_column, "have more cells than the header", advice)
 
     def filled(self, start: int = 0) -> np.ndarray:
-        """For each row, how many cells are not empty, from the column `start` on."""
+        """Return how many cells of each row are not empty, from the column `start` on."""
         none = np.zeros(len(self.lines), np.int16)
-        return sum((numbers(pc.not_equal(cells, "")) for cells in self.columns[start:]), none)
+        return sum((to_numpy(pc.not_equal(cells, "")) for cells in self.columns[start:]), none)
 
 
 def stack(sheets: list[Sheet]) -> Sheet:
-    """Tables that have the same header, as one."""
+    """Return tables that have the same header as one."""
     return replace(
         sheets[0],
         paths=[sheet.paths[0] for sheet in sheets],
@@ -101,7 +103,7 @@ def stack(sheets: list[Sheet]) -> Sheet:
 
 
 def fold(name: Any) -> str:
-    """Without what tells spellings apart: letter case, wide letters, odd and invisible spaces."""
+    """Return a name without letter case, wide letters, and odd or invisible spaces."""
     visible = re.sub("[\0\u200b\u200e\u200f\ufeff]", "", normalize("NFKC", str(name)))
     return " ".join(visible.casefold().split())
 
@@ -113,6 +115,7 @@ def read_sheet(
     delimiter: str | None = None,
     file_column: str | int | None = None,
 ) -> Sheet:
+    """Read a table, find its column of files and its header, and drop all but the rows of data."""
     sheet = parse(path, encoding, delimiter)
     sheet.file_column, *rivals = columns_naming_files(sheet, files, file_column)
     refuse_stray_quotes(sheet, files)
@@ -132,7 +135,7 @@ def read_sheet(
 
 
 def parse(path: Path, encoding: str | None, delimiter: str | None) -> Sheet:
-    """All the rows, with any title and header among them. A short row gets empty cells."""
+    """Return all the rows, with any title and header among them. A short row gets empty cells."""
     text = read_text(path, encoding)
     file = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")  # It takes any line endings.
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
@@ -154,7 +157,7 @@ def parse(path: Path, encoding: str | None, delimiter: str | None) -> Sheet:
 
 
 def sniff(text: str) -> str:
-    """Only the delimiter is taken, since a file's start does not show how later cells are quoted.
+    """Guess a table's delimiter from its start, which cannot show how later cells are quoted.
 
     Names and tags hold spaces too often for the space to be among the candidates.
     """
@@ -170,7 +173,7 @@ def csv_rows(file: Iterable[str], delimiter: str) -> Iterator[Row]:
 
 
 def json_rows(file: Iterable[str], path: Path) -> Iterator[Row]:
-    """JSON Lines as a CSV file would hold them, with the keys as a header on line 0."""
+    """Yield JSON Lines as a CSV file would hold them, with the keys as a header on line 0."""
     decode, records = json.JSONDecoder(parse_float=str, parse_int=str).decode, {}
     for line, text in enumerate(file, 1):
         try:
@@ -184,13 +187,14 @@ def json_rows(file: Iterable[str], path: Path) -> Iterator[Row]:
 
 
 def as_text(value: Any) -> str:
+    """Return a JSON value as a cell's text."""
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(value, ensure_ascii=False)
     return normalize("NFC", value.encode(errors="replace").decode())
 
 
 def columns_naming_files(sheet: Sheet, files: FileFinder, header: str | int | None) -> list[int]:
-    """The column that names the most files, and any that come close, from left to right."""
+    """Return the column that names the most files, and any that come close, from left to right."""
     count = len(sheet.lines)  # The first rows may all be about other files, so more are tried.
     rows = np.union1d(range(min(count, LOOK_AT)), range(0, count, count // 1000 + 1))
     samples = {k: cells.take(rows).to_pylist() for k, cells in enumerate(sheet.columns)}
@@ -214,7 +218,7 @@ def columns_naming_files(sheet: Sheet, files: FileFinder, header: str | int | No
 
 
 def counts_rows(cells: list[str]) -> bool:
-    """Whether a column is the row numbers that pandas writes."""
+    """Return whether a column is the row numbers that pandas writes."""
     return cells[0] in ("", "Unnamed: 0") and all(cell.isdecimal() for cell in cells[1:] if cell)
 
 
@@ -223,14 +227,14 @@ def is_image(cell: str) -> bool:
 
 
 def looks_like_a_name(cell: str, header: str | int | None) -> bool:
-    """So that a first row whose file is missing is reported, and not taken for the header."""
+    """Return whether a cell seems to name a file, so a missing file is not taken for a header."""
     return bool(is_image(cell) or re.search(r"\d\d|^\d", cell)) and fold(cell) != fold(header)
 
 
 def refuse_stray_quotes(sheet: Sheet, files: FileFinder) -> None:
-    """A quoted cell may span lines. But if those name files, they were meant as rows."""
+    """Refuse a quoted cell that spans lines which name files, since those were meant as rows."""
     for column, cells in enumerate(sheet.columns):
-        spans, place = numbers(pc.match_substring(cells, "\n")), sheet.file_column
+        spans, place = to_numpy(pc.match_substring(cells, "\n")), sheet.file_column
         inside = [
             {parts[place].strip(' "') for parts in lines if len(parts) > max(place, 1)}
             for cell in cells.filter(spans).to_pylist()
@@ -243,7 +247,7 @@ def refuse_stray_quotes(sheet: Sheet, files: FileFinder) -> None:
 
 
 def refuse_rivals(sheet: Sheet, rivals: list[int], files: FileFinder) -> None:
-    """Several columns may name files, as long as they name the same ones."""
+    """Refuse if the other columns that name files, `rivals`, name different ones."""
     if not rivals:
         return
     columns = (sheet.columns[k][:LOOK_AT] for k in (sheet.file_column, *rivals))

@@ -1,31 +1,82 @@
 """data=table: image files under a folder, labelled by a table. See docs/data.md."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
-from itertools import compress
+from dataclasses import asdict, dataclass, replace
+from itertools import combinations, compress, product
 from operator import add
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
 from feedline import keys
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources import SplitKey, groups, split_columns, table_splits
+from feedline.data.sources import SplitKey
 from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
-from feedline.data.sources.folder_faults import require_folder
-from feedline.data.sources.holdout import choose, fill
-from feedline.data.sources.index import Files, Listing, composed, few
-from feedline.data.sources.splits import NoLabels, Splits, decide_rows
+from feedline.data.sources.index import (
+    Files,
+    Listing,
+    Names,
+    composed,
+    few,
+    is_clutter,
+    require_folder,
+)
+from feedline.data.sources.parts import (
+    ENOUGH_VALUES,
+    NAMED_BY,
+    ColumnKey,
+    find_split_header,
+    in_column,
+    in_paths,
+    refuse_conflict,
+)
+from feedline.data.sources.splits import (
+    USUAL,
+    Choice,
+    NoLabels,
+    Splits,
+    decide_rows,
+    draw_holdout,
+    fill_splits,
+    role_of,
+)
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
-from feedline.data.sources.table_fields import with_fields
 from feedline.data.sources.tags import Tags
-from feedline.data.sources.targets import LABEL_NAMES, Meaning, any_value, holds_flags, read_targets
+from feedline.data.sources.targets import (
+    LABEL_NAMES,
+    TargetKeys,
+    any_value,
+    as_numbers,
+    distinct,
+    holds_flags,
+    read_targets,
+    refuse_failed_formulas,
+    some_values,
+)
 from feedline.errors import UserError
 from feedline.logs import log
 
 Column = keys.Text | int
+SUFFIXES = ".csv", ".tsv", ".jsonl"
+GROUP_WORDS = "patient", "subject", "lesion", "site", "hospital"
+EXACT = 2**24  # float32 has every whole number up to this
+
+
+@dataclass
+class FilesWithFields(Files):
+    """A source of image files whose samples also have further columns of numbers: data.fields."""
+
+    columns: dict[str, np.ndarray]
+
+    def read(self, index: int) -> Any:
+        image, target = super().read(index)
+        return {"image": image, "target": target} | {k: v[index] for k, v in self.columns.items()}
+
+    def subset(self, chosen: np.ndarray) -> Self:
+        columns = {name: values[chosen] for name, values in self.columns.items()}
+        return replace(super().subset(chosen), columns=columns)
 
 
 @keys.checked
@@ -51,16 +102,17 @@ def splits(
     test_split: SplitKey = None,
     fields: list[keys.Text] | None = None,
 ) -> Splits:
+    """Return the sources of a table's rows, by split. conf/data/table.yaml explains the keys."""
     require_folder(root)
-    paths = [Path(table)] if table else table_splits.tables_in(root)
+    paths = [Path(table)] if table else find_tables(root)
     finder = FileFinder(root, Listing(EXTENSIONS), outside=True)
     sheets = [read_sheet(path, finder, encoding, delimiter, file_column) for path in paths]
-    sheets = table_splits.with_labels(sheets, root)
+    sheets = labelled_sheets(sheets, root)
     sheet = stack(sheets)
     sheet.refuse_long_rows()
     file = np.concatenate([each.files(finder, path_prefix) for each in sheets])  # one for each row
 
-    split_at = table_splits.find_column(sheet, split_column, label_column)
+    split_at = find_split_column(sheet, split_column, label_column)
     group_at = None
     if group_column is not None:
         group_at = sheet.column_named(group_column, "data.group_column")
@@ -76,29 +128,29 @@ def splits(
         refuse_unknown_files(sheet, file, finder)
     if split_column is None or split_column is False:
         placed, found = sheet.subset(file >= 0), finder.names.take(file[file >= 0])
-        parts = table_splits.by_place(placed, found, root, columns[0], choice)
+        parts = parts_by_place(placed, found, root, columns[0], choice)
     if split_at is not None:
         header, by_place = sheet.header[split_at], parts
-        parts = table_splits.by_column(sheet, split_at, root)
-        split_columns.refuse_conflict(header, compress(parts, file >= 0), by_place)
-        where += split_columns.NAMED_BY.format(header)
+        parts = parts_by_column(sheet, split_at, root)
+        refuse_conflict(header, compress(parts, file >= 0), by_place)
+        where += NAMED_BY.format(header)
     sources = decide_rows(parts, where, training, choice)
     role = sources.of_rows(parts, len(file))
     if sources.parts:
         rows_of = {split: np.isin(parts, own) for split, own in sources.parts.items()}
-        groups.refuse_divided(sheet, rows_of, file, group_at)
+        refuse_overlap(sheet, rows_of, file, group_at)
         sheet, file, role = sheet.subset(role != ""), file[role != ""], role[role != ""]
     refuse_unknown_files(sheet, file, finder)
     if not any(any_value(sheet.columns[column]) for column in columns):
         raise NoLabels(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
 
-    meaning = Meaning(targets, separator, blank_as, minus_one_as)
-    given = asdict(meaning)
-    labels, classes = read_targets(sheet, columns, meaning, classes, file)
-    inferred = {key: value for key, value in asdict(meaning).items() if value != given[key]}
+    target_keys = TargetKeys(targets, separator, blank_as, minus_one_as)
+    given = asdict(target_keys)
+    labels, classes = read_targets(sheet, columns, target_keys, classes, file)
+    inferred = {key: value for key, value in asdict(target_keys).items() if value != given[key]}
     if label_column is None:
         inferred["label_column"] = names if names[1:] else names[0]
-    rows, labels = one_row_a_file(sheet, file, labels)
+    rows, labels = one_row_per_file(sheet, file, labels)
     if training and (unlisted := len(finder.names) - len(rows)):  # scoring uses only one split
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
     files = Files(str(root), finder.names.take(file[rows]), labels, classes, inferred=inferred)
@@ -107,15 +159,16 @@ def splits(
 
     def draw() -> np.ndarray:
         if group_at is None:
-            return choose(as_in_folders(files), labels, holdout)
-        return groups.choose_whole(sheet, group_at, rows, labels, holdout)
+            return draw_holdout(names_as_in_folders(files), labels, holdout)
+        return holdout_of_groups(sheet, group_at, rows, labels, holdout)
 
     if training and group_at is None:
-        groups.suggest_column(sheet)
-    return fill(sources, files, (role == "val")[rows], draw)
+        suggest_group_column(sheet)
+    return fill_splits(sources, files, (role == "val")[rows], draw)
 
 
 def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
+    """Return the headers of the target columns: those `given`, or the obvious ones not `taken`."""
     if given is not None:
         return list(map(str, given if isinstance(given, list) else [given]))
     free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
@@ -134,6 +187,7 @@ def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
 
 
 def refuse_unknown_files(sheet: Sheet, file: np.ndarray, finder: FileFinder) -> None:
+    """Refuse the rows that name no image file, or several, and say what the folder has."""
     for code, fault in (MISSING, "name no image file"), (AMBIGUOUS, "could mean several files"):
         for row in np.flatnonzero(file == code)[:1]:
             cell = sheet.columns[sheet.file_column][row].as_py().replace("\\", "/")
@@ -146,8 +200,8 @@ def refuse_unknown_files(sheet: Sheet, file: np.ndarray, finder: FileFinder) -> 
             sheet.refuse(file == code, sheet.file_column, fault, advice)
 
 
-def one_row_a_file(sheet: Sheet, file: np.ndarray, labels: Any) -> tuple[np.ndarray, Any]:
-    """The rows to use, and their labels: by class and then by file, as in folders."""
+def one_row_per_file(sheet: Sheet, file: np.ndarray, labels: Any) -> tuple[np.ndarray, Any]:
+    """Return a row for each file, and its labels, sorted by class and file as folders are."""
     _, rows, same = np.unique(file, return_index=True, return_inverse=True)
     if isinstance(labels, Tags):
         return rows, labels.joined(same)
@@ -162,11 +216,137 @@ def one_row_a_file(sheet: Sheet, file: np.ndarray, labels: Any) -> tuple[np.ndar
     return rows, labels[rows]
 
 
-def as_in_folders(files: Files) -> Iterator[bytes]:
-    """The names that seed the holdout, so that it is the one that class folders would give."""
+def names_as_in_folders(files: Files) -> Iterator[bytes]:
+    """Yield each file's name as CLASS/NAME, so that the holdout is that of class folders."""
     names = files.names.as_bytes(composed)
     if files.labels.ndim > 1:
         return names
     by_class = np.array([f"{name}/".encode() for name in files.classes], object)
     folders = by_class[files.labels].tolist()
     return map(add, folders, map(bytes.removeprefix, names, folders))  # CLASS/NAME, for either form
+
+
+def find_tables(root: Path) -> list[Path]:
+    """Return the only table, or one for each split, such as train.csv or train/metadata.csv."""
+    for pattern in "*", "*/metadata.*", "*/*", "*/*/metadata.*":
+        found = (path for path in root.glob(pattern) if path.suffix.lower() in SUFFIXES)
+        found = (path for path in found if not any(map(is_clutter, path.relative_to(root).parts)))
+        if tables := sorted(path for path in found if path.stem != "sample_submission"):
+            break
+    if len(tables) != 1 and not 0 < len(tables) == len({part_of(t, root) for t in tables} - {""}):
+        has = few([str(t.relative_to(root)) for t in tables]) or "no .csv, .tsv or .jsonl file"
+        raise UserError(f"Name the table with data.table=FILE. {root} has {has}.")
+    return tables
+
+
+def part_of(table: Path, root: Path) -> str:
+    """Return the name, of the table or of its folder in `root`, that suggests a split; or ""."""
+    names = table.stem, table.parent.name if root in table.parent.parents else ""
+    return next(filter(role_of, names), "")
+
+
+def labelled_sheets(sheets: list[Sheet], root: Path) -> list[Sheet]:
+    """Return the splits' tables, without a competition's test table, which has fewer columns."""
+    widest = max(sheets, key=lambda sheet: len(sheet.header))
+    for sheet in (odd := [sheet for sheet in sheets if sheet.header != widest.header]):
+        both = f"{sheet.name} has the columns {sheet.header}, and {widest.name} {widest.header}"
+        if role_of(part_of(sheet.paths[0], root)) != "test":
+            raise UserError(f"{both}. Make them alike, or name one table with data.table=FILE.")
+        log.info(f"{both}, so the first is not used.")
+    return [sheet for sheet in sheets if sheet not in odd]
+
+
+def find_split_column(sheet: Sheet, key: ColumnKey, labels: Any) -> int | None:
+    """Return the index of the column that states the split, if any. `labels` cannot be it."""
+    if key is None or isinstance(key, bool):
+        labels = np.ravel(labels or list(LABEL_NAMES))  # Classes may be named valid and test.
+        taken = {fold(name) for name in (sheet.header[sheet.file_column], *labels)}
+        values = (some_values(cells, ENOUGH_VALUES) for cells in sheet.columns)
+        free = {name: each for name, each in zip(sheet.header, values) if fold(name) not in taken}
+        key = find_split_header(free, key)
+    return None if key is None else sheet.column_named(key, "data.split_column")
+
+
+def parts_by_column(sheet: Sheet, column: int, root: Path) -> list[str]:
+    """Return each row's part, as the split column states it.
+
+    A column of folds divides train.csv, and leaves test.csv beside it whole.
+    """
+    parts = in_column(sheet.header[column], sheet.columns[column].to_pylist())
+    for number, path in enumerate(sheet.paths if sheet.paths[1:] else []):
+        if role_of(name := part_of(path, root)) == "test":
+            parts = [name if k == number else part for part, k in zip(parts, sheet.tables)]
+    return parts
+
+
+def parts_by_place(
+    sheet: Sheet, files: Names, root: Path, labels: int, choice: Choice
+) -> list[str]:
+    """Return each row's part, by its file's path and its table's name; or [], if they state none.
+
+    val.csv may list files in train/. But train.csv does not make those in test/ training files.
+    """
+    by_path = in_paths(files, choice, some_values(sheet.columns[labels], 10_000))
+    own = [part_of(path, root) for path in sheet.paths]
+    if by_path:
+        own = [name if role_of(name) != "train" else "" for name in own]
+    return [own[k] or by_path[row] for row, k in enumerate(sheet.tables)] if any(own) else by_path
+
+
+def suggest_group_column(sheet: Sheet) -> None:
+    """Log a hint at data.group_column, if a header names patients or the like."""
+    if hints := [name for name in sheet.header if any(word in fold(name) for word in GROUP_WORDS)]:
+        log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
+
+
+def read_groups(sheet: Sheet, column: int) -> tuple[list[str], np.ndarray]:
+    """Return the groups' names, and each row's group. P3 is p3, since joining two cannot leak."""
+    refuse_failed_formulas(sheet, column)
+    values, rows = distinct(sheet.columns[column])
+    sheet.refuse(np.array([not value for value in values])[rows], column, "have a blank group")
+    _, firsts, groups = np.unique(list(map(fold, values)), return_index=True, return_inverse=True)
+    return [values[k].casefold() for k in firsts], groups[rows]
+
+
+def refuse_overlap(
+    sheet: Sheet, rows_of: dict[str, np.ndarray], files: np.ndarray, column: int | None
+) -> None:
+    """Refuse a file or a group that is in two splits. `rows_of` has a mask for each split."""
+    kinds = {"name a file": (sheet.file_column, files)}
+    if column is not None:
+        kinds["belong to a group"] = column, read_groups(sheet, column)[1]
+    pairs = combinations([split for split in USUAL if split in rows_of], 2)
+    for (kind, (shown, owner)), (one, other) in product(kinds.items(), pairs):
+        both = np.isin(owner, owner[rows_of[one]]) & np.isin(owner, owner[rows_of[other]])
+        sheet.refuse(both & (owner >= 0), shown, f"{kind} that is in {one} and in {other}")
+
+
+def holdout_of_groups(
+    sheet: Sheet, column: int, rows: np.ndarray, labels: np.ndarray, share: float
+) -> np.ndarray:
+    """Return a mask of the `rows` to hold out: a share of the groups, each with all of its rows."""
+    names, group = read_groups(sheet, column)
+    strata = np.zeros(len(names), int)
+    if labels.ndim == 1:  # a group counts under its rarest class
+        rarity = np.argsort(np.argsort(-np.bincount(labels), kind="stable"))
+        np.maximum.at(strata, group[rows], rarity[labels])
+    return draw_holdout(map(str.encode, names), strata, share)[group[rows]]
+
+
+def with_fields(
+    files: Files, sheet: Sheet, names: list[str], file: np.ndarray, rows: np.ndarray
+) -> Files:
+    """Return the files with the named columns as further fields.
+
+    `file` has the index of each row's file, and `rows` the one row that stands for each sample.
+    """
+    if taken := {"image", "target", "mask"} & set(names):
+        raise UserError(f'data.fields cannot have "{min(taken)}", which has a meaning of its own.')
+    _, first, same = np.unique(file, return_index=True, return_inverse=True)
+    columns = {}
+    for name in names:
+        values = as_numbers(sheet, column := sheet.column_named(name, "data.fields"))
+        sheet.refuse(np.abs(values) > EXACT, column, "hold a number that float32 would round")
+        sheet.refuse(values != values[first][same], column, "conflict about one file")
+        columns[name] = values[rows]
+    return FilesWithFields(**vars(files), columns=columns)

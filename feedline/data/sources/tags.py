@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass
 class Tags:
-    """Stands in for an [N, K] array of 0s and 1s. It holds them as compressed sparse rows."""
+    """An [N, K] array of 0s and 1s, held as compressed sparse rows."""
 
     starts: np.ndarray  # [N + 1]: where each row begins in `numbers`
     numbers: np.ndarray  # the columns that hold a 1
@@ -17,7 +17,7 @@ class Tags:
 
     @staticmethod
     def from_pairs(rows: np.ndarray, numbers: np.ndarray, shape: tuple[int, int]) -> "Tags":
-        """A pair may come twice, and in any order."""
+        """Return the array with a 1 at each (row, number). Pairs may repeat, in any order."""
         rows, numbers = np.divmod(np.unique(rows.astype(np.int64) * shape[1] + numbers), shape[1])
         return Tags(rows.searchsorted(np.arange(shape[0] + 1)), numbers.astype(np.int32), shape[1])
 
@@ -29,7 +29,7 @@ class Tags:
         return len(self.starts) - 1
 
     def __getitem__(self, rows: Any) -> Any:
-        """One row as an array, or several as `Tags`."""
+        """Return one row as an array, or several as `Tags`."""
         if isinstance(rows, int | np.integer):
             return np.asarray(self[[rows]])[0]
         starts, ends = self.starts[:-1][rows], self.starts[1:][rows]
@@ -50,6 +50,6 @@ class Tags:
         return self.sum(axis) > 0
 
     def joined(self, into: np.ndarray) -> "Tags":
-        """Row k of the result has the labels of all the rows for which `into` is k."""
+        """Merge rows: row k of the result has the labels of all rows for which `into` is k."""
         rows = into.repeat(np.diff(self.starts))
         return Tags.from_pairs(rows, self.numbers, (into.max() + 1, self.width))

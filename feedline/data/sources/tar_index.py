@@ -1,4 +1,7 @@
-"""Where each sample lies inside a tar file. Found once, by reading its headers, and then cached."""
+"""Finds where each sample lies inside a tar file, and reads it from there.
+
+The index is made once, by reading the file's headers, and then cached.
+"""
 
 import hashlib
 import io
@@ -6,12 +9,17 @@ import os
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from feedline.data.images.formats import COMMON, EXTENSIONS
-from feedline.data.sources.index import is_clutter
+from feedline.data.sources import Source
+from feedline.data.sources.classes import check_label
+from feedline.data.sources.index import Names, is_clutter, read_file
+from feedline.data.sources.splits import NoLabels
 from feedline.errors import UserError
 from feedline.files import lock_for, write_atomically
 from feedline.logs import log
@@ -25,8 +33,63 @@ NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a
 Sample = dict[str, tuple[int, int]]  # by extension: the label or the start, and the size
 
 
+@dataclass
+class Shards(Source):
+    """A source of the samples in some tar files."""
+
+    paths: list[str]
+    names: Names = field()  # the samples' keys. It has no default, unlike that of `Source`
+    shard: np.ndarray  # of each sample
+    places: np.ndarray  # of each sample: its label, start and length
+    classes: list[str]
+    folder: str = ""  # data.root, if a checkpoint may list those of the samples that it held out
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.places["label"]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return f"{self.paths[self.shard[index]]}:{self.names[index]}"
+
+    def read(self, index: int) -> tuple[bytes, int]:
+        label, start, length = self.places[index].tolist()
+        if start < 0:
+            raise ValueError(f"it has {'no image' if start == NO_IMAGE else 'two images'}")
+        if label == NO_LABEL:
+            raise ValueError("it has no .cls member that holds a class number")
+        check_label(label, self.classes)
+        return self.fetch(self.paths[self.shard[index]], start, length), label
+
+    def fetch(self, shard: str, start: int, length: int) -> bytes:
+        """Return an image's bytes from a shard."""
+        return read_file(shard, start, length)
+
+    def subset(self, chosen: np.ndarray) -> "Shards":
+        names = self.names.take(np.flatnonzero(chosen))
+        return replace(self, names=names, shard=self.shard[chosen], places=self.places[chosen])
+
+
+def from_indexes(shards: list[str], indexes: list[np.ndarray]) -> Shards:
+    """Return the source of the shards that have these indexes. It empties that list, for memory."""
+    shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
+    keys = np.concatenate([index["key"] for index in indexes])
+    indexes[:] = [repack_fields(index[["label", "start", "length"]]) for index in indexes]
+    places = np.concatenate(indexes)
+    indexes.clear()
+    if not (places["start"] >= 0).any() or places["label"].max() < 0:
+        raise NoLabels(f"{shards[0]} has no samples made of an image and a .cls member.")
+    # In the order of their keys, so that how they were dealt into shards changes no batch.
+    order = np.argsort(keys, kind="stable")
+    places, shard_of = places[order], shard_of[order]
+    names = Names(os.fsdecode(keys[number]) for number in order)
+    return Shards(shards, names, shard_of, places, [])
+
+
 def index_of(shard: Path, cache: Path | None) -> np.ndarray:
-    """A record per sample: its `key`, `label`, and the `start` and `length` of its image."""
+    """Return a record for each sample: its `key`, `label`, and its image's `start` and `length`."""
     if cache is None:
         return scan(shard)
     if not (path := path_of(shard, cache)).exists():
@@ -35,7 +98,7 @@ def index_of(shard: Path, cache: Path | None) -> np.ndarray:
 
 
 def index_all(shards: list[Path], cache: Path, processes: int) -> None:
-    """Fill the cache. Parsing headers is slow Python, so several processes share it."""
+    """Cache every shard's index. Parsing headers is slow Python, so several processes share it."""
     missing = {shard: path for shard in shards if not (path := path_of(shard, cache)).exists()}
     if missing:
         log.info(f"Indexing the shards in {shards[0].parent}. This happens only once.")
@@ -44,6 +107,7 @@ def index_all(shards: list[Path], cache: Path, processes: int) -> None:
 
 
 def path_of(shard: Path, cache: Path) -> Path:
+    """Return the file in the cache for a shard's index."""
     status = shard.stat()  # a shard that has changed gets a new index
     identity = repr((VERSION, str(shard.resolve()), status.st_size, status.st_mtime_ns))
     return cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"
@@ -56,16 +120,19 @@ def write_index(shard: Path, path: Path) -> None:
 
 
 def scan(shard: Path) -> np.ndarray:
+    """Read a shard's headers, and return its index."""
     keys, samples = group(shard)
     # Beside a.jpg, a.seg.png is not the image. But a shard may hold only input.jpg and output.cls.
-    fields = {field for sample in samples for field in sample}
-    images = fields & {*EXTENSIONS} or {field for field in fields if not field.endswith(".cls")}
-    labels = {".cls"} & fields or {field for field in fields if field.endswith(".cls")}
+    suffixes = {suffix for sample in samples for suffix in sample}
+    images = suffixes & {*EXTENSIONS} or {
+        suffix for suffix in suffixes if not suffix.endswith(".cls")
+    }
+    labels = {".cls"} & suffixes or {suffix for suffix in suffixes if suffix.endswith(".cls")}
 
     def record(key: bytes, sample: Sample) -> tuple[bytes, int, int, int]:
-        label = [sample[field][0] for field in sample if field in labels]
-        places = [sample[field] for field in sample if field in COMMON]
-        places = places or [sample[field] for field in sample if field in images]
+        label = [sample[suffix][0] for suffix in sample if suffix in labels]
+        places = [sample[suffix] for suffix in sample if suffix in COMMON]
+        places = places or [sample[suffix] for suffix in sample if suffix in images]
         if len(places) != 1:
             places = [(SEVERAL_IMAGES if places else NO_IMAGE, 0)]
         return key, label[0] if len(label) == 1 else NO_LABEL, *places[0]
@@ -76,21 +143,21 @@ def scan(shard: Path) -> np.ndarray:
 
 
 def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
-    """The shard's images and labels, by WebDataset's rule: a key ends at the name's first dot."""
+    """Return the shard's keys, and their members. A key ends at the name's first dot."""
     keys, samples, latest = list[bytes](), list[Sample](), dict[bytes, Sample]()
     for member, label in members(shard):
         folder, slash, name = member.name.rpartition("/")
         stem, _, extension = name.partition(".")
-        key, field = os.fsencode(folder + slash + stem), f".{extension.lower()}"
+        key, suffix = os.fsencode(folder + slash + stem), f".{extension.lower()}"
         if len(key) > LONGEST_KEY:
             raise UserError(f"{shard} has a key of over {LONGEST_KEY} bytes: {name:.60}")
-        if field.endswith((".cls", *EXTENSIONS)):
-            if key not in latest or field in latest[key]:  # a key may be used again
+        if suffix.endswith((".cls", *EXTENSIONS)):
+            if key not in latest or suffix in latest[key]:  # a key may be used again
                 latest[key] = {}
                 keys.append(key)
                 samples.append(latest[key])
-            value = label if field.endswith(".cls") else member.offset_data
-            latest[key][field] = value, member.size
+            value = label if suffix.endswith(".cls") else member.offset_data
+            latest[key][suffix] = value, member.size
     return keys, samples
 
 
@@ -104,7 +171,7 @@ class Headers(io.BufferedReader):
 
 
 def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Each file in the shard, with the class number that it holds, if it is a .cls file."""
+    """Yield each file in the shard, with the class number that it holds, if it is a .cls file."""
     if not shard.is_file():
         raise UserError(f"{shard} is not a file.")
     try:
@@ -135,6 +202,7 @@ def members(shard: Path) -> Iterator[tuple[tarfile.TarInfo, int]]:
 
 
 def label_in(file: Headers, member: tarfile.TarInfo) -> int:
+    """Return the class number in a .cls member, or else NO_LABEL."""
     if not member.name.lower().endswith(".cls"):
         return NO_LABEL
     text = os.pread(file.fileno(), min(member.size, 18), member.offset_data).strip()  # fits int64

@@ -1,4 +1,4 @@
-"""From a table's cells to targets: classes, several labels, or numbers."""
+"""Turns a table's cells into targets: classes, several labels, or numbers."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.sources.cells import numbers, pa, pc
+from feedline.data.sources.cells import pa, pc, to_numpy
 from feedline.data.sources.index import few
 from feedline.data.sources.spreadsheet import Sheet, fold
 from feedline.data.sources.tags import Tags
@@ -26,7 +26,7 @@ Targets = tuple[Any, list[str]]  # [N] class numbers, [N, K] or Tags; and the cl
 
 
 @dataclass
-class Meaning:
+class TargetKeys:
     """The keys that say what the cells mean. Reading fills in those that the cells settle."""
 
     targets: str
@@ -36,58 +36,59 @@ class Meaning:
 
 
 def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
-    """A column's different values, and which of them each row has."""
+    """Return a column's different values, and the index of each row's value among them."""
     coded = pc.dictionary_encode(cells.combine_chunks())
-    return coded.dictionary.to_pylist(), numbers(coded.indices)
+    return coded.dictionary.to_pylist(), to_numpy(coded.indices)
 
 
 def some_values(cells: Any, count: int) -> list[str]:
-    """The first `count` different ones. In a long column, the first rows often have them all."""
+    """Return a column's first `count` different values. The first rows often have them all."""
     values = cells[:1000].unique()
     return (values if len(values) >= count else cells.unique())[:count].to_pylist()
 
 
 def spelling(name: str) -> str:
-    """Cat. is cat and 1.0 is 1, but A and a stay two classes."""
+    """Return the form in which class names are compared: Cat. is cat, 1.0 is 1, but A is not a."""
     return re.sub(r"^(-?\d+)[.,]0$|\.$", r"\1", fold(name)) if len(name) > 1 else name
 
 
 def holds_flags(cells: Any) -> bool:
+    """Return whether a column holds only yes and no, in any of their spellings."""
     values = set(map(spelling, set(some_values(cells, 30)) - BLANK))
     return bool(values) and values <= FLAGS.keys()
 
 
 def refuse_failed_formulas(sheet: Sheet, column: int) -> None:
-    failed = numbers(pc.match_substring_regex(sheet.columns[column], FAILED_FORMULA))
+    failed = to_numpy(pc.match_substring_regex(sheet.columns[column], FAILED_FORMULA))
     sheet.refuse(failed, column, f"have a formula's error as {sheet.header[column]}")
 
 
 def read_targets(
-    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None, files: np.ndarray
+    sheet: Sheet, columns: list[int], keys: TargetKeys, classes: list[str] | None, files: np.ndarray
 ) -> Targets:
-    """`files` has the number of each row's file."""
+    """Return the rows' targets, and the classes. `files` has the index of each row's file."""
     for column in columns:
         refuse_failed_formulas(sheet, column)
-    if meaning.targets == "auto":
-        meaning.targets = guess_kind(sheet, columns, meaning, classes)
-    if meaning.targets == "regression":
+    if keys.targets == "auto":
+        keys.targets = guess_kind(sheet, columns, keys, classes)
+    if keys.targets == "regression":
         return np.column_stack([as_numbers(sheet, column) for column in columns]), []
-    if meaning.targets == "classes":
+    if keys.targets == "classes":
         if len(columns) > 1:
-            return from_one_hot(sheet, columns, meaning, classes)
-        if (meaning.blank_as, meaning.minus_one_as) != (None, None):
-            flags, _ = from_flags(sheet, columns, meaning, None)
+            return from_one_hot(sheet, columns, keys, classes)
+        if (keys.blank_as, keys.minus_one_as) != (None, None):
+            flags, _ = from_flags(sheet, columns, keys, None)
             sheet.columns[columns[0]] = pa.chunked_array([flags[:, 0].astype(str)])
         return from_names(sheet, columns[0], classes)
-    if len(columns) == 1 and (meaning.separator or not holds_flags(sheet.columns[columns[0]])):
-        return from_lists(sheet, columns[0], meaning, classes, files)
-    return from_flags(sheet, columns, meaning, classes)
+    if len(columns) == 1 and (keys.separator or not holds_flags(sheet.columns[columns[0]])):
+        return from_lists(sheet, columns[0], keys, classes, files)
+    return from_flags(sheet, columns, keys, classes)
 
 
 def guess_kind(
-    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+    sheet: Sheet, columns: list[int], keys: TargetKeys, classes: list[str] | None
 ) -> str:
-    """It answers only where the cells leave no doubt."""
+    """Return "classes" or "regression" where the cells leave no doubt, and otherwise refuse."""
     names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
     if len(columns) > 1:
         if all(holds_flags(sheet.columns[k]) for k in columns if any_value(sheet.columns[k])):
@@ -98,7 +99,7 @@ def guess_kind(
         return "regression"
     held = set(map(spelling, some_values(cells, MOST_RATINGS)))
     is_whole = all(re.fullmatch(r"-1|\d+|", value) for value in held)
-    if not classes and meaning.minus_one_as is None and is_whole and {"-1", "0"} <= held:
+    if not classes and keys.minus_one_as is None and is_whole and {"-1", "0"} <= held:
         raise UserError(
             f"{names} has -1 beside 0, which often marks a row with no sure label. Remove those "
             "rows, or add data.minus_one_as=0 or 1, task=classification or task=regression."
@@ -106,11 +107,11 @@ def guess_kind(
     if classes or holds_flags(cells):
         return "classes"
     values = cells.unique()
-    is_number = numbers(pc.match_substring_regex(values, f"^{NUMBER}$"))
+    is_number = to_numpy(pc.match_substring_regex(values, f"^{NUMBER}$"))
     words = [value for value in values.filter(~is_number).to_pylist() if value not in BLANK]
     amounts = values.filter(is_number)
     lists = [value for value in words if re.search(LIST_OR_AMOUNT, value)]
-    if lists := lists or combinations(words + (amounts.to_pylist() if words else []), names):
+    if lists := lists or spaced_lists(words + (amounts.to_pylist() if words else []), names):
         raise UserError(
             f"{names} has cells such as {lists[0]!r}, which could be several labels, one class or "
             "an amount. Add task=multilabel or task=classification, or write plain numbers."
@@ -137,11 +138,12 @@ def guess_kind(
 
 
 def any_value(cells: Any) -> bool:
+    """Return whether a column has a cell that is not empty."""
     return some_values(cells, 2) != [""]
 
 
-def combinations(values: list[str], header: str = "") -> list[str]:
-    """The values that could be labels with spaces between them: each word is in others too."""
+def spaced_lists(values: list[str], header: str = "") -> list[str]:
+    """Return the values that could be labels with spaces between them: others have their words."""
     words = {fold(value): value for value in values}
     counts = Counter(word for value in words for word in set(value.split()))
     least = 1 if fold(header) == "tags" else 2
@@ -149,7 +151,10 @@ def combinations(values: list[str], header: str = "") -> list[str]:
 
 
 def as_classes(counts: dict[str, int], classes: list[str] | None) -> Targets:
-    """The class number of each name in `counts`, or -1. A class takes its commonest spelling."""
+    """Return the class number of each name in `counts`, or -1; and the classes.
+
+    If no classes are given, each takes its commonest spelling.
+    """
     if not classes:
         usual = {spelling(n): n for n in sorted(counts, key=lambda n: (n.isprintable(), counts[n]))}
         if merged := sorted(counts.keys() - usual.values()):
@@ -161,6 +166,7 @@ def as_classes(counts: dict[str, int], classes: list[str] | None) -> Targets:
 
 
 def from_names(sheet: Sheet, column: int, given: list[str] | None) -> Targets:
+    """Return the targets of a column that has one class's name in each cell."""
     values, rows = distinct(sheet.columns[column])
     is_blank = np.array([value in BLANK and value not in (given or []) for value in values])
     advice = "If a blank means 0 or 1, set data.blank_as." * holds_flags(sheet.columns[column])
@@ -178,20 +184,22 @@ def from_names(sheet: Sheet, column: int, given: list[str] | None) -> Targets:
 
 
 def labels_in_any_order(name: str) -> tuple[str, ...]:
+    """Return the labels that a name lists, sorted, so that a|b and b|a compare equal."""
     is_number = re.fullmatch(NUMBER, name)
     return (name,) if is_number else tuple(sorted(map(spelling, re.split(r" *[|;,] *", name))))
 
 
 def from_lists(
-    sheet: Sheet, column: int, meaning: Meaning, classes: list[str] | None, files: np.ndarray
+    sheet: Sheet, column: int, keys: TargetKeys, classes: list[str] | None, files: np.ndarray
 ) -> Targets:
+    """Return the multi-label targets of a column that has a list of labels in each cell."""
     values, rows = distinct(sheet.columns[column])
     values = ["" if v in BLANK and v not in (classes or []) else v for v in values]
-    if not meaning.separator:
+    if not keys.separator:
         a_row_a_label = len(np.unique(files * len(values) + rows)) > len(np.unique(files))
-        meaning.separator = usual_separator(values, a_row_a_label)
-        log.info(f"Labels in a cell are parted by data.separator={meaning.separator!r}.")
-    lists = [split(value, meaning.separator) for value in values]
+        keys.separator = usual_separator(values, a_row_a_label)
+        log.info(f"Labels in a cell are parted by data.separator={keys.separator!r}.")
+    lists = [split(value, keys.separator) for value in values]
     if all(len(each) == len(lists[0]) > 1 and set(each) <= {"0", "1"} for each in lists):
         classes = classes or list(map(str, range(len(lists[0]))))  # a flag for every label
         return (np.array(lists) == "1").astype(np.uint8)[rows], classes
@@ -210,9 +218,13 @@ def from_lists(
 
 
 def usual_separator(values: list[str], a_row_a_label: bool) -> str:
+    """Guess the separator between the labels in a cell.
+
+    `a_row_a_label` says that some file has several rows with different values.
+    """
     if mark := next((mark for mark in "|;," if any(mark in value for value in values)), None):
         return mark
-    if a_row_a_label and (spaced := combinations(values)):
+    if a_row_a_label and (spaced := spaced_lists(values)):
         raise UserError(
             f"A file may have several rows, so {spaced[0]!r} could be one label, or several. Add "
             """"data.separator='|'" for one, or "data.separator=' '" for several."""
@@ -221,7 +233,7 @@ def usual_separator(values: list[str], a_row_a_label: bool) -> str:
 
 
 def split(cell: str, separator: str) -> list[str]:
-    """A cell may also hold a list as Python or JSON writes it."""
+    """Return the labels in a cell, which may also hold a list as Python or JSON writes it."""
     if cell[:1] + cell[-1:] == "[]":
         if quoted := re.findall(r"""(['"])(.+?)\1""", cell):
             return [name for _, name in quoted]
@@ -231,20 +243,21 @@ def split(cell: str, separator: str) -> list[str]:
 
 
 def from_flags(
-    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+    sheet: Sheet, columns: list[int], keys: TargetKeys, classes: list[str] | None
 ) -> Targets:
+    """Return the [N, K] targets of columns that each hold a yes or a no."""
     if classes:  # in the checkpoint's order
         columns = [sheet.column_named(name, "The class") for name in classes]
     held = {FLAGS.get(spelling(v)) for k in columns for v in some_values(sheet.columns[k], 30)}
-    if meaning.minus_one_as is None and -1 in held and held <= {-1, 1}:
-        meaning.minus_one_as = 0  # Nothing else says no, as in CelebA.
+    if keys.minus_one_as is None and -1 in held and held <= {-1, 1}:
+        keys.minus_one_as = 0  # Nothing else says no, as in CelebA.
     flags = np.zeros((len(sheet.lines), len(columns)), np.uint8)
     for place, column in enumerate(columns):
         values, rows = distinct(sheet.columns[column])
         name, blank, other = sheet.header[column], 2, 3
         flag = np.array([blank if v in BLANK else FLAGS.get(spelling(v), other) for v in values])
         sheet.refuse((flag == other)[rows], column, f"have neither 0 nor 1 as {name}")
-        for code, means in (blank, meaning.blank_as), (-1, meaning.minus_one_as):
+        for code, means in (blank, keys.blank_as), (-1, keys.minus_one_as):
             flag[flag == code] = code if means is None else means
         advice = "Say what they mean: data.blank_as=0 or 1, and data.minus_one_as=0 or 1."
         sheet.refuse(~np.isin(flag, (0, 1))[rows], column, f"have a blank or -1 as {name}", advice)
@@ -253,20 +266,22 @@ def from_flags(
 
 
 def from_one_hot(
-    sheet: Sheet, columns: list[int], meaning: Meaning, classes: list[str] | None
+    sheet: Sheet, columns: list[int], keys: TargetKeys, classes: list[str] | None
 ) -> Targets:
+    """Return the class numbers of columns of flags that have exactly one yes in each row."""
     in_order = sorted(columns, key=sheet.header.__getitem__)  # as class folders would be
-    flags, classes = from_flags(sheet, in_order, meaning, classes)
+    flags, classes = from_flags(sheet, in_order, keys, classes)
     fault = f"do not have exactly one of {few(classes)}, as a class must"
     sheet.refuse(flags.sum(axis=1) != 1, sheet.file_column, fault, "Try task=multilabel.")
     return flags.argmax(axis=1).astype(np.int32), classes
 
 
 def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
+    """Return a column as float32, and refuse a number that could be read in two ways."""
     cells = sheet.columns[column]
 
     def matching(pattern: str) -> np.ndarray:
-        return numbers(pc.match_substring_regex(cells, pattern))
+        return to_numpy(pc.match_substring_regex(cells, pattern))
 
     sheet.refuse(~matching(f"^{NUMBER}$"), column, "do not hold a plain number")
     commas, thousands = matching(","), matching(r"^[-+]?[1-9]\d{0,2},\d{3}$")
@@ -277,6 +292,6 @@ def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
         sheet.refuse(points, column, "have a point that could mark decimals or thousands")
     exact = pc.replace_substring(cells, ",", ".").cast("float64")
     with np.errstate(over="ignore"):
-        values = numbers(exact).astype(np.float32)
+        values = to_numpy(exact).astype(np.float32)
     sheet.refuse(~np.isfinite(values), column, "hold a number that is too large")
     return values

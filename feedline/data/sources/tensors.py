@@ -1,4 +1,4 @@
-"""One torch.save file per example, in folders that are laid out as data=folder's are.
+"""data=tensors: one torch.save file per example, in folders laid out as data=folder's are.
 
 A file holds a bare image tensor (inside a class folder), an (image, target) pair, or a dict.
 Whole-number targets are classes; float targets mean regression. items.py has the other forms.
@@ -13,19 +13,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
 from feedline import keys, world
 from feedline.data.batch import Target
-from feedline.data.images.formats import MAX_PIXELS
 from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
-from feedline.data.sources.folder import by_class
-from feedline.data.sources.folder_faults import no_files
-from feedline.data.sources.folder_splits import open_root
-from feedline.data.sources.index import Listed, Listing, Names, few, read_file
-from feedline.data.sources.items import further_fields, is_picture, is_vector, unusual
+from feedline.data.sources.folder import by_class, open_root
+from feedline.data.sources.index import Listed, Listing, Names, few, no_files, read_file
+from feedline.data.sources.items import (
+    as_image,
+    as_sample,
+    further_fields,
+    is_picture,
+)
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
@@ -35,7 +36,7 @@ EXTENSIONS = (".pt", ".pth")
 
 @dataclass
 class Tensors(Listed):
-    """`labels` come from the class folders if the files are bare tensors, or else are None."""
+    """A source of tensor files. It has `labels` only for bare tensors in class folders."""
 
     image_key: str | int | None
     target_key: str | int | None
@@ -54,21 +55,21 @@ class Tensors(Listed):
         return tuple(sample.values()) if list(sample) == ["image", "target"] else sample
 
     def label_named(self, number: int) -> int:
+        """Return the label of the class whose name is this number."""
         if str(number) not in self.classes:
             raise ValueError(f"its class is {number}, which is not among {few(self.classes)}")
         return self.classes.index(str(number))
 
     def open(self, index: int) -> dict[str, Any]:
+        """Return a file's content as a dict of fields, with its target as it was saved."""
         content = load(self.name(index))
-        image, target = (
-            pick(content, "image", self.image_key),
-            pick(content, "target", self.target_key),
-        )
+        image = pick(content, "image", self.image_key)
+        target = pick(content, "target", self.target_key)
         further = {name: content[name] for name in self.fields or ()}
         return as_sample(image, target, pairs_only=self.fields == []) | further
 
     def readable_targets(self, indices: range) -> Iterator[Target | None]:
-        """Of the files that can be read. The others are reported when their batch comes."""
+        """Yield the targets of the files that can be read. A bad one is reported with its batch."""
         for index in indices:
             with suppress(Exception):
                 sample = self.open(index)
@@ -89,11 +90,13 @@ def splits(
     class_numbers: Literal["names", "places"] | None = None,
     fields: list[keys.Text] | None = None,
 ) -> Splits:
+    """Return the sources of tensor files under `root`, by split."""
+
     def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
-        source = Tensors(str(folder), Names(finder.walk(folder)), None, [], image_key, target_key)
-        source = replace(source, fields=fields)
-        target = first_target(source := with_keys(source))
+        names = Names(finder.walk(folder))
+        source = with_keys(Tensors(str(folder), names, None, [], image_key, target_key, fields))
+        target = first_target(source)
         if target is None:
             files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
             return replace(source, names=files.names, labels=files.labels, classes=files.classes)
@@ -112,7 +115,7 @@ def splits(
 
 
 def with_keys(source: Tensors) -> Tensors:
-    """With the keys that its files turn out to have: image or images, and so on, and any others."""
+    """Return the source with the keys that its files have: image or images, and so on."""
     for index in range(min(len(source), 1000)):
         try:
             content = load(source.name(index))
@@ -130,6 +133,7 @@ def with_keys(source: Tensors) -> Tensors:
 
 
 def count_classes(source: Tensors) -> list[str]:
+    """Return numbered classes up to the largest target. The ranks share the reading."""
     log.info(f"Reading all of {source.folder} to count the classes. data.classes spares this.")
     share = source.readable_targets(range(world.rank(), len(source), world.size()))
     largest = max((target for target in share if isinstance(target, int)), default=0)
@@ -137,7 +141,7 @@ def count_classes(source: Tensors) -> list[str]:
 
 
 def first_target(source: Tensors) -> Target | None:
-    """The first file that can be read shows which kind of data set this is."""
+    """Return the target of the first file that can be read, which shows the kind of data set."""
     if not len(source):
         raise no_files(Path(source.folder), EXTENSIONS)
     for target in source.readable_targets(range(min(len(source), 1000))):
@@ -149,6 +153,7 @@ def first_target(source: Tensors) -> Target | None:
 
 
 def load(path: str) -> Any:
+    """Return a file's content, on the CPU. Only tensors and plain values are unpickled."""
     try:
         # A CUDA tensor would otherwise load onto the GPU that saved it.
         return torch.load(io.BytesIO(read_file(path)), map_location="cpu", weights_only=True)
@@ -160,7 +165,7 @@ def load(path: str) -> Any:
 
 
 def pick(content: Any, role: str, key: str | int | None) -> Any:
-    """A file's "image" or "target", or None if it has none."""
+    """Return a file's "image" or "target", or None if it has none."""
     if isinstance(content, Tensor):
         return content if role == "image" else None
     if isinstance(content, tuple | list) and len(content) == 2:
@@ -176,49 +181,5 @@ def pick(content: Any, role: str, key: str | int | None) -> Any:
 
 
 def read_image(path: str, key: str | int | None) -> Tensor:
-    """The image alone, from a file that need not have a target."""
+    """Return the image alone, from a file that need not have a target."""
     return as_image(pick(load(path), "image", key))
-
-
-def as_sample(image: Any, target: Any, pairs_only: bool, floats: bool = False) -> dict[str, Any]:
-    if pairs_only or not (sample := unusual(image, target)):
-        sample = {"image": image, "target": None if target is None else as_target(target, floats)}
-    if not isinstance(sample["image"], Image | bytes | list | tuple | None):
-        sample["image"] = as_image(sample["image"])
-    return {name: value for name, value in sample.items() if value is not None}
-
-
-def as_image(image: Any) -> Tensor:
-    """A vector, such as one of tokens, stays as it is."""
-    if is_vector(image):
-        return torch.as_tensor(image)
-    if not isinstance(image, Tensor):
-        raise ValueError(f"its image is a {type(image).__name__}, not a tensor")
-    if image.dtype != torch.uint8 and not image.is_floating_point():
-        raise ValueError(f"its image is {image.dtype}. Save it as uint8, or scaled, as float")
-    shape = list(image.shape)
-    if image.dim() not in (2, 3) or not image.numel():
-        raise ValueError(f"its image has shape {shape}, not [C, H, W] or [H, W]")
-    if image.dim() == 3 and shape[2] <= 4 < min(shape[:2]):
-        raise ValueError(f"its shape {shape} looks like [H, W, C]. Save image.permute(2, 0, 1)")
-    if shape[-2] * shape[-1] > MAX_PIXELS:
-        raise ValueError(f"its shape {shape} is over the limit of {MAX_PIXELS:,} pixels")
-    image = image.detach().reshape(-1, *shape[-2:])
-    return (image.float() if image.is_floating_point() else image).contiguous()
-
-
-def as_target(saved: Any, floats: bool = False) -> Target:
-    """Without `floats`, a whole number is a class."""
-    try:
-        target = torch.as_tensor(saved).detach()
-    except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"its target is {saved!r:.40}, not a number or a tensor") from None
-    if not floats and not target.is_floating_point():
-        if target.numel() != 1:
-            raise ValueError(
-                "its target is several whole numbers. Give floats, unless it is a class"
-            )
-        return int(target)
-    if not target.numel() or not target.isfinite().all():
-        raise ValueError("its target is empty, infinite or NaN")
-    return target.float().flatten()

@@ -1,37 +1,23 @@
-"""Sources that have no targets. For a trained model, a placeholder stands in for each."""
+"""Sources for a trained model that have no targets. Each sample gets a placeholder for one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
 from feedline.data.sources import Source
-from feedline.data.sources.folder_faults import no_files
-from feedline.data.sources.index import Files, Listed, Listing, Names, read_file
+from feedline.data.sources.index import Listed, Listing, Names, no_files, read_file
 from feedline.errors import UserError
-
-
-class Images(Files):
-    """For a task that learns without labels."""
-
-    def read(self, index: int) -> Any:
-        return {"image": read_file(self.name(index))}
-
-
-def for_training(folder: Path, finder: Listing) -> Images:
-    if not (names := Names(finder.walk(folder))):
-        raise no_files(folder, finder.extensions)
-    finder.report(folder)
-    return Images(str(folder), names, None, [])
 
 
 @dataclass
 class Unlabelled(Listed):
+    """The source of mode=predict: files, which `load` reads."""
+
     load: Callable[[str], bytes | Tensor]
     placeholder: Target
 
@@ -42,13 +28,13 @@ class Unlabelled(Listed):
 def in_folder(
     root: Path, placeholder: Target, classes: list[str], of_tensors: bool, image_key: str | None
 ) -> Unlabelled:
-    """mode=predict: every image file or every tensor file, at any depth; or just one."""
+    """Return a source of every image or tensor file under `root`, or of just that one file."""
     if not root.exists():
         raise UserError(f"data.root={root} is not a folder or a file.")
     extensions: tuple[str, ...] = formats.EXTENSIONS
     load: Callable[[str], bytes | Tensor] = read_file
     if of_tensors:
-        from feedline.data.sources import tensors
+        from feedline.data.sources import tensors  # a fork may delete it
 
         extensions, load = tensors.EXTENSIONS, partial(tensors.read_image, key=image_key)
     finder = Listing(extensions)
@@ -61,7 +47,7 @@ def in_folder(
 
 @dataclass
 class Blank(Source):
-    """mode=export: one sample, which only shows what the model takes."""
+    """The source of mode=export: one sample, which only shows what the model takes."""
 
     image: Tensor
     placeholder: Target

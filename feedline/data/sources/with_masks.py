@@ -1,4 +1,4 @@
-"""Segmentation: ROOT/train/images/NAME.jpg and ROOT/train/masks/NAME.png, and likewise val/."""
+"""data=masks: ROOT/train/images/NAME.jpg with ROOT/train/masks/NAME.png, and likewise val/."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from feedline import keys, machine
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.masks import IGNORE, UNCLEAR, is_black_and_white, read_mask, values_in
 from feedline.data.sources import SplitKey
-from feedline.data.sources.folder_splits import open_root
+from feedline.data.sources.folder import open_root
 from feedline.data.sources.index import Files, Listing, Names, few, read_file, subfolders
 from feedline.data.sources.splits import NoLabels, Splits
 from feedline.errors import UserError
@@ -23,12 +23,15 @@ from feedline.files import create_once
 from feedline.keys import Colour
 from feedline.logs import log
 
-DEMO = Path("datasets/demo_masks")
+DEMO = Path("datasets/demo_masks")  # the default data.root, which is drawn on first use
+DRAW_DEMO = "feedline.data.sources.demo_masks:generate"  # in the template, so it is loaded by name
 MOST_FOUND = 200  # classes. Values beyond that are more likely the gray of soft edges
 
 
 @dataclass
 class WithMasks(Files):
+    """A source of image files, each with a mask for segmentation."""
+
     palette: list[list[int]] | None = None  # the classes' colours, and then any to ignore
     black_and_white: bool | None = None
 
@@ -36,6 +39,7 @@ class WithMasks(Files):
         return {"image": read_file(self.name(index)), "mask": self.mask(index)}
 
     def mask(self, index: int) -> np.ndarray:
+        """Return a sample's mask as [H, W] class numbers."""
         name = mask_name(self.names[index])
         try:
             content = read_file(f"{self.folder}/{name}")
@@ -49,12 +53,14 @@ class WithMasks(Files):
         return np.where(mask < len(self.classes), mask, IGNORE) if self.palette else mask
 
     def values(self, index: int) -> frozenset[int]:
+        """Return the different values in a sample's mask, or none if it cannot be read."""
         with suppress(Exception):  # a bad file is reported when its batch comes
             return values_in(self.mask(index))
         return frozenset()
 
 
 def mask_name(image_name: str, extension: str = ".png") -> str:
+    """Return the name of an image's mask."""
     return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + extension
 
 
@@ -71,8 +77,9 @@ def splits(
     val_split: SplitKey = None,
     test_split: SplitKey = None,
 ) -> Splits:
+    """Return the sources of images with masks, by split. conf/data/masks.yaml explains the keys."""
     if root.absolute() == DEMO.absolute():
-        create_once(root, resolve_name("feedline.data.sources.demo_masks:generate"))
+        create_once(root, resolve_name(DRAW_DEMO))
     if palette and not classes:
         classes = [str(number) for number in range(len(palette))]
     if palette and classes and len(classes) != len(palette):
@@ -85,7 +92,7 @@ def splits(
 
     def index(folder: Path, _split: str, classes: list[str] | None) -> WithMasks:
         nonlocal black_and_white
-        source = WithMasks(str(folder), paired(folder), None, classes or [], colours)
+        source = WithMasks(str(folder), images_with_masks(folder), None, classes or [], colours)
         if not source.classes:
             count, black_and_white = count_classes(source, black_and_white)
             source.classes = [str(number) for number in range(count)]
@@ -97,8 +104,8 @@ def splits(
     return open_root(root, classes, training, choice, holdout, index)
 
 
-def paired(folder: Path) -> Names:
-    """The images' names, from `folder`. Each must have a mask of its own."""
+def images_with_masks(folder: Path) -> Names:
+    """Return the images' names, from `folder`, and refuse any that has no mask of its own."""
     for part in "images", "masks":
         if not (folder / part).is_dir():
             found = few(subfolders(folder)) or "no folder"
@@ -119,7 +126,7 @@ def paired(folder: Path) -> Names:
 
 
 def count_classes(source: WithMasks, black_and_white: bool | None) -> tuple[int, bool | None]:
-    """Reads every mask. It also returns `black_and_white`, as True if they all are."""
+    """Read every mask, and return the number of classes and the value of `black_and_white`."""
     log.info(f"Reading the masks in {source.folder} for their classes. data.classes spares this.")
     with ThreadPoolExecutor(machine.cores_per_rank()) as threads:
         examples = dict(zip(threads.map(source.values, range(len(source))), range(len(source))))
@@ -144,6 +151,7 @@ def count_classes(source: WithMasks, black_and_white: bool | None) -> tuple[int,
 
 
 def refuse_unreadable(source: WithMasks) -> None:
+    """Raise the first mask's error as a UserError, where no mask gave any value."""
     try:
         source.mask(0)
     except Exception as error:
