@@ -25,7 +25,8 @@ Text = Annotated[str, Field(min_length=1)]
 Targets = Literal["auto", "classes", "multilabel", "regression"]
 
 Target = TypeVar("Target", bound=Callable[..., Any])
-CHECKED: set[Callable[..., Any]] = set()
+CHECKED: set[Callable[..., Any]] = set()  # the targets that `checked` has marked
+adapter_for = cache(TypeAdapter)
 
 
 class Keys(BaseModel):
@@ -41,12 +42,13 @@ class Node(Keys):
 
 
 def checked(target: Target) -> Target:
-    """Marks a `_target_` whose keys are to be checked against its type annotations."""
+    """Mark a `_target_` whose keys are to be checked against its type annotations."""
     CHECKED.add(target)
     return target
 
 
 def check_arguments(target: Callable[..., Any], keys: dict[str, Any], section: str) -> None:
+    """Check the keys of `section` against the target's annotations, if it is marked `checked`."""
     if target in CHECKED:
         for name, parameter in inspect.signature(target).parameters.items():
             if name in keys:
@@ -54,18 +56,18 @@ def check_arguments(target: Callable[..., Any], keys: dict[str, Any], section: s
 
 
 def check(kind: Any, value: Any, *path: str) -> None:
-    """`kind` is a type or a subclass of `Keys`, and `path` says where the value stands."""
+    """Refuse a value that is not of `kind`, a type or a `Keys`. `path` is the parts of its key."""
     try:
         adapter_for(kind).validate_python(value, strict=True)
     except ValidationError as error:
         raise UserError(describe_fault(error.errors(), value, path)) from None
 
 
-adapter_for = cache(TypeAdapter)
-
-
 def describe_fault(faults: list[Any], value: Any, path: tuple[str, ...]) -> str:
-    """The first wrong key, its value, and what is allowed. A choice of types has a fault each."""
+    """Return a sentence with the first wrong key, its value, and what is allowed.
+
+    `faults` are pydantic's, which has one for each type of a union.
+    """
     where: tuple[str, ...] = ()
     for name in faults[0]["loc"]:
         if not isinstance(value, dict) or name not in value:

@@ -1,5 +1,7 @@
 """What the command gives is obeyed or refused, and the rest comes from the checkpoint."""
 
+import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -9,9 +11,12 @@ import pytest
 from photos import make_folder
 from PIL import Image
 from running import assert_same_weights, configure, curve, edited, refusal, run, summary, weights
+from test_releases import RUNS, short
+from torch import nn
 
 import bench
 from feedline.__main__ import main
+from feedline.checkpoints import storage
 
 HERE = "device=cpu", "loader.workers=0"
 OWN = "augment.mean=0.3", "augment.std=0.1", "augment.interpolation=bicubic", "model.width=4"
@@ -120,7 +125,7 @@ def test_a_run_can_go_on_without_a_bad_file(tiny, photos):
     ("keys", "said"),
     [
         ("lr=0.5", "Did you mean optim.lr?"),
-        ("+lr=0.5", "Nothing reads lr. Did you mean optim.lr?"),
+        ("+lr=0.5", "Did you mean optim.lr?"),
         ("+schedule.momentum=0.5", "optim.momentum"),
         ("epoch=3", "Did you mean epochs?"),
         ("data.table=a.csv", "belongs to data=table"),
@@ -139,11 +144,93 @@ def test_a_key_that_would_have_no_effect_is_refused(keys, said, tiny):
     assert said in refusal(*tiny, *keys.split())
 
 
-def test_an_added_key_is_named_unless_something_reads_it(tiny, capsys):
-    keys = *tiny, "max_steps=1", "+schedule.floor=0.1", "+lr=0.02", "+rate=0.3"
-    script = edited(" step += 1\n", " step += 1; print(cfg.lr)\n")
-    run(*keys, "optim.lr=${rate}", script=script)
-    assert capsys.readouterr().err == "Warning: no code seems to read the key schedule.floor.\n"
+def test_an_added_key_gets_a_note_unless_a_value_refers_to_it(tiny, capsys):
+    keys = *tiny, "max_steps=1", "+schedule.floor=0.1", "+critic.lr=0.02", "+lr=0.3"
+    run(*keys, "optim.lr=${lr}", "++seed=1")
+    noted = [line.split()[1] for line in capsys.readouterr().err.splitlines()]
+    assert noted == ["schedule.floor", "critic"]
+
+
+def test_a_key_that_conf_declares_passes_in_silence(tiny, capsys):
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/own.yaml").write_text("# @package _global_\nlr: 1\nmomentum: 2")
+    folder = run(*tiny, "max_steps=1", "experiment=own", "lr=3", "--config-dir=mine")
+    assert (settings(folder)["lr"], settings(folder)["momentum"]) == (3, 2)
+    assert not capsys.readouterr().err
+
+
+def test_the_advice_for_an_added_namesake_works(tiny):
+    advice = re.search(r"type (\S+)", refusal(*tiny, "+lr=0.02"))[1]
+    assert settings(run(*tiny, "max_steps=1", advice))["optim"]["lr"] == 0.02
+
+
+def advice_in(message):
+    """The arguments that a refusal asks for, as a shell would pass them on."""
+    return shlex.split(re.search("add this to the command: (.*)", message)[1])
+
+
+def pixel_means(channels, outputs, name, pretrained):
+    """It takes the keys of model=resnet18, less `static`, and none of the default model's."""
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, outputs))
+
+
+OWN_MODEL = "model=resnet18", "model._target_=test_inheriting.pixel_means"
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "mode=eval weights=run/last.pt run_dir=out",
+        "mode=predict weights=run/last.pt run_dir=out",
+        "mode=export weights=run/last.pt run_dir=out",
+        "weights=run/last.pt run_dir=out",
+        "run_dir=run",
+    ],
+)
+def test_a_model_of_ones_own_gets_only_its_own_keys(job, tiny):
+    run(*tiny, *OWN_MODEL, "max_steps=1")
+    keys = *tiny, *job.split()
+    assert advice_in(refusal(*keys)) == [f"++{OWN_MODEL[1]}"]
+    run(*keys, *advice_in(refusal(*keys)))
+
+
+def halving(step):
+    return 0.5**step
+
+
+LR = "_target_:torch.optim.lr_scheduler"
+SEQUENCE = f"[{{{LR}.LinearLR,start_factor:1e-5}},{{{LR}.CosineAnnealingLR,T_max:6}}]"
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        f"{{{LR}.OneCycleLR,max_lr:0.2}}",
+        f"{{{LR}.ReduceLROnPlateau,mode:max}}",
+        f"{{{LR}.LambdaLR,lr_lambda:{{_target_:test_inheriting.halving}}}}",
+        f"{{{LR}.SequentialLR,milestones:[2],schedulers:{SEQUENCE}}}",
+    ],
+)
+def test_the_advice_continues_a_run_with_a_scheduler_in_one_round(scheduler, tiny):
+    keys = *tiny, *OWN_MODEL, f"++scheduler={scheduler}"
+    run(*keys, "max_steps=3")
+    assert_same_weights(run(*advice_in(refusal())), run(*keys, run_dir="unbroken"))
+
+
+def test_a_teacher_of_ones_own_class_is_trusted_only_by_the_command(tiny):
+    run(*tiny, *OWN_MODEL, "max_steps=1", run_dir="teacher")
+    keys = *tiny, "task=distill", "task.teacher=teacher/last.pt", "max_steps=1"
+    run(*keys, *advice_in(refusal(*keys)))
+    assert summary(run(*advice_in(refusal())))["steps"] == 8
+    run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="out")  # which needs no teacher
+
+
+@pytest.mark.parametrize("saved", RUNS, ids=short)
+def test_an_earlier_format_gets_the_options_that_its_command_chose(saved):
+    typed = dict(word.split("=") for word in (saved / "keys.txt").read_text().split())
+    choices = storage.load(saved / "stopped/last.pt")["config"]["choices"]
+    groups = choices.keys() & typed.keys() | {"experiment"}
+    assert {each: choices[each] for each in groups} == {each: typed.get(each) for each in groups}
 
 
 def test_a_mistyped_command_is_pointed_to_the_doctor(monkeypatch):
@@ -184,6 +271,7 @@ def test_an_inherited_choice_is_not_taken_for_the_default_one(tiny):
     run(*tiny, "augment=fit", "max_steps=1", run_dir="first")
     run(*tiny, "weights=first/last.pt", "max_steps=1")
     assert "augment.train._target_ was" in refusal("augment=crop")
+    assert summary(run("augment=fit"))["steps"] == 8
 
 
 def test_the_benchmark_refuses_a_loader_that_it_would_not_read(tiny):

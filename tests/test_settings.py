@@ -9,8 +9,7 @@ import pytest
 import torch
 from running import REPO, assemble, configure, refusal, run, summary
 
-from feedline.config.nodes import instantiate, plain
-from feedline.config.saved import leaves
+from feedline.config.nodes import instantiate, leaves, plain
 from feedline.data.plan import Job
 
 ODD = (

@@ -1,4 +1,4 @@
-"""How checkpoints of earlier formats are read. Only a run that opens one imports this file."""
+"""Brings checkpoints of earlier formats up to date, so that no other code needs to know them."""
 
 import re
 from contextlib import suppress
@@ -20,14 +20,16 @@ MOVED_AFTER_FORMAT_1 = {
 
 
 def upgrade(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint as this release would have written it. Its `format` stays as it was."""
+    """Return the checkpoint as this release would have written it, but for its `format`."""
     if checkpoint["format"] == 1:
         checkpoint = from_format_1(checkpoint)
-    return from_format_2(checkpoint)
+    if checkpoint["format"] <= 2:
+        checkpoint = from_format_2(checkpoint)
+    return with_choices(checkpoint)
 
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
-    """These settings give the files and the pixels that its run had."""
+    """Add what format 2 has, with values that give the files and the pixels that the run had."""
     config = with_moved_targets(checkpoint["config"])
     old = {"max_side": None, "background": None, "max_value": None, "max_skipped": 1.0}
     config["data"] = old | config["data"]
@@ -41,7 +43,7 @@ def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
-    """It had only the built-in schedule, and no task had any state."""
+    """Add what format 3 has. Such a run had the built-in schedule, and a task with no state."""
     config = checkpoint["config"] | {"scheduler": None, "validate_every": None}
     if config["loader"].pop("max_side", None):
         log.info("This run had loader.max_side, which is gone. data.max_side serves every loader.")
@@ -59,8 +61,59 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint | state | {"config": config}
 
 
+def with_choices(checkpoint: Checkpoint) -> Checkpoint:
+    """Add the option of each group, such as optim=sgd, where the run did not record it.
+
+    Formats 1 and 2 recorded none, and format 3 none for a group that came from `weights`. If a
+    guess is wrong, a command that repeats the true option gets that option's keys from conf/.
+    """
+    config = checkpoint["config"]
+    source = module_name(config["data"])
+    task = config["task"]["_target_"].rpartition(".")[2].lower()
+    optim = config["optim"]["_target_"].rpartition(".")[2].lower()
+    guesses = {
+        "augment": augment_option(config["augment"]),
+        "data": "torch" if source == "from_torch" else source,
+        "loader": config["loader"]["name"],
+        "model": model_option(config["model"]),
+        "optim": "nesterov" if config["optim"].get("nesterov") else optim,
+        "task": "auto" if task == "from_targets" else task,
+        "experiment": experiment_option(config),
+    }
+    return checkpoint | {"config": config | {"choices": guesses | config.get("choices", {})}}
+
+
+def module_name(section: dict[str, Any]) -> str:
+    """Return the name of the file that holds a section's `_target_`."""
+    return section["_target_"].rpartition(".")[0].rpartition(".")[2]
+
+
+def augment_option(augment: dict[str, Any]) -> str:
+    crop = augment["train"]["_target_"].rpartition(".")[2]
+    if crop == "CentreCrop":
+        return "flip" if augment["train"].get("flip") else "none"
+    if crop == "Fit":
+        return "fit"
+    return "model" if augment["model"] else "crop"
+
+
+def model_option(model: dict[str, Any]) -> str:
+    if (module := module_name(model)) != "from_timm":
+        return module
+    return model["name"] if model["name"] in ("resnet18", "resnet50") else "timm"
+
+
+def experiment_option(config: dict[str, Any]) -> str | None:
+    """Tell the four recipes of formats 1 and 2 apart, by keys that each of them set."""
+    if config["decay_norms_and_biases"]:
+        return "imagenet_v1" if config["schedule"]["decay"] == "step" else None
+    if config["optim"].get("nesterov"):
+        return "cifar10"
+    return "imagenet_v2" if config["ema_decay"] == 0.999966 else "finetune"
+
+
 def was_windows_text(keys: dict[str, Any]) -> bool:
-    """Earlier releases took a file that is not Unicode for Windows-1252."""
+    """Return whether a text file of the run is not Unicode. It was then read as Windows-1252."""
     paths = [Path(keys[key]) for key in ("table", "val_labels", "classes") if keys.get(key)]
     if keys.get("table", "") is None:
         paths += Path(keys["root"]).glob("*.[cCtT][sS][vV]")
@@ -73,7 +126,7 @@ def was_windows_text(keys: dict[str, Any]) -> bool:
 
 
 def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, Any]:
-    """The keys that give its run's splits. It may have validated on test/, or pooled some parts.
+    """Return the keys that give the run's splits. It may have validated on test/, or pooled parts.
 
     `data` names samples from all over each split, and their paths show the parts that it took.
     """
@@ -110,6 +163,7 @@ def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, A
 
 
 def with_moved_targets(tree: Any) -> Any:
+    """Return the settings with today's names for the `_target_` paths that have moved."""
     if not isinstance(tree, dict):
         return tree
     tree = {key: with_moved_targets(value) for key, value in tree.items()}
@@ -120,7 +174,10 @@ def with_moved_targets(tree: Any) -> Any:
 
 
 def held_out_in_format_1(files: Files, saved: Checkpoint) -> Files:
-    """That format lists no files. But its holdout can be drawn again, and its size checked."""
+    """Return those of `files` that a run of format 1 held out, or all if it did not train on them.
+
+    That format lists no files. But its holdout can be drawn again, and its size checked.
+    """
     keys, splits = saved["config"]["data"], dict[str, Files]()
     with silenced(), suppress(UserError):
         splits = folder.splits(

@@ -1,14 +1,14 @@
-"""From the command line and conf/ to a configuration that has been checked."""
+"""Composes a job's configuration from conf/ and the command line, and checks it."""
 
 import argparse
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
@@ -19,9 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from feedline import keys
 from feedline.checkpoints.storage import Checkpoint
-from feedline.config import given, schema
-from feedline.config.nodes import CONF, plain, updated
-from feedline.config.secrets import public_override
+from feedline.config import schema
+from feedline.config.hints import check_typed_keys, explain
+from feedline.config.inherit import inherit
+from feedline.config.nodes import CONF, flatten, plain, updated
+from feedline.config.secrets import find_secrets, public_override
 from feedline.config.start import last_checkpoint
 from feedline.data.urls import without_credentials
 from feedline.errors import UserError
@@ -47,20 +49,30 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     sys.argv[1:] = map(quote_text, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
     try:
-        with import_module("feedline.config.sweep").unrecorded() if sweeps() else nullcontext():
+        with without_multirun_yaml() if sweeps() else nullcontext():
             hydra.main(str(CONF), name, version_base="1.3")(main)()
     except (CompactHydraException, OmegaConfBaseException) as error:
-        from feedline.config.hints import explain
-
         sys.exit(f"Error: {explain(error)}")
 
 
 def sweeps() -> bool:
+    """Return whether the command asks for a sweep."""
     return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
 
 
+@contextmanager
+def without_multirun_yaml() -> Iterator[None]:
+    """Keep Hydra from saving a sweep's arguments, which may hold secrets."""
+    with TemporaryDirectory() as folder:
+        Path(folder, "multirun.yaml").symlink_to(os.devnull)
+        # argparse wants the overrides side by side. This one goes first, so that a typed one wins.
+        places = (n for n, word in enumerate(sys.argv) if n and "=" in word and word[0] != "-")
+        sys.argv.insert(next(places, len(sys.argv)), f"hydra.sweep.dir='{folder}'")
+        yield
+
+
 def compose(*arguments: str) -> DictConfig:
-    """What train.py would make of these arguments, for scripts and tests."""
+    """Return what train.py would make of these arguments, for scripts and tests."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         cfg = hydra.compose("config", list(map(quote_text, arguments)), return_hydra_config=True)
     HydraConfig.instance().set_config(cfg)
@@ -68,7 +80,7 @@ def compose(*arguments: str) -> DictConfig:
 
 
 def quote_text(argument: str) -> str:
-    """Let paths and column names be typed as they are. Hydra's grammar has no ~, ( or é."""
+    """Quote an argument's value if it is a path or a column. Hydra's grammar has no ~, ( or é."""
     key, _, value = argument.partition("=")
     is_column = key.lstrip("+").startswith("data.") and key.endswith("_column")
     is_text = is_column or key.lstrip("+") in (*PATHS, "data.path_prefix")
@@ -86,22 +98,22 @@ def quoted(text: str) -> str:
 
 
 def unquoted(override: str) -> str:
-    """Without the quotes that `quote_text` would put back."""
+    """Remove the quotes that `quote_text` would put back."""
     bare = re.sub(r"='(.*)'$", r"=\1", override)
     return bare if quote_text(bare) == override else override
 
 
 def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint | None]:
-    """A read-only copy with absolute paths, and the checkpoint that the command continues, if any.
+    """Check Hydra's configuration. Return it, and the checkpoint that it continues, if any.
 
-    The copy has no ${...}, which a rank could not resolve.
+    The result is read-only, has absolute paths, and has no ${...}, which a rank could not resolve.
     """
     job = HydraConfig.get()
     overrides: Any = OmegaConf.to_container(job.overrides.task)  # with each ${...} as typed
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
-        cfg = DictConfig(plain(cfg) | {"given": given.record(cfg, overrides)})
+        cfg = DictConfig(plain(cfg) | {"given": record_given(cfg, overrides)})
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
     keys.check(schema.Train, plain(cfg))
@@ -116,24 +128,48 @@ def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint 
     cfg = updated(cfg, changes)
     note_command(cfg, overrides)
 
-    script, typed = job.job.config_name, cfg.given.typed
+    script = job.job.config_name
     if script != "config" and cfg.mode != "train":
         raise UserError(f"mode={cfg.mode} is for train.py, not {script}.py.")
-    if script == "bench" and "loader" in typed:
+    if script == "bench" and "loader" in cfg.given.typed:
         raise UserError(f"bench.py does not read loader. Type loaders={cfg.loader.name}.")
-    if last := last_checkpoint(cfg) if script == "config" else None:
-        from feedline.config.inherit import for_resuming
 
-        cfg = for_resuming(cfg, last)
-    elif cfg.choices.data == "demo" and "data.root" in typed and "data" not in typed:
-        from feedline.config.inherit import for_own_folder
-
-        cfg = for_own_folder(cfg)
-    check_keys_are_read(cfg)
+    # A run that continues takes its keys now, since they include `nproc` and `device`.
+    last = last_checkpoint(cfg) if script == "config" else None
+    cfg = inherit(cfg, "resume", last) if last else updated(cfg, implied_folder(cfg))
+    check_typed_keys(cfg, overrides)
     return cfg, last
 
 
+def record_given(cfg: DictConfig, overrides: list[str]) -> dict[str, Any]:
+    """Return `cfg.given`, which tells every rank what the command set, and is never saved."""
+    written = flatten(OmegaConf.to_container(cfg))
+    links = [[key, name] for key, value in written.items() for name in referred_to(key, str(value))]
+    return {
+        "typed": [override.partition("=")[0].lstrip("+") for override in overrides],
+        "links": links,  # each is a key, and one that its ${...} refers to
+        **find_secrets(cfg, links),
+    }
+
+
+def referred_to(key: str, value: str) -> list[str]:
+    """Return the keys in a value's ${...}. Each leading dot there goes one level up from `key`."""
+    found = re.findall(r"\$\{(?:oc\.select:)?(\.*)([\w.-]+)[\[,}]", value)
+    return [".".join([*key.split(".")[: -len(dots)], name]) for dots, name in found]
+
+
+def implied_folder(cfg: DictConfig) -> dict[str, Any]:
+    """Return the keys of data=folder if the command has only a data.root, which is no demo's."""
+    typed = set(cfg.given.typed)
+    if cfg.choices.data != "demo" or "data.root" not in typed or typed & {"data", "data._target_"}:
+        return {}
+    folder = OmegaConf.merge(plain(cfg), {"data": OmegaConf.load(CONF / "data/folder.yaml")})
+    changes = flatten(plain(folder.data), "data.") | {"choices.data": "folder"}
+    return {key: value for key, value in changes.items() if key not in typed}
+
+
 def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
+    """Return the keys of PATHS that are set, made absolute. Refuse a URL that has credentials."""
     paths = {key: str(path) for key in PATHS if (path := OmegaConf.select(cfg, key)) is not None}
     if any(without_credentials(path) != path for path in paths.values()):
         raise UserError(
@@ -147,19 +183,8 @@ def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
 
 
 def note_command(cfg: DictConfig, arguments: list[str]) -> None:
-    """For command.txt and the report."""
+    """Put the command, without its secrets, in the environment, for command.txt and the report."""
     typed = [unquoted(public_override(a)) for a in arguments if not a.startswith("run_dir=")]
     folders = [f"--config-dir={folder}" for folder in cfg.get("conf_dirs", [])]
     program = os.environ.get("FEEDLINE_PROGRAM", "python train.py").split()
     os.environ[COMMAND] = shlex.join([*program, *folders, *typed])
-
-
-def check_keys_are_read(cfg: DictConfig) -> None:
-    """A `_target_` refuses an argument that it does not take. This is for all the other keys."""
-    unknown = set(cfg) - {*schema.Train.model_fields, *schema.CHECKED_ELSEWHERE}
-    for name, section in ("schedule", schema.Schedule), ("augment", schema.Augment):
-        unknown |= {f"{name}.{key!s}" for key in cfg[name] if key not in section.model_fields}
-    if unknown or given.overlap(cfg.given.typed, schema.NOT_ALWAYS_READ):
-        from feedline.config.hints import check_read
-
-        check_read(cfg, sorted(map(str, unknown)))

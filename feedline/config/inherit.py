@@ -1,195 +1,177 @@
-"""One rule for settings: what the command gives is obeyed, and the rest comes from the checkpoint.
+"""Applies the table under "Settings" in docs/training.md: which keys a job takes from a checkpoint.
 
-A run that continues takes every key. A job that is given `weights` takes those that describe the
-model and its input. A value that cannot be obeyed is refused later, where it is used.
+What the command gives is obeyed. A value that cannot be obeyed is refused later, where it is used.
 """
 
-import json
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from feedline import keys
 from feedline.checkpoints.storage import Checkpoint
-from feedline.config import given, schema
-from feedline.config.hints import unread
-from feedline.config.nodes import CONF, flatten, plain, updated
-from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, leaves, trusted
-from feedline.data.sources.index import few
-from feedline.errors import UserError
+from feedline.config import schema
+from feedline.config.hints import check_references
+from feedline.config.nodes import Tree, flatten, is_under, overlap, plain, selected, updated
+from feedline.config.saved import DECODING, TRAINED_MODEL, TRUST, trusted
+from feedline.config.secrets import references_after
 from feedline.logs import log
 
-Tree = dict[str, Any]
+
+class Row(NamedTuple):
+    """The keys that a job takes from its checkpoint. A section stands for all the keys in it."""
+
+    takes: tuple[str, ...]  # these replace the values in conf/
+    fills: tuple[str, ...] = ()  # these replace only null and auto
+    never: tuple[str, ...] = ()
+
+
+EVERY_KEY = ""  # the section that holds all the others
+CROPS = "augment.train", "augment.val"
+SIZES = "image_size", "val_image_size"
+NORMALISATION = "augment.mean", "augment.std", "augment.interpolation", "augment.model"
 OF_ONE_COMMAND = "mode", "run_dir", "conf_dirs", "given", "accept_changed_data"
-# These `data` keys say where the files are and how those lie, so they suit no other data.root.
+
+TABLE = {
+    "resume": Row(takes=(EVERY_KEY,), never=OF_ONE_COMMAND),
+    "start": Row(takes=("model", *CROPS), fills=(*SIZES, *NORMALISATION, *DECODING)),
+    "eval": Row(takes=(*TRAINED_MODEL, "data"), never=(TRUST, "data.classes")),
+    "predict": Row(takes=(*TRAINED_MODEL, "data.image_key"), never=(TRUST,)),
+    "export": Row(takes=TRAINED_MODEL, never=(TRUST,)),
+}
+
+# These keys of `data` say where the files are and how those lie, so they suit no other data.root.
 OF_THE_FILES = (
     *("root", "table", "val_labels", "url", "md5", "train", "val", "on_error", "listing"),
     *("test", "encoding", "delimiter", "path_prefix", "file_column", "group_column"),
     *("split_column", "train_split", "val_split", "test_split"),
 )
+RESOLVED_ONCE = "data.", "optim."  # even a typed auto there means what the run resolved it to
 USUAL_CROPS = ".RandomResizedCrop", ".RandomWindow"  # a recipe has one of these with no `augment=`
-TELLING_KEYS = "_target_", "name", "nesterov", "flip"  # these tell the stock options apart
 
 
-def for_resuming(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
-    theirs = {key: value for key, value in saved["config"].items() if key not in OF_ONE_COMMAND}
-    if theirs.get("max_steps") == saved["step"]:  # that stop has been reached
-        theirs["max_steps"] = None
-    fresh = chosen_anew(cfg, theirs)
-    if "experiment" in fresh:
-        fresh = {*theirs, *cfg.choices}
-    root = theirs["data"]["root"]
-    if "data" in cfg.given.typed and "://" not in root and not Path(root).exists():
-        theirs["data"] = theirs["data"] | {"root": cfg.data.root}  # the project has moved
-    if "loader" in fresh or cfg.loader.name == "auto" == theirs.get("choices", {}).get("loader"):
-        theirs["loader"] = {"workers": theirs["loader"].get("workers")}  # so auto chooses anew
-    theirs["choices"] = {k: v for k, v in theirs.get("choices", {}).items() if k not in fresh}
-    return combined(cfg, theirs, fresh, Path(cfg.run_dir, "last.pt"))
+def inherit(cfg: DictConfig, job: str, checkpoint: Checkpoint) -> DictConfig:
+    """Return `cfg` with the checkpoint's values for the keys in the job's row of TABLE."""
+    row, ours, saved = TABLE[job], plain(cfg), checkpoint["config"]
+    path = Path(cfg.run_dir, "last.pt") if job == "resume" else cfg.weights
+    if saved.get("max_steps") == checkpoint["step"]:  # that stop has been reached
+        saved = saved | {"max_steps": None}
 
+    chosen = chosen_anew(cfg, job, saved)
+    left_out = [*row.never, *outdated_keys(cfg, job, saved, chosen)]
+    theirs = selected(saved, [*row.takes, *row.fills], left_out)
+    merged = merge(ours, theirs, typed_keys(cfg, theirs), {*chosen, *row.fills})
+    merged["choices"] = ours["choices"] | inherited_choices(saved, theirs, chosen)
+    trusted(merged, cfg, path)
 
-def for_using(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
-    """Under mode=eval, predict or export."""
-    if cfg.data.classes:
-        check_classes(cfg, saved["classes"])
-    config, fresh = saved["config"], chosen_anew(cfg, saved["config"])
-    theirs = {key: config[key] for key in KEPT_BY_WEIGHTS}
-    theirs["data"] = {key: config["data"][key] for key in PIXEL_KEYS}
-    root = cfg.data.root if "data.root" in cfg.given.typed else config["data"]["root"]
-    if cfg.mode == "eval" and (root == cfg.data.root or Path(root).is_dir()):
-        left_out = OF_THE_FILES if root != config["data"]["root"] or "data" in fresh else ()
-        theirs["data"] = {
-            k: v for k, v in config["data"].items() if k not in (*left_out, "classes")
-        }
-    elif cfg.mode == "predict" and "image_key" in cfg.data:
-        theirs["data"]["image_key"] = config["data"].get("image_key")
-    if cfg.image_size not in (None, config["image_size"]) and "image_size" in cfg.given.typed:
-        theirs["val_image_size"] = None
-    return combined(cfg, theirs, fresh, cfg.weights)
-
-
-def check_classes(cfg: DictConfig, trained_on: list[str]) -> None:
-    from feedline.data.sources.classes import read_classes
-
-    if read_classes(Path(cfg.data.classes), cfg.data.get("encoding")) != trained_on:
-        raise UserError(
-            f"data.classes={cfg.data.classes} differs from the classes that the model was trained "
-            f"on, which are {few(trained_on)}, in that order. Leave it out."
-        )
-
-
-def for_starting(cfg: DictConfig, saved: Checkpoint) -> DictConfig:
-    """A new run from `weights`. Its recipe's values count as given, but for the model."""
-    config = saved["config"]
-    names = ["mean", "std", "interpolation", "train", "val"]
-    names += ["model"] * bool((config["augment"]["model"] or {}).get("validate"))
-    theirs = {key: config[key] for key in ("model", "image_size", "val_image_size")}
-    theirs["augment"] = {name: config["augment"][name] for name in names}
-    theirs["data"] = {key: config["data"][key] for key in PIXEL_KEYS}
-    if cfg.image_size not in (None, config["image_size"]):
-        del theirs["val_image_size"], theirs["data"]["max_side"]
-    fresh = {"image_size", "val_image_size", "data", *(f"augment.{name}" for name in names)}
-    crop, their_crop = cfg.augment.train._target_, config["augment"]["train"]["_target_"]
-    if crop.endswith(USUAL_CROPS) and not their_crop.endswith(USUAL_CROPS):
-        fresh -= {"augment.train", "augment.val"}
-    fresh |= chosen_anew(cfg, config) | ({"augment"} & set(cfg.given.typed))
-    return combined(cfg, theirs, fresh, cfg.weights)
-
-
-def for_own_folder(cfg: DictConfig) -> DictConfig:
-    """With data.root and no `data`, the path is the user's own data, and not for demo images."""
-    if "data._target_" in cfg.given.typed:
-        return cfg
-    folder = OmegaConf.merge(plain(cfg), {"data": OmegaConf.load(CONF / "data/folder.yaml")})
-    changes = flatten(plain(folder.data), "data.") | {"choices.data": "folder"}
-    return updated(cfg, {k: value for k, value in changes.items() if k not in cfg.given.typed})
-
-
-def chosen_anew(cfg: DictConfig, theirs: Tree) -> set[str]:
-    """The groups for which the command makes another choice than the run did."""
-
-    def is_new(group: str) -> bool:
-        if group in theirs.get("choices", {}):
-            return theirs["choices"][group] != cfg.choices[group]
-        return not look_alike(group, theirs, plain(cfg))  # the run recorded none
-
-    return set(filter(is_new, set(cfg.choices) & set(cfg.given.typed)))
-
-
-def look_alike(group: str, one: Tree, other: Tree) -> bool:
-    """Whether two configurations seem to have made the same choice. A recipe shows in `optim`."""
-
-    def marks(tree: Tree) -> set[tuple[str, str]]:
-        section = tree.get("optim" if group == "experiment" else group)
-        return {leaf for leaf in leaves(section) if leaf[0].endswith(TELLING_KEYS)}
-
-    return marks(one) == marks(other)
-
-
-def combined(cfg: DictConfig, theirs: Tree, fresh: set[str], path: Path | str) -> DictConfig:
-    """`theirs` fills what was not given. In the `fresh` sections, it fills only null and auto."""
-    ours, typed = plain(cfg), set(cfg.given.typed) - set(cfg.choices)
-    # A key is as good as typed if it refers to one that is, or if no checkpoint would keep it.
-    implied = {key for key, name in cfg.given.links if given.overlap([name], typed)}
-    implied = {*implied, *cfg.given.private} & set(flatten(theirs))
-    tree = trusted(Merger(typed | implied, set(fresh)).section("", ours, theirs), cfg, path)
-    before, after = flatten(ours), flatten(tree)
-
-    for key in typed & set(schema.READ_BY_REFERENCE):
-        readers = {reader for reader, name in cfg.given.links if name == key}
-        if readers and not readers & set(after):
-            raise unread(key)
-    for group in set(cfg.choices) - set(theirs.get("choices", {})):
-        if not look_alike(group, ours, tree):  # it was inherited, so the default's name is wrong
-            del tree["choices"][group]
-    if taken := [k for k in after if k in before and after[k] != before[k] and "choices." not in k]:
-        log.info(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")
-
-    references = {key: value for key, value in after.items() if "${" in str(value)}
-    references |= {k: v for k, v in json.loads(cfg.given.references).items() if k in after}
-    cfg = updated(DictConfig(tree), {"given.references": given.packed(references)})
+    log_inherited(ours, merged, path)
+    cfg = updated(DictConfig(merged), {"given.references": references_after(cfg, merged)})
     keys.check(schema.Train, plain(cfg))
+    check_references(cfg)
     return cfg
 
 
-@dataclass
-class Merger:
-    """Picks, for each key, between the command's value, `ours`, and the checkpoint's, `theirs`."""
+def chosen_anew(cfg: DictConfig, job: str, saved: Tree) -> set[str]:
+    """Return the sections for which the command makes another choice than the saved run did."""
+    typed = set(cfg.choices) & set(cfg.given.typed)
+    chosen = {group for group in typed if cfg.choices[group] != saved["choices"].get(group)}
+    if job == "resume" and "experiment" in chosen:  # a recipe may set any key
+        chosen.add(EVERY_KEY)
+    if job == "start":  # its recipe keeps its own crops, unless the weights need another kind
+        ours, theirs = cfg.augment.train._target_, saved["augment"]["train"]["_target_"]
+        if "augment" in typed or not ours.endswith(USUAL_CROPS) or theirs.endswith(USUAL_CROPS):
+            chosen.add("augment")
+    return chosen
 
-    typed: set[str]
-    fresh: set[str]
 
-    def value(self, key: str, ours: Any, theirs: Any) -> Any:
-        if ours == "auto" and key.startswith(("data.", "optim.")):  # the run has settled it
-            return theirs
-        if isinstance(ours, dict) and isinstance(theirs, dict) and key not in self.typed:
-            return self.section(f"{key}.", ours, theirs)
-        if self.is_typed(key) or (self.is_fresh(key) and ours is not None):
-            return ours
-        return theirs
+def outdated_keys(cfg: DictConfig, job: str, saved: Tree, chosen: set[str]) -> Iterator[str]:
+    """Yield the saved keys that no longer apply, since what they were set for has changed."""
+    typed, root = cfg.given.typed, saved["data"]["root"]
+    is_resized = cfg.image_size not in (None, saved["image_size"])
 
-    def section(self, prefix: str, ours: Tree, theirs: Tree) -> Tree:
-        # The arguments of one `_target_` do not suit another, so the side that loses drops its own.
-        if "_target_" in theirs and theirs["_target_"] != ours.get("_target_"):
-            if self.is_fresh(prefix) or f"{prefix}_target_" in self.typed:
-                self.fresh.add(prefix.removesuffix("."))
+    if job == "resume":
+        if (
+            "data" in typed and "://" not in root and not Path(root).exists()
+        ):  # the project has moved
+            yield "data.root"
+        stays_auto = cfg.loader.name == saved["choices"].get("loader") == "auto"  # it chooses again
+        if stays_auto or is_under("loader", chosen):
+            yield from (f"loader.{name}" for name in saved["loader"] if name != "workers")
+    elif job == "start":
+        if is_resized:
+            yield from ("val_image_size", "data.max_side")
+        if not (saved["augment"]["model"] or {}).get("validate"):  # it was only an augmentation
+            yield "augment.model"
+    else:
+        if is_resized and "image_size" in typed:
+            yield "val_image_size"
+        if "data.root" not in typed and root != cfg.data.root and not Path(root).is_dir():
+            yield from {f"data.{name}" for name in saved["data"]} - set(DECODING)
+        if "data" in chosen or ("data.root" in typed and cfg.data.root != root):
+            yield from (f"data.{name}" for name in OF_THE_FILES)
+        if job == "predict" and "image_key" not in cfg.data:
+            yield "data.image_key"
+
+
+def typed_keys(cfg: DictConfig, theirs: Tree) -> set[str]:
+    """Return the keys that the command sets, those that refer to them, and those with secrets."""
+    typed = set(cfg.given.typed) - set(cfg.choices)
+    referring = {key for key, name in cfg.given.links if overlap([name], typed)}
+    return typed | ({*referring, *cfg.given.private} & set(flatten(theirs)))
+
+
+def merge(ours: Tree, theirs: Tree, typed: set[str], chosen: set[str], prefix: str = "") -> Tree:
+    """Merge one section of the command's settings, `ours`, with the checkpoint's, key by key.
+
+    A `typed` key keeps our value. So does a key under one of `chosen`, unless it is null.
+    """
+    # The arguments of one `_target_` do not suit another, so the side that loses drops its own.
+    if "_target_" in theirs:
+        is_other, is_typed = (
+            ours.get("_target_") != theirs["_target_"],
+            f"{prefix}_target_" in typed,
+        )
+        if is_other and is_typed:
+            chosen = chosen | {prefix.removesuffix(".")}
+        if is_under(f"{prefix}_target_", chosen):
+            if is_other or ours.get("name") != theirs.get("name"):  # timm's models share one
                 theirs = {name: theirs[name] for name in theirs if name in ours}
-            else:
-                common = schema.Data.model_fields if prefix == "data." else ()
-                ours = {n: ours[n] for n in ours if n in common or self.is_typed(prefix + n)}
-        is_new_model = prefix == "model." and self.is_fresh(prefix)
-        if is_new_model and theirs.get("name") != ours.get("name"):  # timm's share one `_target_`
-            theirs = {name: theirs[name] for name in theirs if name in ours}
-        merged = theirs | ours
-        for name in ours.keys() & theirs.keys():
-            merged[name] = self.value(f"{prefix}{name}", ours[name], theirs[name])
-        return {name: each for name, each in merged.items() if f"~{prefix}{name}" not in self.typed}
+        elif is_other or is_typed:  # what conf/ gives is for the `_target_` that conf/ names
+            common = schema.Data.model_fields if prefix == "data." else ()
+            ours = {n: ours[n] for n in ours if n in common or overlap([prefix + n], typed)}
 
-    def is_typed(self, key: str) -> bool:
-        """It, or a key inside it."""
-        return any(f"{each}.".startswith(f"{key}.") for each in self.typed)
+    merged: dict[str, Any] = {}
+    for name in theirs | ours:
+        key = f"{prefix}{name}"
+        if f"~{key}" in typed:  # Hydra's way to delete a key
+            continue
+        if name not in theirs:
+            merged[name] = ours[name]
+        elif name not in ours or (ours[name] == "auto" and prefix in RESOLVED_ONCE):
+            merged[name] = theirs[name]
+        elif isinstance(ours[name], dict) and isinstance(theirs[name], dict) and key not in typed:
+            merged[name] = merge(ours[name], theirs[name], typed, chosen, f"{key}.")
+        elif overlap([key], typed) or (is_under(key, chosen) and ours[name] is not None):
+            merged[name] = ours[name]
+        else:
+            merged[name] = theirs[name]
+    return merged
 
-    def is_fresh(self, key: str) -> bool:
-        """It, or a section that holds it."""
-        return any(f"{key}.".startswith(f"{each}.") for each in self.fresh)
+
+def inherited_choices(saved: Tree, theirs: Tree, chosen: set[str]) -> Tree:
+    """Return the saved run's options for the groups whose code comes from the checkpoint."""
+    with_code = {key.partition(".")[0] for key in flatten(theirs) if key.endswith("._target_")}
+    groups = theirs.get("choices", with_code)  # only a resumed run takes them all
+    options = saved["choices"].items()
+    return {
+        group: name for group, name in options if group in groups and not is_under(group, chosen)
+    }
+
+
+def log_inherited(ours: Tree, merged: Tree, path: Path | str) -> None:
+    """List the keys whose values the checkpoint has changed."""
+    before, after = flatten(ours), flatten(merged)
+    changed = [key for key in after if key in before and after[key] != before[key]]
+    if taken := [key for key in changed if not key.startswith("choices.")]:
+        log.info(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")

@@ -1,8 +1,7 @@
-"""Working with a configuration's nodes: copying them, and calling their `_target_`."""
+"""Working with a configuration's nodes: finding their keys, copying them, and calling them."""
 
 import inspect
-import secrets
-import time
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,11 @@ from feedline.config import schema
 from feedline.errors import UserError
 
 CONF = HOME / "conf"
+Tree = dict[str, Any]  # a configuration, or a section of one, as plain values
 
 
 def scaled(size: Any, factor: float) -> Any:
-    """For conf/: ${scaled:${image_size},1.5} follows a size, which may also be [H,W]."""
+    """Multiply a size, which may be [H,W]. conf/ calls it as ${scaled:${image_size},1.5}."""
     try:
         return np.rint(np.multiply(size, factor)).astype(int).tolist()
     except (TypeError, ValueError):  # null; or no size at all, which the schema will say
@@ -29,11 +29,12 @@ OmegaConf.register_new_resolver("scaled", scaled, replace=True)
 
 
 def plain(node: DictConfig) -> Any:
+    """Return the node as dicts and lists, with each ${...} resolved."""
     return OmegaConf.to_container(node, resolve=True)
 
 
 def updated(node: DictConfig, changes: dict[str, Any]) -> DictConfig:
-    """A read-only copy, with new values for these dotted keys."""
+    """Return a read-only copy, with new values for these dotted keys."""
     node = DictConfig(plain(node))
     for key, value in changes.items():
         if "${" in str(value):  # it may come from a checkpoint, or from the data
@@ -43,7 +44,64 @@ def updated(node: DictConfig, changes: dict[str, Any]) -> DictConfig:
     return node
 
 
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Return whether a dotted key is one of `sections`, or lies inside one. "" holds every key."""
+    return any(not section or f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def overlap(keys: Collection[str], others: Collection[str]) -> bool:
+    """Return whether any of `keys` is one of the others, holds it, or lies inside it."""
+    return any(is_under(key, others) for key in keys) or any(is_under(key, keys) for key in others)
+
+
+def selected(tree: Tree, keys: Collection[str], without: Collection[str], prefix: str = "") -> Tree:
+    """Return the part of `tree` that is under one of `keys`, and under none of `without`."""
+    part = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if overlap([key], keys) and not is_under(key, without):
+            is_section = isinstance(value, dict)
+            part[name] = selected(value, keys, without, f"{key}.") if is_section else value
+    return part
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the values by their dotted keys. A list is one value, and a section's is "set"."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):  # the section itself too, which may be null in the other run
+            flat |= {f"{prefix}{key}": "set"} | flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each plain value, those inside lists too, as text and with its dotted key."""
+    if isinstance(tree, dict):
+        for name, value in tree.items():
+            if name == "_target_":
+                yield f"{key}._target_", str(value)
+            else:
+                yield from leaves(value, f"{key}.{name}".removeprefix("."))
+    elif isinstance(tree, list | tuple):
+        for value in tree:
+            yield from leaves(value, key)
+    else:
+        yield key, str(tree)
+
+
+def leaves_in_conf(other_folders: Iterable[str] = ()) -> Iterator[tuple[str, str]]:
+    """Yield the `leaves` of every file in conf/, whether or not this job has chosen it."""
+    for folder in CONF, *map(Path, other_folders):
+        for file in folder.rglob("*.yaml"):
+            group = ".".join(file.parent.relative_to(folder).parts)
+            tree = OmegaConf.to_container(OmegaConf.load(file))
+            yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
+
+
 def target_of(node: DictConfig) -> Any:
+    """Import and return what the node's `_target_` names."""
     hydra.utils.log.disabled = True  # it would print the error below a second time
     try:
         return hydra.utils.get_object(str(node.get("_target_")))
@@ -68,27 +126,16 @@ def instantiate(node: DictConfig, *args: Any, without: tuple[str, ...] = (), **k
     return target(*args, **options, **kwargs)
 
 
-def new_folder() -> Path:
-    """For a run or a sweep that names none."""
-    return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
-
-
-def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        if isinstance(value, dict):  # the group itself too, which may be null in the other run
-            flat |= {f"{prefix}{key}": "set"} | flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = list(value) if isinstance(value, tuple) else value
-    return flat
-
-
 def loader_names() -> list[str]:
+    """Return the options of `loader=`."""
     return sorted(path.stem for path in (CONF / "loader").glob("*.yaml"))
 
 
 def loader_named(entry: Any, cfg: DictConfig, others: dict[str, Any] | None = None) -> DictConfig:
-    """What loader=NAME would give. `entry` is the name, or has `name` and keys to change."""
+    """Return the section that loader=NAME would give.
+
+    `entry` is the name, or has `name` and keys to change. `others` are further options, by name.
+    """
     changes = plain(entry) if isinstance(entry, DictConfig) else {"name": entry}
     name, others = changes.get("name"), others or {}
     if name not in (names := [*others, *loader_names()]):
@@ -100,4 +147,5 @@ def loader_named(entry: Any, cfg: DictConfig, others: dict[str, Any] | None = No
 
 
 def has_cache(loader: DictConfig) -> bool:
+    """Return whether this loader keeps the images that it decodes."""
     return "budget_gb" in loader

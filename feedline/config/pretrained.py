@@ -1,4 +1,4 @@
-"""What timm's pretrained weights expect: their preprocessing and their classes."""
+"""Finds what timm's pretrained weights expect: their preprocessing and their classes."""
 
 from pathlib import Path
 from typing import Any
@@ -8,18 +8,22 @@ from omegaconf import DictConfig
 from timm.data import ImageNetInfo, infer_imagenet_subset
 
 from feedline.config.nodes import instantiate
-from feedline.config.start import INFERENCE
+from feedline.config.schema import INFERENCE
 from feedline.data.sources.classes import read_classes
 from feedline.errors import UserError
 from feedline.logs import log
 
 
 def bare_model(cfg: DictConfig) -> Any:
+    """Build the model with random weights, only to read what timm says about it."""
     return instantiate(cfg.model, without=("static",), channels=3, outputs=1, pretrained=False)
 
 
 def size_keys(cfg: DictConfig) -> dict[str, Any]:
-    """A transformer has a weight for each position, which timm resamples if it is told the size."""
+    """Return the keys that tell a transformer the image's size.
+
+    It has a weight for each position, which timm then resamples.
+    """
     about = getattr(model := bare_model(cfg), "pretrained_cfg", {})
     if not about.get("fixed_input_size") or not cfg.image_size:
         return {}
@@ -33,7 +37,7 @@ def size_keys(cfg: DictConfig) -> dict[str, Any]:
 
 
 def expected_by_timm(cfg: DictConfig) -> dict[str, Any]:
-    """timm describes its weights in the model's `pretrained_cfg`. This downloads none of them."""
+    """Return the fields of a `StartingPoint` for timm's weights, without downloading those."""
     if not (about := getattr(bare_model(cfg), "pretrained_cfg", None)):
         return {}
     _, height, width = about["input_size"]
@@ -50,7 +54,10 @@ def expected_by_timm(cfg: DictConfig) -> dict[str, Any]:
 
 
 def pretrained_classes(cfg: DictConfig, about: dict[str, Any]) -> list[str]:
-    """As many as the head has outputs. With any other number, timm would make a new, random one."""
+    """Return the names of the pretrained head's classes.
+
+    There must be as many as it has outputs, or timm would make a new, random head.
+    """
     if not (outputs := about["num_classes"]):
         raise UserError("These weights have no head. Train one first: freeze_backbone=true.")
     if cfg.data.classes:

@@ -1,5 +1,8 @@
-"""Gives a value to keys that were left null or auto. It runs once, before any work."""
+"""Gives a value to the keys that were left null or auto. It runs once, before any work."""
 
+import secrets
+import time
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -7,48 +10,67 @@ import numpy as np
 from omegaconf import DictConfig, OmegaConf
 
 from feedline import world
-from feedline.config.nodes import instantiate, new_folder, updated
-from feedline.config.start import INFERENCE, StartingPoint
+from feedline.config.inherit import inherit
+from feedline.config.nodes import instantiate, updated
+from feedline.config.schema import INFERENCE
+from feedline.config.start import StartingPoint
 from feedline.data.images.rgb import WHITE
+from feedline.data.sources.classes import read_classes
+from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 
 AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
+SCRATCH_LR = 5e-4  # optim.lr=auto, for random weights
+# For trained weights: optim.lr, as a share of their size; and layer_decay.
+WITH_BATCH_NORM, WITHOUT_BATCH_NORM = (0.005, 1.0), (0.0072, 0.7)
 
 
 def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
-    """Every rank must call it, and gets the same result."""
-    folder = world.from_rank_zero(lambda: cfg.run_dir or str(new_folder().absolute()))
-    cfg = inherited(updated(cfg, {"run_dir": folder}), start)
-    cfg = updated(cfg, preprocessing(cfg, start))
-    cfg = updated(cfg, reading(cfg))
-    if cfg.data.get("targets") == "auto":
-        cfg = updated(cfg, kind_of_targets(cfg, start))
-    if cfg.model.get("pretrained") and not (start.resumed or start.initial or start.trained):
-        from feedline.config.pretrained import size_keys
+    """Return the job's final settings. Every rank must call it, and gets the same result.
 
-        cfg = updated(cfg, size_keys(cfg))
-    if "auto" in (cfg.optim.lr, cfg.layer_decay):
-        cfg = updated(cfg, rates(cfg, start))
+    A key comes from the command, or else from the checkpoint, or else from the steps below.
+    """
+    check_weights(cfg, start)
+    if start.trained:
+        cfg = inherit(cfg, cfg.mode, start.trained)
+    elif start.initial:
+        cfg = inherit(cfg, "start", start.initial)
+    elif start.resumed and world.rank() > 0:  # `checked` did this, if this rank sees the folder
+        cfg = inherit(cfg, "resume", start.resumed)
+
+    for step in run_dir, sizes_and_crops, decoding, kind_of_targets, model_size, rates:
+        cfg = updated(cfg, step(cfg, start))
     return cfg
 
 
-def inherited(cfg: DictConfig, start: StartingPoint) -> DictConfig:
-    # A run that continues has its settings by now, unless this rank cannot see the run's folder.
-    if saved := start.trained or start.initial or (world.rank() > 0 and start.resumed):
-        from feedline.config.inherit import for_resuming, for_starting, for_using
-
-        take = for_using if start.trained else for_starting if start.initial else for_resuming
-        return take(cfg, saved)
-    if not cfg.weights and not cfg.model.get("pretrained"):
+def check_weights(cfg: DictConfig, start: StartingPoint) -> None:
+    """Refuse a job that needs trained weights and has none, or has them for other classes."""
+    if not (start.resumed or cfg.weights or cfg.model.get("pretrained")):
         needy = f"mode={cfg.mode}" if cfg.mode in INFERENCE else "freeze_backbone=true"
         if cfg.mode in INFERENCE or cfg.freeze_backbone:
             raise UserError(f"{needy} needs weights=RUN/best.pt, or model.pretrained=true.")
-    return cfg
+    if start.trained and cfg.data.classes:
+        trained_on = start.trained["classes"]
+        if read_classes(Path(cfg.data.classes), cfg.data.get("encoding")) != trained_on:
+            raise UserError(
+                f"data.classes={cfg.data.classes} differs from the classes that the model was "
+                f"trained on, which are {few(trained_on)}, in that order. Leave it out."
+            )
 
 
-def preprocessing(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """What is not set follows the pretrained weights."""
+def run_dir(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Choose a folder if the command names none. All ranks get rank 0's."""
+    return {"run_dir": world.from_rank_zero(lambda: cfg.run_dir or str(new_folder().absolute()))}
+
+
+def new_folder() -> Path:
+    """Return an unused name under runs/, for a run or a sweep."""
+    return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+
+
+def sizes_and_crops(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Choose the sizes, the interpolation and the validation crop that the weights expect."""
     size, crop = cfg.image_size, cfg.augment.val
     if size is None and cfg.mode != "export" and cfg.data.image_size:
         height, width = start.shape[1:] if start.shape else (None, None)
@@ -64,31 +86,50 @@ def preprocessing(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     return changes
 
 
-def reading(cfg: DictConfig) -> dict[str, Any]:
-    """How files are found and decoded."""
+def decoding(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Choose how files are found and decoded."""
     sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0])
     max_side = round(AUTO_MAX_SIDE * sides.max()) or None
     usual = {"max_side": max_side, "background": WHITE, "listing": 2}
     return {f"data.{key}": value for key, value in usual.items() if cfg.data.get(key) == "auto"}
 
 
-# optim.lr, as a share of the size of the trained weights that a run starts from; and layer_decay
-WITH_BATCH_NORM, WITHOUT = (0.005, 1.0), (0.0072, 0.7)
-SCRATCH_LR = 5e-4  # for random weights
+def kind_of_targets(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Choose how targets are read: as the task needs them, or as the checkpoint had them."""
+    if cfg.data.get("targets") != "auto":
+        return {}
+    kind = cfg.task._target_.rpartition(".")[2]
+    if start.trained:
+        kind = "classification"
+        if start.float_targets:
+            kind = "multilabel" if start.classes else "regression"
+    kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
+    return {"data.targets": kinds.get(kind.lower(), "auto")}
+
+
+def model_size(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Tell a pretrained transformer the image's size. A checkpoint's model knows it already."""
+    if not cfg.model.get("pretrained") or start.resumed or start.initial or start.trained:
+        return {}
+    from feedline.config.pretrained import size_keys  # it imports timm
+
+    return size_keys(cfg)
 
 
 def rates(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    found = world.from_rank_zero(lambda: suited(first_weights(cfg, start)))
+    """Choose optim.lr and layer_decay to suit the weights that the run starts from."""
+    if "auto" not in (cfg.optim.lr, cfg.layer_decay):
+        return {}
+    found = world.from_rank_zero(lambda: rates_for(first_weights(cfg, start)))
     chosen = {key: value for key, value in found.items() if OmegaConf.select(cfg, key) == "auto"}
     if cfg.mode == "train":
-        log.info(
-            f"To suit the first weights: {', '.join(f'{k}={v:g}' for k, v in chosen.items())}."
-        )
+        values = ", ".join(f"{key}={value:g}" for key, value in chosen.items())
+        log.info(f"To suit the first weights: {values}.")
     return chosen
 
 
 def first_weights(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Empty if they are random."""
+    """Return the state dict that a new run starts from, or an empty one for random weights."""
     if start.initial:
         return start.initial["model"]
     if cfg.mode == "train" and cfg.model.get("pretrained"):
@@ -96,9 +137,10 @@ def first_weights(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     return {}
 
 
-def suited(state: dict[str, Any]) -> dict[str, float]:
-    """Adam moves a weight by about `lr` a step, and one model's are ten times another's in size.
+def rates_for(state: dict[str, Any]) -> dict[str, float]:
+    """Return the optim.lr and the layer_decay with which to fine-tune a state dict.
 
+    Adam moves a weight by about `lr` a step, and one model's are ten times another's in size.
     Smaller rates in the early layers help a vision transformer, and not a ResNet. Batch norm is
     what tells the two kinds apart here.
     """
@@ -107,16 +149,5 @@ def suited(state: dict[str, Any]) -> dict[str, float]:
     if not sizes or not median(sizes):
         return {"optim.lr": SCRATCH_LR, "layer_decay": 1.0}
     has_batch_norm = any(name.endswith("running_var") for name in state)
-    share, decay = WITH_BATCH_NORM if has_batch_norm else WITHOUT
+    share, decay = WITH_BATCH_NORM if has_batch_norm else WITHOUT_BATCH_NORM
     return {"optim.lr": float(f"{share * median(sizes):.2g}"), "layer_decay": decay}
-
-
-def kind_of_targets(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Targets are read as the task needs them, or as the checkpoint had them."""
-    kind = cfg.task._target_.rpartition(".")[2]
-    if start.trained:
-        kind = "classification"
-        if start.float_targets:
-            kind = "multilabel" if start.classes else "regression"
-    kinds = {"classification": "classes", "multilabel": "multilabel", "regression": "regression"}
-    return {"data.targets": kinds.get(kind.lower(), "auto")}

@@ -4,65 +4,105 @@ A checkpoint is data. It may choose among the code that conf/ or the command nam
 purpose, and it can name no other.
 """
 
+import json
 import re
-from collections.abc import Container, Iterator
+import shlex
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from feedline.config.nodes import CONF, plain
+from feedline.config.nodes import Tree, flatten, is_under, leaves, leaves_in_conf, plain, selected
 from feedline.config.secrets import WITHHELD
 from feedline.errors import UserError
 
 KEPT_BY_WEIGHTS = "model", "task", "image_size", "val_image_size", "augment"
 PIXEL_KEYS = "max_side", "background", "max_value"
+DECODING = tuple(f"data.{name}" for name in PIXEL_KEYS)
+TRAINED_MODEL = *KEPT_BY_WEIGHTS, *DECODING  # the keys that describe a model and its input
+TRUST = (
+    "task.trust"  # it lets a teacher's checkpoint call code, so it is checked as a `_target_` is
+)
 
 
-def trusted(
-    settings: dict[str, Any], cfg: DictConfig, path: Path | str, also: Container[str] = ()
-) -> dict[str, Any]:
-    """`settings`, from the checkpoint at `path`, if they are safe to use."""
-    own = set(leaves(plain(cfg)))
-    for key, value in sorted(set(leaves(settings)) - own):
-        is_code = key.endswith("._target_") and value not in also
+class Untrusted(UserError):
+    """A checkpoint has settings that the user must repeat. `targets` is the code among them."""
+
+    targets: list[str]
+
+
+def trained_settings(saved: Tree) -> Tree:
+    """Return the part of a checkpoint's settings that is needed to use its model."""
+    return selected(saved, TRAINED_MODEL, [TRUST])
+
+
+def trusted(settings: Tree, cfg: DictConfig, path: Path | str, also: Container[str] = ()) -> None:
+    """Raise `Untrusted` unless `settings`, from the checkpoint at `path`, are safe to use.
+
+    They may call the code that conf/, `cfg` or `also` names.
+    """
+    new = set(leaves(settings)) - set(leaves(plain(cfg)))
+    code = {(key, value) for key, value in new if names_code(key) and value not in also}
+    private = {(key, value) for key, value in new if "${" in value or value == WITHHELD}
+    if code or private:
+        in_conf = set(leaves_in_conf(cfg.get("conf_dirs", [])))
+        code -= in_conf
         # A reference in conf/ that has a default, as for a cache's folder, is to no secret.
-        is_usual = is_code or re.match(r"\$\{oc.env:\w+,", value)
-        if is_usual and (key, value) in leaves_in_conf(cfg):
-            continue
-        if "${" in value or value == WITHHELD:
-            given = "VALUE" if value == WITHHELD else value
-            raise UserError(
-                f"{path} has {key}={value}. Nothing in a checkpoint is interpolated, and it keeps "
-                f"no secret. If you trust that key, add '++{key}={given}' to the command."
-            )
-        if is_code:
-            raise UserError(
-                f"{path} asks for {key}={value}, which neither conf/ nor the command names. A "
-                f"checkpoint cannot choose what code runs. If you trust that code, add "
-                f"++{key}={value} to the command.\nIn Python, list it in feedline.load's `trust`."
-            )
-    return settings
+        private -= {(key, value) for key, value in in_conf if re.match(r"\$\{oc.env:\w+,", value)}
+    if not (code or private):
+        return
+
+    lines = []
+    if code:
+        lines.append(
+            f"{path} asks for {listed(code)}, which neither conf/ nor the command names. A "
+            "checkpoint cannot choose what code runs."
+        )
+    if private:
+        lines.append(
+            f"{path} has {listed(private)}. Nothing in a checkpoint is interpolated, and it keeps "
+            "no secret."
+        )
+    overrides = overrides_for({key for key, _ in code | private}, settings)
+    lines.append(f"If you trust that, add this to the command: {' '.join(overrides)}")
+    targets = sorted({value for _, value in code})
+    if targets:
+        lines.append(f"In Python, pass trust={targets} to feedline.load.")
+    error = Untrusted("\n".join(lines))
+    error.targets = targets
+    raise error
 
 
-def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each plain value, as text, with its dotted key."""
-    if isinstance(tree, dict):
-        for name, value in tree.items():
-            if name == "_target_":
-                yield f"{key}._target_", str(value)
-            else:
-                yield from leaves(value, f"{key}.{name}".removeprefix("."))
-    elif isinstance(tree, list | tuple):
-        for value in tree:
-            yield from leaves(value, key)
-    else:
-        yield key, str(tree)
+def names_code(key: str) -> bool:
+    return key.endswith("._target_") or is_under(key, [TRUST])
 
 
-def leaves_in_conf(cfg: DictConfig) -> Iterator[tuple[str, str]]:
-    for folder in map(Path, [CONF, *cfg.get("conf_dirs", [])]):
-        for file in folder.rglob("*.yaml"):
-            group = ".".join(file.parent.relative_to(folder).parts)
-            tree = OmegaConf.to_container(OmegaConf.load(file))
-            yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
+def listed(pairs: set[tuple[str, str]]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in sorted(pairs))
+
+
+def overrides_for(keys: set[str], settings: Tree) -> list[str]:
+    """Return the arguments that repeat these keys. One inside a list needs the whole list."""
+    return [
+        override_for(name, value)
+        for name, value in flatten(settings).items()
+        if name in keys or (isinstance(value, list) and any(is_under(key, [name]) for key in keys))
+    ]
+
+
+def override_for(key: str, value: Any) -> str:
+    """Return the argument that sets a key, quoted for a shell."""
+    return shlex.quote(f"++{key}={as_typed(value)}")
+
+
+def as_typed(value: Any) -> str:
+    """Write a value in the grammar of Hydra's command line."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{as_typed(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(as_typed, value)) + "]"
+    if value == WITHHELD:
+        return "VALUE"
+    needs_no_quotes = re.fullmatch(r"[A-Za-z_]\w*(\.\w+)+|\$\{[\w.:]+\}", str(value))
+    return value if needs_no_quotes else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,6 +1,6 @@
 """The type and the range of the core's keys. conf/ has their defaults and their meanings.
 
-A source, a loader, a model, a task or a mode checks its own: see feedline/keys/. A key that you
+A source, a loader, a model, a task or a mode checks its own: see feedline/keys.py. A key that you
 add to conf/ works without an entry here. Give it one to have it checked.
 """
 
@@ -14,16 +14,15 @@ from feedline.data.augment import AugmentOptions
 from feedline.keys import Amount, Count, Fraction, Keys, Node, Positive, Share, ShareBelow1, Text
 
 Signed = Annotated[float, Field(ge=-1e12, le=1e12)]
+INFERENCE = "eval", "predict", "export"  # the modes that use trained weights as they are
 
 
 def files_in(folder: str) -> tuple[str, ...]:
+    """Return the names of the modules in one of the library's folders."""
     return tuple(module.name for module in iter_modules([str(PACKAGE / folder)]))
 
 
 MODES = "train", *files_in("modes")
-CHECKED_ELSEWHERE = "predict", "export", "choices", "given", "conf_dirs"
-READ_BY_REFERENCE = "label_smoothing", "augment.min_area", "augment.val_fraction"
-NOT_ALWAYS_READ = *READ_BY_REFERENCE, "schedule", "predict", "export"
 
 
 class Data(Node):
@@ -73,6 +72,8 @@ class Schedule(Keys):
 
 
 class Train(Keys):
+    """The whole of conf/config.yaml."""
+
     mode: Literal[MODES]  # type: ignore[valid-type]
     accept_changed_data: bool
     weights: Text | None

@@ -1,13 +1,14 @@
-"""What is saved holds no secret, since checkpoints and run folders get shared."""
+"""Keeps secrets out of what is saved, since checkpoints and run folders get shared."""
 
 import json
+import os
 import re
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from feedline.config.nodes import plain
+from feedline.config.nodes import Tree, flatten, overlap, plain
 from feedline.data.urls import without_credentials
 
 # How the name of a secret ends, once it has no capitals, dashes, underscores or plural.
@@ -21,7 +22,7 @@ KNOWN: set[str] = set()  # the secrets that this process was given, which an err
 
 
 def public(key: str, value: Any) -> Any:
-    """The value as it may be written down."""
+    """Return the value as it may be written down, without any secret in it."""
     if isinstance(value, dict):
         return {name: public(f"{key}.{name}", each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -37,16 +38,44 @@ def public(key: str, value: Any) -> Any:
 
 
 def public_override(override: str) -> str:
-    """The same for an argument of the command."""
-    key, value = (
-        override.partition("=")[0],
-        OverridesParser.create().parse_override(override).value(),
-    )
+    """Return an argument of the command as it may be written down."""
+    key = override.partition("=")[0]
+    value = OverridesParser.create().parse_override(override).value()
     return override if public(key, value) == value else f"{key}={public(key, value)}"
 
 
-def for_saving(cfg: DictConfig, tree: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`cfg` as it may be written down; or `tree`, an earlier configuration, treated alike."""
+def find_secrets(cfg: DictConfig, links: list[list[str]]) -> dict[str, Any]:
+    """Add the secrets of `cfg`, which still has its ${...}, to KNOWN, and return their keys.
+
+    `private` lists the keys that hold a secret, read the environment, or refer to one that does.
+    `references` has them as they were written, which is how they are saved.
+    """
+    written, values = flatten(OmegaConf.to_container(cfg)), flatten(plain(cfg))
+    private = {k for k, v in written.items() if "oc.env:" in str(v) or public(k, v) != v}
+    while more := {key for key, name in links if overlap([name], private)} - private:
+        private |= more
+    # A number such as a seed is no secret, and a resumed run must be able to compare it.
+    hidden = [k for k in private if k.startswith("data.") or not isinstance(values[k], int | float)]
+    KNOWN.update(str(values[key]) for key in hidden)
+    KNOWN.update(os.getenv(name, "") for name in re.findall(r"oc\.env:(\w+)", str(written)))
+    return {"private": sorted(private), "references": packed({key: written[key] for key in hidden})}
+
+
+def references_after(cfg: DictConfig, merged: Tree) -> str:
+    """Return `given.references` for `merged`, which is `cfg` with keys from a checkpoint."""
+    values = flatten(merged)
+    inherited = {key: value for key, value in values.items() if "${" in str(value)}
+    own = {key: value for key, value in json.loads(cfg.given.references).items() if key in values}
+    return packed(inherited | own)
+
+
+def packed(references: dict[str, Any]) -> str:
+    """Return them as JSON that has no $, which OmegaConf would resolve."""
+    return json.dumps(references).replace("$", r"\u0024")
+
+
+def for_saving(cfg: DictConfig, tree: Tree | None = None) -> Tree:
+    """Return `cfg` as it may be written down, or else `tree`, an earlier configuration."""
     references = json.loads(cfg.given.references)
 
     def saved(key: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A sweep (-m): a folder for each job, named by what differs, and a table of the results."""
+"""Gives each job of a sweep (-m) a folder, named by what differs, and prints a table of results."""
 
 import json
 import math
@@ -6,26 +6,27 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from feedline.config.nodes import new_folder
+from feedline.config.resolve import new_folder
 from feedline.config.secrets import public_override
 from feedline.distributed.failures import exit_code, is_first
 from feedline.distributed.signals import Stopped
 
-LONGEST_NAME = 120
+LONGEST_NAME = 120  # bytes, of a job's folder
 
 
 class Sweep:
+    """The jobs of one command with -m. One that fails does not stop the others."""
+
     def __init__(self) -> None:
         self.default = new_folder()
         self.jobs: dict[str, Path] = {}  # their folders, by name
@@ -33,7 +34,7 @@ class Sweep:
         self.failed: list[str] = []
 
     def run(self, job: Callable[[], None]) -> float | None:
-        """Returns the monitored score, which Hydra's sweepers optimise."""
+        """Run a job, and return its monitored score, which Hydra's sweepers optimise."""
         number, self.current = HydraConfig.get().job.num, None
         try:
             job()
@@ -50,13 +51,14 @@ class Sweep:
         return self.current and best_of(self.current).get("score")
 
     def finish(self) -> None:
+        """Print the table, and exit with an error if any job has failed."""
         if is_first() and (table := self.table()):
             print(table)
         if self.failed:  # the other jobs have still run
             sys.exit(f"Error: these jobs of the sweep failed: {', '.join(self.failed)}")
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:
-        """For the next job. Its overrides that were not typed just so are those that vary."""
+        """Return the next job's folder, named by its overrides that the sweep varies."""
         varying = [public_override(each).lstrip("+") for each in overrides if not was_typed(each)]
         name = ",".join(varying) or f"job={number}"
         name += f",job={number}" * (name in self.jobs)
@@ -70,7 +72,7 @@ class Sweep:
         return self.current
 
     def table(self) -> str:
-        """The best first."""
+        """Return a line for each job that has a score, the best first."""
         results = [(best, name) for name, folder in self.jobs.items() if (best := best_of(folder))]
         results.sort(key=lambda result: -result[0]["merit"])
         lines = [
@@ -81,7 +83,7 @@ class Sweep:
 
 
 def link(folder: Path, number: int) -> None:
-    """A job's folder can also be found by its number, unless the user has taken that name."""
+    """Link a job's number to its folder, unless the user has taken that name."""
     numbered = folder.with_name(str(number))
     with suppress(OSError):
         if numbered.is_symlink() and re.fullmatch(r"[^/]+=[^/]*", os.readlink(numbered)):
@@ -91,12 +93,13 @@ def link(folder: Path, number: int) -> None:
 
 
 def was_typed(override: str) -> bool:
-    """Hydra writes each value anew, so they are compared once parsed."""
+    """Return whether the command has this override. Hydra writes it anew, so both are parsed."""
     return any(parsed(override) == parsed(argument) for argument in sys.argv[1:])
 
 
 @cache
 def parsed(override: str) -> Any:
+    """Return an override's key and value, or None if it is a sweep or no override at all."""
     with suppress(HydraException):
         found = OverridesParser.create().parse_override(override)
         return None if found.is_sweep_override() else (found.key_or_group, found.value())
@@ -104,15 +107,6 @@ def parsed(override: str) -> Any:
 
 
 def best_of(folder: Path) -> dict[str, Any]:
+    """Return what a run's summary.json says of its best validation, if it has had one."""
     path = folder / "summary.json"
     return json.loads(path.read_text()).get("best", {}) if path.exists() else {}
-
-
-@contextmanager
-def unrecorded() -> Iterator[None]:
-    with TemporaryDirectory() as folder:
-        Path(folder, "multirun.yaml").symlink_to(os.devnull)
-        # argparse wants the overrides side by side. This one goes first, so that a typed one wins.
-        places = (n for n, word in enumerate(sys.argv) if n and "=" in word and word[0] != "-")
-        sys.argv.insert(next(places, len(sys.argv)), f"hydra.sweep.dir='{folder}'")
-        yield

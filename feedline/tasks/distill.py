@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import feedline
 from feedline import keys
+from feedline.config.saved import TRUST, Untrusted, override_for
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.normalise import normalisation, usual_statistics
@@ -22,7 +23,7 @@ from feedline.tasks.classification import Classification
 
 @keys.checked
 class Distill(Classification, nn.Module):
-    """It scores and predicts as `Classification` does."""
+    """Trains on a blend of two losses. It scores and predicts as `Classification` does."""
 
     def __init__(
         self,
@@ -31,6 +32,7 @@ class Distill(Classification, nn.Module):
         temperature: keys.Positive,
         share: keys.Share,
         label_smoothing: keys.Share,
+        trust: list[keys.Text] | None = None,
     ) -> None:
         nn.Module.__init__(self)
         if isinstance(dataset.example_target, Tensor):
@@ -38,7 +40,7 @@ class Distill(Classification, nn.Module):
         Classification.__init__(self, len(dataset.classes), label_smoothing)
         self.temperature, self.share = temperature, share
         if "train" in dataset.sources:  # scoring and exporting need no teacher
-            network, self.head, affine = load_teacher(teacher, dataset)
+            network, self.head, affine = load_teacher(teacher, dataset, trust or [])
             self.teacher = network.requires_grad_(False).eval()
             scale = affine[0] / dataset.affine[0]  # from the student's normalisation to its own
             self.scale = nn.Buffer(scale[:, None, None])
@@ -57,10 +59,20 @@ class Distill(Classification, nn.Module):
         return {"loss": loss, "label_loss": hard, "teacher_loss": soft}
 
 
-def load_teacher(name: str, dataset: Dataset) -> tuple[nn.Module, nn.Module, Tensor]:
-    """The network, the head that it needs, and the scale and shift that normalise its input."""
+def load_teacher(
+    name: str, dataset: Dataset, trust: list[str]
+) -> tuple[nn.Module, nn.Module, Tensor]:
+    """Return the network, the head that it needs, and the scale and shift of its input."""
     if name.endswith(".pt"):
-        run = feedline.load(Path(name), device="cpu")
+        try:
+            run = feedline.load(Path(name), device="cpu", trust=trust)
+        except Untrusted as error:
+            if not error.targets:
+                raise
+            raise UserError(
+                f"task.teacher={name} calls code that conf/ does not name. If you trust it, add "
+                f"this to the command: {override_for(TRUST, [*trust, *error.targets])}"
+            ) from None
         if run.classes != dataset.classes:
             raise UserError(f"task.teacher={name} has other classes than this data.")
         return run.module, nn.Identity(), run.dataset.affine
