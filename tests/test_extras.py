@@ -24,7 +24,6 @@ PICTURE = photo(1, 24, 16)
 RGB = np.asarray(PICTURE)
 TWELVE = RGB.astype(np.uint16) * 16
 USERS = {  # our modules that import an optional library as they are imported
-    "images": "tiff",
     "sources": "table groups targets spreadsheet table_splits cells flat parquet parquet_columns",
 }
 
@@ -82,10 +81,8 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_tiff_needs_no_extra(name, without):
-    from feedline.data.images.tiff import open_unusual
-
     data, options = ORDINARY[name], Options(None, WHITE, 4095)
-    assert open_unusual(data, options, formats.check_size) is None  # tifffile would leave it too
+    assert formats.open_unusual_tiff(data, options) is None  # tifffile would leave it too
     without("tifffile", "imagecodecs")
     assert decode_image(data, options).shape == (3, 16, 24)
 

@@ -20,7 +20,7 @@ try:
 finally:
     print(*sys.modules)
 """
-OPTIONAL = {"pyarrow", "imagecodecs", "tifffile", "onnx", "s3fs", "feedline.data.images.tiff"}
+OPTIONAL = {"pyarrow", "imagecodecs", "tifffile", "onnx", "s3fs"}
 
 
 def call(*words, cwd=None):

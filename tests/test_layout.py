@@ -122,7 +122,7 @@ open("imported.txt", "w").write("\\n".join(files))
         map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports", "fields"])
     )
     assert "migrations" not in used_in("feedline")
-    assert not used_in("images") & {"decoded", "kernel", "nvjpeg", "rare", "tiff"}
+    assert not used_in("images") & {"decoded", "kernel", "nvjpeg"}
 
 
 def test_the_import_is_light_and_the_loader_needs_no_hydra():

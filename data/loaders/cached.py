@@ -15,7 +15,7 @@ import torch
 from torch.profiler import record_function
 
 from feedline import keys
-from feedline.data import uncropped
+from feedline.data import bulk, uncropped
 from feedline.data.background import Fetch, thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, budget, upload
@@ -71,9 +71,10 @@ def load(
         return upload(uncropped.needed(dataset, job, found), device, cores) + decoded
 
     with Decoding(dataset, device, workers, streams) as decoding, thread_pool(workers) as cores:
+        batches = partial(bulk.batches, decoding)
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
-            jobs = yield from after_validation(decoding.batches, dataset, jobs, room_on(device))
-            yield from decoding.batches(islice(jobs, FIRST_STEPS), room_on(device))
+            jobs = yield from after_validation(batches, dataset, jobs, room_on(device))
+            yield from batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes)
         samples = sum(map(len, dataset.sources.values()))
         if samples * np.asarray(dataset.info.record).nbytes > max(size, GB):
@@ -84,7 +85,7 @@ def load(
         )
         room = room_on(device) - size * (home.type == "cuda")
         cache = Cache(dataset, home, size)
-        make = partial(decoding.batches, fetch=fetch)
+        make = partial(batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
             deque(make(iter(everything.parts(FILL_AT_ONCE)), room), maxlen=0)

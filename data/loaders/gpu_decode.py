@@ -6,14 +6,16 @@
 
 All three work at once. The last two keep a core busy, so their files are dealt out in small pieces
 to a pool with a thread for each core. Where the cores would have to take many files, as with PNGs
-or on a GPU without engines, bulk.py lets the GPU help them.
+or on a GPU without engines, feedline/data/bulk.py lets the GPU help them.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from feedline import keys
+from feedline.data import bulk
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.decoding import STREAMS, Decoding, Streams, within_gpu_memory
@@ -31,4 +33,5 @@ def load(
 ) -> Iterator[Batch]:
     without_gpu(device, "the CPU decodes and crops instead of nvJPEG and the fused kernel")
     with Decoding(dataset, device, workers, streams) as decoding:
-        yield from within_gpu_memory(decoding.batches, dataset, jobs, device, workers)
+        make = partial(bulk.batches, decoding)
+        yield from within_gpu_memory(make, dataset, jobs, device, workers)

@@ -38,6 +38,6 @@ def load(
 
 
 def decode(dataset: Dataset, job: Job) -> Decoded:
-    """All that a worker does."""
+    """Decode a job's images in a worker, and pack the parts that its crops need into one block."""
     decoded = uncropped.needed(dataset, job, uncropped.decode_all(dataset, job))
     return decoded.packed_into(block_to_send(int(decoded.lengths().sum()), dataset.dtype))

@@ -33,7 +33,7 @@ def load(
     hw_decoder_load: float = 0.65,
     share_of_workers: float = 0.75,
 ) -> Iterator[Batch]:
-    """The defaults are those that made it fastest on an H100.
+    """Yield batches from DALI. The defaults are those that made it fastest on an H100.
 
     The JPEG engines get `hw_decoder_load` of a batch, and its threads the rest. It does best with
     fewer threads than cores. 0.9 and 0.5 are about as good, and use less of the CPU.
@@ -95,13 +95,16 @@ def load(
 
 
 def boxes(view: View) -> dict[str, Any]:
+    """Return DALI's arguments for a view's random crop."""
     ratios = view.crop.ratios(view.size)
     return {"random_area": list(view.crop.scale), "random_aspect_ratio": list(ratios)}
 
 
 def finished(images: Any, view: View, flip: Any) -> Any:
+    """Add a view's colour changes, flip and normalisation to the pipeline."""
+
     def sometimes(chance: float, low: float, high: float, usual: float, zeros: float = 0) -> Any:
-        """A draw from a list. Arithmetic on several draws would take far more of DALI's time."""
+        """Draw from a list. Arithmetic on several draws would take far more of DALI's time."""
         drawn = np.linspace(low, high, round(CHOICES * chance * (1 - zeros))).tolist()
         drawn += [0.0] * round(CHOICES * zeros)
         return fn.random.uniform(values=drawn + [float(usual)] * (CHOICES - len(drawn)))

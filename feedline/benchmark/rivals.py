@@ -32,6 +32,8 @@ from feedline.errors import UserError
 
 @dataclass
 class View:
+    """One view's crop and colour settings, for a rival to copy."""
+
     crop: Any  # a RandomResizedCrop
     size: Any
     jitter: Any = 0.0
@@ -42,11 +44,15 @@ class View:
 
     @property
     def strengths(self) -> list[float]:
+        """The jitter of brightness, contrast, saturation and hue."""
         return list(self.jitter) if isinstance(self.jitter, list) else [self.jitter] * 3 + [0]
 
 
 def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, list[View]]:
-    """`colour` has the run's values of View's last five keys."""
+    """Return the training files and their views, or refuse data that no rival can load.
+
+    `colour` has the run's values of View's last five keys.
+    """
     files = dataset.sources["train"]
     views = [
         View(crop, size, **{key: options.get(key, value) for key, value in colour.items()})
@@ -69,6 +75,7 @@ def mask_path(files: Files, index: int) -> str:
 
 
 def as_batch(dataset: Dataset, images: list[Any], targets: Any) -> Batch:
+    """Make a Batch from a rival's views, and its targets or masks."""
     if dataset.has_mask:  # a rival may give levels for classes
         return Batch(images[0], None, {}, {"mask": targets.long() % len(dataset.classes)})
     return Batch(images if dataset.train_views else images[0], targets, {})
@@ -115,7 +122,7 @@ class Photos(torch.utils.data.Dataset[Any]):
 def imagefolder(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int, colour: Any
 ) -> Iterator[Batch]:
-    """The loader of PyTorch's own ImageNet example."""
+    """Yield batches from the loader of PyTorch's own ImageNet example."""
     photos, batch_size = Photos(dataset, colour), len(next(jobs).indices)
     check_limits(workers, batch_size * dataset.output_bytes)
     sampler = RandomSampler(photos, num_samples=sys.maxsize)
@@ -129,7 +136,7 @@ def imagefolder(
 def timm_prefetcher(
     dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
 ) -> Iterator[Batch]:
-    """uint8 batches from the workers, copied and normalised on a side stream."""
+    """Yield batches from timm's loader, which copies uint8 and normalises on a side stream."""
     if dataset.train_views or dataset.names != ["image", "target"]:
         raise UserError("It makes one view of an image and a class, so it cannot be compared here.")
     (files, (view,)), batch_size = files_and_views(dataset, {}), len(next(jobs).indices)

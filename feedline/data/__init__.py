@@ -1,1 +1,1 @@
-"""From files to batches on the device: plan -> source -> loader."""
+"""The way from files to batches on the device: plan -> source -> loader -> augmentation."""

@@ -54,7 +54,7 @@ def in_background(
 
 
 def record_event(device: torch.device) -> Event | None:
-    """An event that fires when the current stream has done all the work queued so far."""
+    """Record an event that fires when the current stream has done all the work queued so far."""
     on_gpu = device.type == "cuda"
     return torch.cuda.current_stream(device).record_event(Event(blocking=True)) if on_gpu else None
 
@@ -70,13 +70,14 @@ def use_on_current_stream(tensors: Iterable[Tensor], ready: Event | None) -> Non
 
 @cache  # PyTorch keeps a pool of memory per stream, so each new stream would take more memory
 def side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    """Return the device's stream of that number, on which work runs beside the training step."""
     # PyTorch deals streams out of a ring of 32 for each priority. With a priority of their own,
     # these can never be the stream that the loop trains on.
     return torch.cuda.Stream(device, priority=-1)
 
 
 def stream_pool(device: torch.device, numbers: range) -> AbstractContextManager[ThreadPoolExecutor]:
-    """A thread for each of these side streams."""
+    """Open a pool that has a thread for each of these side streams."""
     streams = [side_stream(device, number) for number in numbers if device.type == "cuda"]
 
     def start_thread() -> None:
@@ -91,7 +92,7 @@ def stream_pool(device: torch.device, numbers: range) -> AbstractContextManager[
 def thread_pool(
     threads: int, start: Callable[[], None] | None = None
 ) -> Iterator[ThreadPoolExecutor]:
-    """A pool that drops its queued work on the way out."""
+    """Open a pool of threads that drops its queued work on the way out."""
     pool = ThreadPoolExecutor(max(threads, 1), "feedline", start)
     try:
         yield pool

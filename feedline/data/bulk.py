@@ -14,9 +14,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,14 +25,12 @@ from feedline import machine, world
 from feedline.data import uncropped
 from feedline.data.background import record_event, stream_pool, use_on_current_stream
 from feedline.data.batch import Batch
+from feedline.data.decoding import Decoding, uncached
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import BASELINE, PNG, Encoded
 from feedline.data.plan import Job
 from feedline.logs import log
-
-if TYPE_CHECKING:
-    from feedline.data.decoding import Decoding
 
 MANY = 0.2  # of the files. With fewer, the cores cope
 MOST_FILES, FEWEST_FILES = 4096, 256  # in a group
@@ -42,8 +40,21 @@ READ_AT_ONCE = 128  # files, by one reader
 SLOWER = 8  # the GPU's time for a single file, over a core's
 
 
-def helper_for(decoding: "Decoding", batch_size: int, room: float) -> "Bulk | None":
-    """None if the files are too few or too large, or the memory too small, for a group to pay."""
+def batches(
+    decoding: Decoding, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
+) -> Iterator[Batch]:
+    """Yield what `decoding.batches` would, but make the batches in groups where that pays."""
+    if not (first := next(jobs, None)):
+        return
+    jobs = chain([first], jobs)
+    if bulk := bulk_for(decoding, len(first.indices), room):
+        yield from bulk.batches(jobs, fetch)
+    else:
+        yield from decoding.batches(jobs, room, fetch)
+
+
+def bulk_for(decoding: Decoding, batch_size: int, room: float) -> "Bulk | None":
+    """Return a `Bulk`, or None if the files are too few or too large, or the memory too small."""
     dataset, shares = decoding.dataset, decoding.shares
     pixels = min(MOST_BYTES, min(room, machine.free_memory() / world.local_size()) / COPIES)
     fitting = int(pixels / max(dataset.full_bytes, dataset.output_bytes))
@@ -57,6 +68,7 @@ def helper_for(decoding: "Decoding", batch_size: int, room: float) -> "Bulk | No
 
 @cache  # so that the advice is given once
 def png_decoder(device: torch.device) -> Callable[[Encoded, torch.device], Decoded] | None:
+    """Return the function that decodes PNGs on this GPU, or None if it cannot run."""
     if device.type != "cuda" or not uncropped.kernel_works(device):
         return None
     try:
@@ -75,12 +87,17 @@ def png_decoder(device: torch.device) -> Callable[[Encoded, torch.device], Decod
 
 @dataclass
 class Bulk:
-    decoding: "Decoding"
+    """Makes batches a group at a time."""
+
+    decoding: Decoding
     size: int  # of a group, in files
     decode_pngs: Callable[[Encoded, torch.device], Decoded] | None
 
     def batches(self, jobs: Iterator[Job], fetch: Callable[..., Decoded]) -> Iterator[Batch]:
-        """While the loop trains on a group, the GPU ends the next, and the cores begin a third."""
+        """Yield a batch for each job.
+
+        While the loop trains on a group, the GPU ends the next, and the cores begin a third.
+        """
         dataset, device = self.decoding.dataset, self.decoding.device
 
         def make(group: list[Job], due: Event, turn: Any) -> tuple[deque[Batch], Any]:
@@ -88,9 +105,8 @@ class Bulk:
             decoded = fetch(partial(self.decode, due), whole.distinct())
             if turn:  # keep pace with the GPU, as in background.py
                 turn.synchronize()
-            return deque(uncropped.finish(dataset, job, decoded) for job in group), record_event(
-                device
-            )
+            made = deque(uncropped.finish(dataset, job, decoded) for job in group)
+            return made, record_event(device)
 
         def hand_over(batches: deque[Batch], ready: Any) -> Iterator[Batch]:
             while batches:
@@ -112,6 +128,7 @@ class Bulk:
                 yield from hand_over(*pending.popleft().result())
 
     def decode(self, due: Event, job: Job) -> Decoded:
+        """Decode a group's samples: on the cores until `due` is set, and the rest on the GPU."""
         if not len(job.indices):
             return Decoded.of({})
         decoding = self.decoding
@@ -133,7 +150,10 @@ class Bulk:
     def offer_to_cores(
         self, job: Job, files: Encoded, due: Event
     ) -> tuple[list[Future[Decoded]], list[int]]:
-        """Once the group is due: the pieces that they keep, and the samples that the GPU gets."""
+        """Let the cores decode these files until the group is due.
+
+        Return the pieces that they keep, and the indices of the samples that the GPU gets.
+        """
         decoding, kept, left_over = self.decoding, [], []
         pieces = largest_first(files.rows, decoding.piece * decoding.dataset.full_bytes)
         jobs = (replace(job, indices=piece["index"]) for piece in pieces)
@@ -150,6 +170,7 @@ class Bulk:
         return kept, left_over
 
     def on_gpu(self, files: Encoded) -> Decoded:
+        """Decode a group's JPEGs and PNGs on the GPU."""
         decoding, jpegs = self.decoding, files.of_kind(BASELINE)
         if nvjpeg.ENGINES in decoding.backends:
             parts = jpegs.parts(nvjpeg.USUAL_FILES)
@@ -163,13 +184,14 @@ class Bulk:
 
 
 def groups(jobs: Iterator[Job], size: int) -> Iterator[list[Job]]:
+    """Gather consecutive jobs of one split and epoch into lists of at most about `size` samples."""
     for _, alike in groupby(jobs, lambda job: (job.split, job.epoch)):
         for first in alike:
             yield [first, *islice(alike, max(0, size // len(first.indices) - 1))]  # noqa: B031
 
 
 def largest_first(rows: np.ndarray, piece_bytes: int) -> list[np.ndarray]:
-    """In pieces of about that many bytes of pixels."""
+    """Sort files by falling length, and cut them into pieces of about that many bytes of pixels."""
     rows = rows[np.argsort(-rows["length"])]
     pixels = 3 * rows["height"] * rows["width"]
     cuts = np.flatnonzero(np.diff(pixels.cumsum() // piece_bytes)) + 1

@@ -1,7 +1,6 @@
-"""Keeps a loader that decodes on the GPU within the memory that the model leaves free.
+"""Sends each file to the fastest decoder that can take it, within the GPU memory that is free.
 
-What the model needs shows only once it has taken some steps. So the first batches are made before
-that, and wait on the host while the loader gives back all that it took.
+`Decoding` has the decoders. `within_gpu_memory` decides how much memory they may take.
 """
 
 import math
@@ -11,7 +10,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, groupby, islice
-from pkgutil import resolve_name
 from threading import Semaphore
 from typing import Annotated
 
@@ -19,6 +17,7 @@ import torch
 from pydantic import Field
 from torch.cuda import Event
 from torch.profiler import record_function
+from torch.utils.data import DataLoader
 
 from feedline import machine
 from feedline.data import uncropped
@@ -27,15 +26,14 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import BASELINE, PNG, PROGRESSIVE, Encoded, shares_of_kinds
+from feedline.data.images.encoded import BASELINE, PROGRESSIVE, Encoded, shares_of_kinds
 from feedline.data.plan import Job
 from feedline.data.readers import Readers
 from feedline.data.sources import Storage
 from feedline.data.transfer import latest_event
-from feedline.data.uncropped import PART_BYTES
+from feedline.data.workers import worker_options
 from feedline.logs import log
 
-Streams = Annotated[int, Field(ge=1, le=32)]
 STREAMS = 6  # batches made at once
 PIECE_BYTES = 8 << 20  # of pixels: some 14 ImageNet photos
 SLOW_FILES = 64  # that one reader waits for together
@@ -43,72 +41,12 @@ FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
 FOR_LATER = 0.25  # but for this share more, as for validation
 NVJPEG_BYTES = 3 << 30  # that its decoders take
 
+Streams = Annotated[int, Field(ge=1, le=32)]
 Make = Callable[[Iterator[Job], float], Iterator[Batch]]  # takes the jobs, and the bytes to use
 
 
-def room_on(device: torch.device) -> float:
-    """The bytes that a loader may take, beside nvJPEG's."""
-    if device.type != "cuda":
-        return math.inf
-    (free, total), taken = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - taken
-    return min(free / machine.Sharing.ranks_on_gpu, allowed) - FOR_LATER * taken - NVJPEG_BYTES
-
-
-def threads_within(room: float, dataset: Dataset, batch_size: int) -> float:
-    """Each holds whole images and a few batches. Some more batches wait for their steps."""
-    images = min(batch_size * dataset.full_bytes, PART_BYTES)
-    batch = batch_size * dataset.output_bytes
-    return (room - 6 * batch) / (2 * images + 2 * batch)
-
-
-def after_validation(
-    make: Make, dataset: Dataset, jobs: Iterator[Job], room: float
-) -> Generator[Batch, None, Iterator[Job]]:
-    """Yields any validation that a resumed run begins with, and returns the other jobs.
-
-    Those steps would not show what training needs.
-    """
-    for split, alike in groupby(jobs, lambda job: job.split):
-        if split == "train" or "train" not in dataset.sources:
-            return chain(islice(alike, 1), jobs)
-        yield from make(alike, room)
-    return jobs
-
-
-def within_gpu_memory(
-    make: Make, dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
-) -> Iterator[Batch]:
-    """`make`'s batches, or those of `pinned` if there is no room for it."""
-    room = room_on(device)
-    if device.type != "cuda":
-        yield from make(jobs, room)
-        return
-    if room > 0:
-        jobs = yield from after_validation(make, dataset, jobs, room)
-    first = list(islice(jobs, FIRST_STEPS))
-    size = max((len(job.indices) for job in first), default=1)
-    if threads_within(room, dataset, size) >= 1:
-        waiting = deque(batch.to(torch.device("cpu")) for batch in make(iter(first), room))
-        nvjpeg.release(device)
-        torch.cuda.empty_cache()
-        while waiting:
-            yield waiting.popleft().to(device)
-        first, room = [], min(room, room_on(device))
-    if threads_within(room, dataset, size) >= 1:
-        yield from make(jobs, room)
-    else:
-        nvjpeg.release(device)
-        log.warning(
-            "Too little of the GPU's memory is free to decode there, so the CPU does, as with "
-            "loader=pinned. A smaller batch, or accumulate=2, would make room."
-        )
-        yield from resolve_name("feedline.data.loaders.pinned:load")(
-            dataset, chain(first, jobs), device, workers
-        )
-
-
 def uncached(decode: Fetch, job: Job) -> Decoded:
+    """Decode all of a job. A cache has a function of its own in place of this one."""
     return decode(job)
 
 
@@ -136,25 +74,23 @@ class Decoding(ExitStack):
     def batches(
         self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
     ) -> Iterator[Batch]:
-        """Within `room` bytes of the GPU. A cache's `fetch` decodes only what it lacks."""
+        """Yield a batch for each job, made in as many threads as fit in `room` bytes of the GPU.
+
+        A cache passes a `fetch` that decodes only what it lacks.
+        """
         if not (first := next(jobs, None)):
             return
         jobs, batch_size = chain([first], jobs), len(first.indices)
-        if self.shares[PNG] or (self.backends and nvjpeg.ENGINES not in self.backends):
-            from feedline.data import bulk
-
-            if helper := bulk.helper_for(self, batch_size, room):
-                yield from helper.batches(jobs, fetch)
-                return
         fitting = threads_within(room, self.dataset, batch_size)
         threads = max(1, int(min(self.threads, fitting)))
         yield from in_background(partial(fetch, self), self.dataset, jobs, self.device, threads)
 
     def __call__(self, job: Job) -> Decoded:
-        """A job's samples, uncropped, on the device."""
+        """Decode a job's samples, uncropped, onto the device."""
         return Decoded.joined(map(self.decode, uncropped.parts(self.dataset, job, shrunk=False)))
 
     def decode(self, job: Job) -> Decoded:
+        """Decode one part of a job with all the decoders at once. The CPU takes what they leave."""
         if nvjpeg.ENGINES not in self.backends:
             return self.upload(self.start_on_cpu(job))
         # On slow storage, one reader alone would take several steps' time.
@@ -171,29 +107,106 @@ class Decoding(ExitStack):
         return decoded + self.upload(self.start_on_cpu(job.without(decoded.rows["index"])))
 
     def read(self, job: Job, pngs: bool = False) -> Encoded:
-        """Into pinned memory. From any other, a call to the engines holds up the other threads."""
+        """Read those of a job's files that a GPU can decode, into pinned memory.
+
+        From any other memory, a call to the engines holds up the other threads.
+        """
         with self.readers.borrow() as reader, record_function("read"):
             return reader.read(job, pngs, pin=self.device.type == "cuda")
 
     def read_in_parts(self, job: Job, size: int, pngs: bool = False) -> Encoded:
-        """Several readers at once, with `size` files each."""
+        """Do as `read` with several readers at once, which get `size` files each."""
         return Encoded.joined(self.cores.map(partial(self.read, pngs=pngs), job.parts(size)))
 
     def on_gpu(self, jpegs: Encoded, backend: int) -> Decoded:
+        """Decode JPEGs with that backend of nvJPEG, and shrink them to `max_side`."""
         decoded = nvjpeg.decode(jpegs, backend, self.device, self.dataset.scoring)
         return uncropped.shrink_all(decoded, self.dataset.max_side)
 
     def on_own_stream(self, jpegs: Encoded) -> tuple[Decoded, Event | None]:
+        """Decode JPEGs on the hybrid path. Also return the event that follows that work."""
         with self.hybrid_turn:
             return self.on_gpu(jpegs, nvjpeg.HYBRID), latest_event(self.device)
 
     def start_on_cpu(self, job: Job) -> list[Future[Decoded]]:
+        """Deal a job out to the cores in small pieces, and do not wait for them."""
         size = min(self.piece, math.ceil(len(job.indices) / 4))  # small images need every core too
         return [self.cores.submit(self.on_cpu, piece) for piece in job.parts(max(size, 1))]
 
     def on_cpu(self, job: Job) -> Decoded:
+        """Decode a job's samples in a reader's process."""
         with self.readers.borrow() as reader, record_function("decode on the CPU"):
             return reader.decode(job, pin=self.device.type == "cuda")
 
     def upload(self, pieces: Iterable[Future[Decoded]]) -> Decoded:
+        """Wait for each piece from the cores, and move it to the device."""
         return Decoded.joined(piece.result().to(self.device) for piece in pieces)
+
+
+def room_on(device: torch.device) -> float:
+    """Return the bytes of the device's memory that a loader may take, beside nvJPEG's."""
+    if device.type != "cuda":
+        return math.inf
+    (free, total), taken = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total - taken
+    return min(free / machine.Sharing.ranks_on_gpu, allowed) - FOR_LATER * taken - NVJPEG_BYTES
+
+
+def threads_within(room: float, dataset: Dataset, batch_size: int) -> float:
+    """Return how many threads that make batches fit in `room` bytes.
+
+    Each holds whole images and a few batches. Some more batches wait for their steps.
+    """
+    images = min(batch_size * dataset.full_bytes, uncropped.PART_BYTES)
+    batch = batch_size * dataset.output_bytes
+    return (room - 6 * batch) / (2 * images + 2 * batch)
+
+
+def after_validation(
+    make: Make, dataset: Dataset, jobs: Iterator[Job], room: float
+) -> Generator[Batch, None, Iterator[Job]]:
+    """Yield any validation that a resumed run begins with, and return the other jobs.
+
+    Those steps would not show what training needs.
+    """
+    for split, alike in groupby(jobs, lambda job: job.split):
+        if split == "train" or "train" not in dataset.sources:
+            return chain(islice(alike, 1), jobs)
+        yield from make(alike, room)
+    return jobs
+
+
+def within_gpu_memory(
+    make: Make, dataset: Dataset, jobs: Iterator[Job], device: torch.device, workers: int
+) -> Iterator[Batch]:
+    """Yield `make`'s batches or, if the model leaves no room for it, make them as `pinned` does.
+
+    What the model needs shows only once it has taken some steps. So the first batches are made
+    before that, and wait on the host while the loader gives back all that it took.
+    """
+    room = room_on(device)
+    if device.type != "cuda":
+        yield from make(jobs, room)
+        return
+    if room > 0:
+        jobs = yield from after_validation(make, dataset, jobs, room)
+    first = list(islice(jobs, FIRST_STEPS))
+    size = max((len(job.indices) for job in first), default=1)
+    if threads_within(room, dataset, size) >= 1:
+        waiting = deque(batch.to(torch.device("cpu")) for batch in make(iter(first), room))
+        nvjpeg.release(device)
+        torch.cuda.empty_cache()
+        while waiting:
+            yield waiting.popleft().to(device)
+        first, room = [], min(room, room_on(device))
+    if threads_within(room, dataset, size) >= 1:
+        yield from make(jobs, room)
+    else:
+        nvjpeg.release(device)
+        log.warning(
+            "Too little of the GPU's memory is free to decode there, so the CPU does, as with "
+            "loader=pinned. A smaller batch, or accumulate=2, would make room."
+        )
+        options = worker_options(dataset, chain(first, jobs), workers)
+        for batch in DataLoader(**options, pin_memory=True):
+            yield batch.to(device, non_blocking=True)

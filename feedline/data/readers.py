@@ -35,7 +35,7 @@ Reply = tuple[Any, np.ndarray | None]  # a table; and its content, if the block 
 
 
 def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) -> Reply:
-    """Runs in a reader: those of the job's files that a GPU can decode, end to end."""
+    """Read those of the job's files that a GPU can decode, end to end. This runs in a reader."""
     rows, used, record_type = [], 0, dataset.info.record.dtype
     memory: Any = block.numpy().data
     for index, sample in dataset.read_stored(job):
@@ -55,7 +55,7 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
-    """Runs in a reader: the job's images, end to end."""
+    """Decode the job's images, end to end. This runs in a reader."""
     decoded = uncropped.decode_all(dataset, job)
     fits = decoded.lengths().sum() * dataset.dtype.itemsize <= len(block)
     packed = decoded.packed_into(block.view(dataset.dtype) if fits else decoded.new_block())
@@ -63,7 +63,7 @@ def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:
 
 
 def serve(dataset: Dataset, pipe: Connection, memory: Any) -> None:
-    """All that a reader's process does."""
+    """Answer the rank's requests until it has gone. This is all that a reader's process does."""
     start_worker()
     torch.set_num_threads(1)
     block = torch.frombuffer(memory, dtype=torch.uint8)
@@ -91,12 +91,12 @@ class Reader:
             self.process.start()
 
     def read(self, job: Job, pngs: bool, pin: bool) -> Encoded:
-        """Those of the job's files that a GPU can decode, in a copy of their own."""
+        """Return those of the job's files that a GPU can decode, in a copy of their own."""
         (rows, used, Storage.slow), content = self.call(partial(read_files, pngs=pngs), job)
         return Encoded(rows, [content[:used].pin_memory() if pin else content[:used].clone()])
 
     def decode(self, job: Job, pin: bool) -> Decoded:
-        """The job's images, in a copy of their own."""
+        """Return the job's decoded images, in a copy of their own."""
         (rows, skipped), content = self.call(decode_samples, job)
         pixels, rows["cost"] = content.view(self.dtype)[: rows["shape"].prod(1).sum()], COSTS[OTHER]
         return Decoded(rows, [pixels.pin_memory() if pin else pixels.clone()], skipped)
@@ -104,6 +104,7 @@ class Reader:
     def call(
         self, function: Callable[[Dataset, Job, Tensor], Reply], job: Job
     ) -> tuple[Any, Tensor]:
+        """Run `function` in the process. Return its table, and the memory that it filled."""
         try:
             self.pipe.send((function, job))
             reply = self.pipe.recv()
@@ -133,6 +134,7 @@ class Readers(ExitStack):
 
     @contextmanager
     def borrow(self) -> Iterator[Reader]:
+        """Lend an idle reader, and wait if there is none."""
         reader = self.idle.get()
         try:
             yield reader

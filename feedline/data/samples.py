@@ -59,6 +59,8 @@ def read(source: Source, index: int) -> Sample:
 
 def is_mask(target: Any) -> bool:
     """Return whether a pair's target is an image file, a Pillow image or a grid of integers."""
+    if isinstance(target, int):  # the usual case, for which NumPy would be slow
+        return False
     if isinstance(target, bytes | Image):
         return True
     return np.ndim(target) >= 2 and np.asarray(target).dtype.kind in "biu"

@@ -1,4 +1,4 @@
-"""A copy to the device that does not make the host wait, and a way to wait when it must."""
+"""Moves tensors from a worker to its rank, and on to the device without making the host wait."""
 
 import math
 from functools import cache
@@ -13,6 +13,7 @@ ALIGNMENT = 8  # bytes, which suits every type
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Queue a copy to the device, through pinned memory, and do not wait for it."""
     # Pinned buffers come from PyTorch's caching allocator, which does not hand one out again until
     # the copies from it have ended. So there is no ring of buffers to manage anywhere.
     if device.type == "cuda":
@@ -27,7 +28,7 @@ def wait_for_stream(device: torch.device) -> None:
 
 
 def latest_event(device: torch.device) -> Event | None:
-    """An event behind all that the current stream has queued. The next call moves it further on."""
+    """Record an event behind all that the current stream has queued. The next call moves it on."""
     if device.type != "cuda":
         return None
     stream = torch.cuda.current_stream()
@@ -36,13 +37,14 @@ def latest_event(device: torch.device) -> Event | None:
 
 @cache  # making an event locks the whole driver, which takes milliseconds while nvJPEG is busy
 def event_of(_stream: torch.cuda.Stream) -> Event:
+    """Return the one event that is kept for this stream."""
     event = Event(blocking=True)
     event.record()  # PyTorch makes it only now
     return event
 
 
 def block_to_send(length: int, dtype: torch.dtype) -> torch.Tensor:
-    """An empty tensor. In a worker it is in shared memory, and so is sent without a copy."""
+    """Allocate a tensor. In a worker it is in shared memory, and so is sent without a copy."""
     if torch.utils.data.get_worker_info() is None:
         return torch.empty(length, dtype=dtype)
     # As default_collate does. The public share_memory_() would copy it first.

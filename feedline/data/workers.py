@@ -37,14 +37,14 @@ class ByJob(torch.utils.data.Dataset[Any]):
 
 
 def worker_options(dataset: Dataset, jobs: Iterator[Job], workers: int) -> dict[str, Any]:
-    """DataLoader arguments under which each worker turns a job into a whole float batch."""
+    """Return DataLoader arguments under which each worker turns a job into a whole float batch."""
     return job_options(dataset.make_on_cpu, jobs, workers, dataset.output_bytes)
 
 
 def job_options(
     load: Callable[[Job], Any], jobs: Iterator[Job], workers: int, sample_bytes: int
 ) -> dict[str, Any]:
-    """DataLoader arguments under which it yields `load(job)` for each job, in order."""
+    """Return DataLoader arguments under which it yields `load(job)` for each job, in order."""
     sampler: Iterable[Job] = jobs
     if workers and (first := next(jobs, None)):
         check_limits(workers, batch_bytes=len(first.indices) * sample_bytes)
@@ -62,6 +62,7 @@ def job_options(
 
 
 def start_worker(_worker_id: int = 0) -> None:
+    """Set up a new worker process: its signals, its warnings and its random generators."""
     # Ctrl-C and schedulers signal every process. The rank needs its workers until it has saved.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
@@ -73,14 +74,14 @@ def start_worker(_worker_id: int = 0) -> None:
 
 
 def quiet_warnings() -> None:
-    """For Feedline's own processes. feedline.Loader leaves its caller's warnings alone."""
+    """Silence needless warnings in Feedline's own processes, but not for a caller of Loader."""
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we refuse those
     warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of faulty EXIF, at each read
 
 
 def check_limits(workers: int, batch_bytes: int) -> None:
-    """Batches reach the rank through shared memory. Say now if it would run out later."""
+    """Refuse workers whose batches would need more shared memory or open files than there are."""
     if os.path.isdir(SHARED_MEMORY):
         needed = (workers * PREFETCH + 2) * batch_bytes * world.local_size()
         # Other ranks may already be filling it, so the total is the only steady figure.

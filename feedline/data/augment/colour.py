@@ -31,7 +31,7 @@ def saturation(images: Tensor, factor: Tensor) -> Tensor:
 
 
 def hue(images: Tensor, turn: Tensor) -> Tensor:
-    """Round the colour circle of HSV, which keeps each pixel's largest and smallest values."""
+    """Turn the colours round HSV's circle, which keeps each pixel's largest and smallest values."""
     if images.shape[1] == 1:
         return images
     (red, green, blue), top = images.split(1, dim=1), images.amax(dim=1, keepdim=True)
@@ -43,7 +43,7 @@ def hue(images: Tensor, turn: Tensor) -> Tensor:
 
 
 def fused(images: Tensor) -> Any:
-    """The kernels that do the same in far less time, if they can run on these images."""
+    """Return the module of fused kernels if they can run on these images, or else None."""
     if images.is_cuda and images.shape[1] == 3 and kernel_works(images.device):
         return import_module("feedline.data.augment.colour_kernels")
     return None
@@ -137,7 +137,7 @@ class Solarize:
     validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
-        """Levels of 128 and above are inverted: each is mirrored about the middle one, 127.5."""
+        """Invert the levels of 128 and above, by mirroring them about the middle one, 127.5."""
         chosen = per_sample(draws[:, 0] < self.chance, batch.images)
         middle = self.shift + 127.5 * self.scale
         mirrored = batch.images.minimum(2 * middle - batch.images)

@@ -18,7 +18,10 @@ BLOCK = 1024  # pixels, or values, per GPU program
 def recolour(
     images: Tensor, amounts: np.ndarray, order: np.ndarray, scale: Tensor, shift: Tensor
 ) -> Tensor:
-    """`order` [N, 4] numbers each sample's operations, in turn, or is -1. `amounts` has theirs."""
+    """Apply each sample's colour operations, in its own order.
+
+    `order` [N, 4] numbers the operations, or is -1 for none. `amounts` has their strengths.
+    """
     images = images.contiguous(memory_format=torch.channels_last)
     count, pixels = len(images), images.shape[2] * images.shape[3]
     table = to_device(torch.from_numpy(np.hstack([order, amounts])).float(), images.device)
@@ -33,7 +36,7 @@ def recolour(
 
 
 def blur(images: Tensor, weights: np.ndarray) -> Tensor:
-    """`weights` is [N, taps]. A row that is 1 in its middle leaves its image as it is."""
+    """Blur each image with its row of `weights`, [N, taps]. A lone 1 in the middle does nothing."""
     images = images.contiguous(memory_format=torch.channels_last)
     count, channels, height, width = images.shape
     table = to_device(torch.from_numpy(weights).float(), images.device)
@@ -49,11 +52,13 @@ def blur(images: Tensor, weights: np.ndarray) -> Tensor:
 
 @triton.jit
 def unit(value: tl.tensor) -> tl.tensor:
+    """Clamp to the range from 0 to 1."""
     return tl.minimum(tl.maximum(value, 0.0), 1.0)
 
 
 @triton.jit
 def on_circle(sixths: tl.tensor, top: tl.tensor, span: tl.tensor) -> tl.tensor:
+    """Return one channel's value at that hue, which is counted in sixths of the colour circle."""
     place = sixths - 6 * tl.floor(sixths / 6)
     return top - span * unit(tl.minimum(place, 4 - place))
 

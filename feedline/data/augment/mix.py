@@ -25,7 +25,7 @@ class Mix:
     validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
-        """Class numbers become [N, classes] probabilities."""
+        """Mix each sample with its neighbour. Class numbers become [N, classes] probabilities."""
         images, targets, skipped = batch.images, batch.targets, batch.skipped
         count, _, height, width = images.shape
         cut = draws[:, 0] < bool(self.cutmix) / (bool(self.cutmix) + bool(self.mixup))
@@ -48,7 +48,7 @@ class Mix:
 
 
 def beta(alpha: float, draws: np.ndarray) -> np.ndarray:
-    """From uniform draws to Beta(alpha, alpha), by inverting its distribution. 0 if `alpha` is."""
+    """Turn uniform draws into draws from Beta(alpha, alpha), or into zeros if `alpha` is 0."""
     if not alpha:
         return np.zeros_like(draws)
     return (1 + np.tanh(np.interp(draws, *logit_table(alpha)) / 2)) / 2
@@ -56,7 +56,7 @@ def beta(alpha: float, draws: np.ndarray) -> np.ndarray:
 
 @cache
 def logit_table(alpha: float) -> tuple[np.ndarray, np.ndarray]:
-    """Beta's cumulative distribution at a grid of logits, over which its density is smooth."""
+    """Return Beta's cumulative distribution at a grid of logits, where its density is smooth."""
     logits = np.linspace(-1, 1, 20_001) * (20 / alpha + 10 / np.sqrt(alpha))
     density = np.exp(-2 * alpha * (np.logaddexp(logits / 2, -logits / 2) - np.log(2)))
     return (density.cumsum() - density / 2) / density.sum(), logits

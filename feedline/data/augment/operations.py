@@ -1,4 +1,4 @@
-"""What several stages need. Images are [N, C, H, W]."""
+"""Operations on [N, C, H, W] images that several stages need."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,10 @@ from feedline.data.transfer import to_device
 
 
 def inside(boxes: np.ndarray, images: Tensor) -> Tensor:
-    """bool [N, 1, H, W], from [4, N]: each box's left, top, right and bottom."""
+    """Return which pixels lie in each box, as bool [N, 1, H, W].
+
+    `boxes` is [4, N]: the left, top, right and bottom of each.
+    """
     edges = to_device(torch.from_numpy(boxes.astype(np.int64)), images.device)
     left, top, right, bottom = edges[:, :, None, None, None]
     y = torch.arange(images.shape[2], device=images.device)[:, None]
@@ -20,7 +23,7 @@ def inside(boxes: np.ndarray, images: Tensor) -> Tensor:
 
 
 def per_sample(values: np.ndarray, images: Tensor) -> Tensor:
-    """[N] on the host to [N, 1, 1, 1] beside the images."""
+    """Move [N] values from the host to the images' device, as [N, 1, 1, 1]."""
     values = values.astype(np.float32) if values.dtype.kind == "f" else values
     return to_device(torch.from_numpy(values), images.device).view(-1, 1, 1, 1)
 
@@ -30,7 +33,7 @@ def warp(
     source: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
     mode: str = "bilinear",
 ) -> Tensor:
-    """Pixel (x, y), counted from the centre, comes from `source(x, y)`. The outside is black."""
+    """Take pixel (x, y), counted from the centre, from `source(x, y)`. The outside is black."""
     height, width = images.shape[2:]
     y = torch.arange(height, device=images.device)[:, None] - (height - 1) / 2
     x = torch.arange(width, device=images.device) - (width - 1) / 2
@@ -47,6 +50,7 @@ def gray(images: Tensor) -> Tensor:
 
 
 def turned(images: Tensor, degrees: Tensor, mode: str = "bilinear") -> Tensor:
+    """Rotate each image by its own angle, about its centre."""
     angle = degrees.deg2rad()
     cos, sin = angle.cos(), angle.sin()
     return warp(images, lambda x, y: (cos * x - sin * y, sin * x + cos * y), mode)

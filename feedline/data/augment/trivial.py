@@ -40,7 +40,7 @@ def rotate(images: Tensor, strength: Tensor) -> Tensor:
 
 
 def away_from(dull: Tensor, images: Tensor, strength: Tensor) -> Tensor:
-    """Away from a dull version of the images; or towards it, if the strength is negative."""
+    """Move images away from a dull version of them; or towards it, if the strength is negative."""
     return (images + 0.99 * strength * (images - dull)).clamp(0, 255)
 
 
@@ -79,7 +79,7 @@ def autocontrast(images: Tensor, _strength: Tensor) -> Tensor:
 
 
 def equalize(images: Tensor, _strength: Tensor) -> Tensor:
-    """In each channel, a level becomes the count of darker pixels, scaled as Pillow does it."""
+    """Replace each channel's levels by their counts of darker pixels, scaled as Pillow does it."""
     levels = images.flatten(2).long()
     counts = levels.new_zeros(*levels.shape[:2], 256)
     counts.scatter_add_(2, levels, levels.new_ones(()).expand_as(levels))

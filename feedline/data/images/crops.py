@@ -1,8 +1,9 @@
-"""The geometry of augmentation: from image sizes and random draws to a table of views.
+"""Chooses each image's crop from its size and its random draws, and applies a crop in PyTorch.
 
-No pixel is touched here. Every loader gets its views from this file, and so crops alike.
+Every loader gets its crop parameters from this file, and so crops alike. kernel.py does the work
+of `crop_one` for a whole batch on a GPU.
 
-A view is a row of nine integers, which say:
+An image's crop parameters are a row of nine integers, which say:
     left, top, width, height   cut this box out of the image,
     new_width, new_height      resize it to this size,
     x, y                       take the output from here (what lies outside the image is black),
@@ -22,14 +23,18 @@ from torch import Tensor
 from feedline import keys
 from feedline.errors import UserError
 
+Pair = tuple[int, int]  # along the height, and along the width
 Range = Annotated[Sequence[keys.Positive], Field(min_length=2, max_length=2)]
 ATTEMPTS = 10  # at finding a random box that fits, as in torchvision
 DRAWS = 2 * ATTEMPTS + 3  # an area and a ratio per attempt; then left, top and flip
+LARGEST_ENLARGEMENT = 4_000_000  # pixels. Beyond it, only the part that is kept is computed
 
 
 class Crop(Protocol):
-    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
-        """Views [N, 9], from sizes [N, 2], draws [N, DRAWS] and the output's (height, width)."""
+    """A way to choose crops, such as the `_target_` of augment.train."""
+
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: Pair) -> np.ndarray:
+        """Return parameters [N, 9], from sizes [N, 2], draws [N, DRAWS] and the output's size."""
 
 
 @keys.checked
@@ -47,13 +52,14 @@ class RandomResizedCrop:
                 raise UserError(f"augment.train.{name} must be [low, high], above 0, not {pair}.")
 
     def ratios(self, out: Sequence[int]) -> Sequence[float]:
+        """Return the lowest and the highest width over height that a box may have."""
         return self.ratio or (3 / 4 * (out[1] / out[0]), 4 / 3 * (out[1] / out[0]))
 
-    def area(self, height: np.ndarray, width: np.ndarray, out: tuple[int, int]) -> np.ndarray:
-        """What `scale` is a share of."""
+    def area(self, height: np.ndarray, width: np.ndarray, out: Pair) -> np.ndarray:
+        """Return the area that `scale` is a share of."""
         return height * width
 
-    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: Pair) -> np.ndarray:
         full_height, full_width, ratio = sizes[:, :1], sizes[:, 1:], self.ratios(out)
         area = self.area(full_height, full_width, out)
         widths, heights = random_sizes(area, self.scale, ratio, draws)
@@ -70,17 +76,17 @@ class RandomResizedCrop:
         spare_x, spare_y = full_width - width, full_height - height
         left = np.where(found, draws[:, -3] * (spare_x + 1), spare_x // 2)
         top = np.where(found, draws[:, -2] * (spare_y + 1), spare_y // 2)
-        return table(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
+        return as_params(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
 
 
 class RandomWindow(RandomResizedCrop):
-    """The same, but `scale` is a share of the largest box that has the output's shape.
+    """A RandomResizedCrop whose `scale` is a share of the largest box of the output's shape.
 
     No near-square box holds 80 % of a 16:9 photo. Asked for one, RandomResizedCrop would give the
     same central box every time, and squeeze it as validation never does.
     """
 
-    def area(self, height: np.ndarray, width: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+    def area(self, height: np.ndarray, width: np.ndarray, out: Pair) -> np.ndarray:
         shape = out[1] / out[0]
         return np.minimum(height, width / shape) * np.minimum(width, height * shape)
 
@@ -99,10 +105,10 @@ class CentreCrop:
             raise UserError(f"A crop's fraction must be above 0 and at most 1: {self.fraction}.")
 
     def least_size(self, out: Sequence[int]) -> list[int]:
-        """The height and width that an image is resized to cover, before `out` is cut from it."""
+        """Return the height and width that an image is resized to cover, before `out` is cut."""
         return [int(side / self.fraction) for side in out]
 
-    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: Pair) -> np.ndarray:
         height, width = sizes.T
         least_height, least_width = self.least_size(out)
         new_width = np.maximum(least_width, least_height * width // height)
@@ -110,73 +116,72 @@ class CentreCrop:
         if self.squash:
             new_width[:], new_height[:] = least_width, least_height
         x, y = np.rint((new_width - out[1]) / 2), np.rint((new_height - out[0]) / 2)
-        return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
+        return as_params(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
 
 
 @keys.checked
 @dataclass(frozen=True)
 class Fit:
-    """The whole image, as large as fits in the output, between black borders."""
+    """Keeps the whole image, as large as fits in the output, between black borders."""
 
     flip: keys.Share = 0.0
 
-    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: tuple[int, int]) -> np.ndarray:
+    def __call__(self, sizes: np.ndarray, draws: np.ndarray, out: Pair) -> np.ndarray:
         height, width = sizes.T
         factor = np.minimum(out[0] / height, out[1] / width)
         new_height, new_width = np.rint(factor * sizes.T).clip(1)
         x, y = -((out[1] - new_width) // 2), -((out[0] - new_height) // 2)
-        return table(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
+        return as_params(0, 0, width, height, new_width, new_height, x, y, draws[:, -1] < self.flip)
 
 
 def random_sizes(
     whole: np.ndarray | int, scale: Sequence[float], ratio: Sequence[float], draws: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The two sides, [N, ATTEMPTS] each, of boxes with a random share of `whole` and ratio."""
+    """Return two sides, [N, ATTEMPTS] each, of boxes with a random share of `whole` and ratio."""
     areas = whole * np.interp(draws[:, :ATTEMPTS], (0, 1), scale)
     ratios = np.exp(np.interp(draws[:, ATTEMPTS : 2 * ATTEMPTS], (0, 1), np.log(ratio)))
     return np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
 
 
-def changes_nothing(params: np.ndarray, sizes: np.ndarray, out: tuple[int, int]) -> bool:
+def changes_nothing(params: np.ndarray, sizes: np.ndarray, out: Pair) -> bool:
     """Return whether these crops leave images of these sizes, [N, 2], exactly as they are."""
     height, width = out
     whole = [0, 0, width, height, width, height, 0, 0, 0]
     return bool((params == whole).all() and (sizes == out).all())
 
 
-def table(*columns: np.ndarray | int) -> np.ndarray:
+def as_params(*columns: np.ndarray | int) -> np.ndarray:
+    """Stack nine columns, each an array or one number for all, into int64 [N, 9]."""
     return np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.int64)
 
 
-LARGEST_ENLARGEMENT = 4_000_000  # pixels. Beyond it, only the part that is kept is computed
-
-
 def resize(image: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
-    """Antialiased resizing of one [C, H, W] image, which keeps its dtype on the CPU."""
+    """Resize one [C, H, W] image with antialiasing. On the CPU it keeps its dtype."""
     if image.is_cuda and image.dtype == torch.uint8:  # interpolate takes uint8 only on the CPU
         return resize(image.float(), height, width, mode).clamp_(0, 255)
     return F.interpolate(image[None], (height, width), mode=mode, antialias=True)[0]
 
 
 def shrunk_size(one: int, other: int, max_side: int | None) -> tuple[int, int]:
-    """An image's two sides, once the longer is at most `max_side`."""
+    """Return an image's two sides, once the longer is at most `max_side`."""
     factor = min(max_side / max(one, other), 1) if max_side else 1
     return max(1, round(one * factor)), max(1, round(other * factor))
 
 
 def shrink(image: Tensor, max_side: int | None) -> Tensor:
-    """The image with its longer side at most `max_side`, in its own dtype."""
+    """Shrink an image so that its longer side is at most `max_side`, in its own dtype."""
     if not max_side or max(image.shape[1:]) <= max_side:
         return image
     small = resize(image, *shrunk_size(image.shape[1], image.shape[2], max_side))
     return small if small.dtype == image.dtype else small.round().to(image.dtype)
 
 
-def crop_one(
-    image: Tensor, view: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
-) -> Tensor:
-    """float32 [C, *out], in plain PyTorch. `affine` is [2, C]: each channel's scale and shift."""
-    left, top, width, height, new_width, new_height, x, y, flip = view.tolist()
+def crop_one(image: Tensor, params: np.ndarray, out: Pair, affine: Tensor, mode: str) -> Tensor:
+    """Crop, resize, flip and normalise one image to float32 [C, *out], in plain PyTorch.
+
+    `affine` is [2, C]: each channel's scale and shift.
+    """
+    left, top, width, height, new_width, new_height, x, y, flip = params.tolist()
     image = image[:, top : top + height, left : left + width]
     enlarging = new_height >= height and new_width >= width
     if new_height < out[0] or new_width < out[1]:
@@ -193,11 +198,8 @@ def crop_one(
     return (image.float() * scale).add_(shift)
 
 
-Pair = tuple[int, int]  # along the height, and along the width
-
-
 def enlarged_part(image: Tensor, size: Pair, corner: Pair, out: Pair, mode: str) -> Tensor:
-    """The `out` pixels from `corner` of what `resize` to a larger `size` would give."""
+    """Compute only the `out` pixels from `corner` of what `resize` to a larger `size` gives."""
     part, radius = image, 2 if mode == "bicubic" else 1
     for axis in sorted((0, 1), key=lambda axis: -size[axis]):  # the long side first
         length = image.shape[axis + 1]

@@ -1,4 +1,4 @@
-"""From a file's bytes to an upright RGB image, on the CPU.
+"""Decodes a file's bytes to an upright RGB image, on the CPU.
 
 Pillow decides what the pixels are. torchcodec gives the same ones in less time, for the files that
 it is trusted with here.
@@ -31,6 +31,7 @@ warnings.filterwarnings("ignore", "The given buffer is not writable", module=__n
 
 @cache
 def fast_decoders() -> ModuleType | None:
+    """Import torchcodec's decoders, or warn once and return None if they do not load."""
     try:
         return import_module("torchcodec.decoders")
     except Exception as error:  # its libraries are built for one kind of torch
@@ -49,7 +50,7 @@ def decode_any(image: bytes | Tensor | Image.Image, options: Options) -> Tensor:
 
 
 def decode_image(data: bytes, options: Options = Options()) -> Tensor:  # noqa: B008
-    """uint8 [3, H, W], upright, and with its longer side at most `options.max_side`."""
+    """Decode a file to uint8 [3, H, W], upright, and no larger than `options.max_side`."""
     frame = jpeg_frame(data)
     header = None if frame else open_image(data, options)
     with suppress(RuntimeError):  # Pillow then forgives the fault, or names it
@@ -61,6 +62,7 @@ def decode_image(data: bytes, options: Options = Options()) -> Tensor:  # noqa: 
 def with_torchcodec(
     data: bytes, header: jpeg.Frame | Image.Image | None, options: Options
 ) -> Tensor | None:
+    """Decode a file with torchcodec, or return None if its pixels might differ from Pillow's."""
     if not (decoders := fast_decoders()) or header is None:
         return None
     if isinstance(header, jpeg.Frame):
@@ -80,14 +82,14 @@ def with_torchcodec(
 
 
 def upright(image: Tensor, orientation: int) -> Tensor:
-    """[C, H, W], turned and mirrored as an EXIF orientation says."""
+    """Turn and mirror a [C, H, W] image as its EXIF orientation says."""
     if orientation >= 5:
         image = image.transpose(1, 2)
     return image.flip(FLIPS[orientation]) if orientation in FLIPS else image
 
 
 def jpeg_frame(data: bytes) -> jpeg.Frame | None:
-    """The frame of a JPEG that nvJPEG and torchcodec can be trusted with."""
+    """Return the frame of a JPEG that nvJPEG and torchcodec can be trusted with, or else None."""
     frame = jpeg.ordinary_frame(data)
     return frame if frame and 0 < frame.height * frame.width <= MAX_PIXELS else None
 
@@ -97,6 +99,7 @@ def as_tensor(data: bytes) -> Tensor:
 
 
 def with_pillow(image: Image.Image, options: Options) -> Tensor:
+    """Decode an opened Pillow image to what `decode_image` returns."""
     width, height = size = shrunk_size(*image.size, options.max_side)
     reduced = int(DRAFT_MARGIN * width), int(DRAFT_MARGIN * height)
     draft = image.draft(None, reduced) if image.format in ("JPEG", "MPO") else None

@@ -16,6 +16,7 @@ from torch.profiler import record_function
 
 
 def row_type(record: Any) -> np.dtype:
+    """Return the type of a row of `Decoded`, for samples whose records are like this one."""
     kind = np.asarray(record)
     fields: list[Any] = [
         ("index", np.int64),  # of the sample, in its source
@@ -33,9 +34,11 @@ def row_type(record: Any) -> np.dtype:
 
 @dataclass
 class Decoded:
+    """Decoded samples that are not yet cropped."""
+
     rows: np.ndarray  # one per image; see row_type
     blocks: list[Tensor]  # all on one device, and without gaps
-    skipped: dict[int, str] = field(default_factory=dict)  # by sample index
+    skipped: dict[int, str] = field(default_factory=dict)  # the bad files' names, by sample index
 
     @staticmethod
     def of(samples: Mapping[int, tuple[Tensor, Any]]) -> "Decoded":
@@ -69,7 +72,7 @@ class Decoded:
         return replace(self, rows=self.rows[which])
 
     def select(self, indices: np.ndarray) -> "Decoded":
-        """The samples with these indices, in this order."""
+        """Return the samples with these indices, in this order."""
         order = np.argsort(self.rows["index"])
         found = np.searchsorted(self.rows["index"], indices, sorter=order)
         return self[order[found]]
@@ -85,23 +88,25 @@ class Decoded:
         return replace(self, rows=rows)
 
     def lengths(self) -> np.ndarray:
+        """Return each image's number of values."""
         return self.rows["shape"].prod(axis=1)
 
     def addresses(self) -> np.ndarray:
+        """Return the address in memory of each image's first value."""
         starts = np.array([block.data_ptr() for block in self.blocks])
         return starts[self.rows["block"]] + self.rows["offset"] * self.blocks[0].element_size()
 
     def images(self) -> list[Tensor]:
-        """A [C, H, W] view of each."""
-        views = []
+        """Return each image as a [C, H, W] tensor that shares its block's memory."""
+        images = []
         for row in self.rows:
             block = self.blocks[row["block"]]
             offset = block.storage_offset() + int(row["offset"])
-            views.append(block.as_strided(row["shape"].tolist(), row["strides"].tolist(), offset))
-        return views
+            images.append(block.as_strided(row["shape"].tolist(), row["strides"].tolist(), offset))
+        return images
 
     def arrays(self) -> list[np.ndarray]:
-        """`images`, on the host, as NumPy views, which cost next to nothing to make and free."""
+        """Return `images` on the host as NumPy views, which cost next to nothing to make."""
         flat = [block.as_strided((block.numel(),), (1,)).numpy() for block in self.blocks]
         kind = flat[0].dtype
         columns = self.rows["block"], self.rows["shape"]
@@ -110,12 +115,13 @@ class Decoded:
         return [np.ndarray(shape, kind, flat[block], *layout) for block, shape, *layout in rows]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Decoded":
+        """Return the samples with `change` applied to each whole image."""
         changed = zip(map(change, self.images()), self.rows["record"])
         decoded = Decoded.of(dict(zip(self.rows["index"].tolist(), changed)))
         return replace(decoded, skipped=self.skipped)
 
     def packed_into(self, block: Tensor) -> "Decoded":
-        """A copy with the images end to end in `block`, which is on the same device."""
+        """Copy the images end to end into `block`, which is on the same device."""
         lengths, rows = self.lengths(), self.rows.copy()
         rows["block"], rows["offset"] = 0, lengths.cumsum() - lengths
         packed = Decoded(rows, [block], self.skipped)
@@ -133,11 +139,11 @@ class Decoded:
         return packed
 
     def new_block(self, **options: Any) -> Tensor:
-        """Room for all the images."""
+        """Allocate room for all the images."""
         return self.blocks[0].new_empty(int(self.lengths().sum()), **options)
 
     def pin_memory(self) -> "Decoded":
-        """A DataLoader with pin_memory=True calls this."""
+        """Copy the blocks into pinned memory. A DataLoader with pin_memory=True calls this."""
         return replace(self, blocks=[block.pin_memory() for block in self.blocks])
 
     def to(self, device: torch.device) -> "Decoded":

@@ -23,6 +23,8 @@ PNG_CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # 8-bit gray and RGB,
 
 
 class Header(NamedTuple):
+    """What a GPU's decoder must know of a file."""
+
     kind: int
     height: int
     width: int
@@ -31,7 +33,7 @@ class Header(NamedTuple):
 
 
 def for_gpu(data: Any, pngs: bool) -> tuple[bytes, Header] | None:
-    """What a GPU's decoder needs of a file, or None if it is one for the CPU."""
+    """Return the bytes and the header that a GPU's decoder needs, or None for the CPU's files."""
     if not isinstance(data, bytes):
         return None
     if frame := jpeg_frame(data):
@@ -40,7 +42,10 @@ def for_gpu(data: Any, pngs: bool) -> tuple[bytes, Header] | None:
 
 
 def deflated(data: bytes) -> tuple[bytes, Header] | None:
-    """A plain PNG's compressed pixels. Damaged ones could crash the GPU, so all sums must agree."""
+    """Return a plain, undamaged PNG's compressed pixels and its header, or else None.
+
+    Damaged ones could crash the GPU, so every checksum must agree.
+    """
     chunks, view = list(png.chunks(data)), memoryview(data)
     order = [name for name, _ in groupby(name for name, _, _ in chunks)]
     is_whole = order[:1] == [b"IHDR"] and order[-1] == b"IEND" and order.count(b"IDAT") == 1
@@ -58,7 +63,7 @@ def deflated(data: bytes) -> tuple[bytes, Header] | None:
 
 
 def shares_of_kinds(info: SourceInfo) -> np.ndarray:
-    """Roughly. An image that has a mask counts as OTHER, since it is decoded with its mask."""
+    """Estimate each kind's share of the files. An image that has a mask counts as OTHER."""
     found = [
         None if "mask" in sample else for_gpu(sample.get("image"), pngs=True)
         for _, sample in info.samples()
@@ -68,12 +73,15 @@ def shares_of_kinds(info: SourceInfo) -> np.ndarray:
 
 
 def file_type(record: Any) -> np.dtype:
+    """Return the type of a row of `Encoded`, for samples whose records are like this one."""
     fields = [(name, np.int64) for name in ("index", "block", "start", "length", *Header._fields)]
     return np.dtype([*fields, ("record", row_type(record)["record"])])
 
 
 @dataclass
 class Encoded:
+    """Files that are read, and not yet decoded."""
+
     rows: np.ndarray  # one per file; see file_type
     blocks: list[Tensor]  # uint8
 
@@ -99,11 +107,12 @@ class Encoded:
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def addresses(self) -> np.ndarray:
+        """Return the address in memory of each file's first byte."""
         starts = np.array([block.data_ptr() for block in self.blocks])
         return starts[self.rows["block"]] + self.rows["start"]
 
     def room_on(self, device: torch.device) -> Decoded:
-        """Their images, with the pixels yet to be written: RGB, interleaved, end to end."""
+        """Allocate their images, for a decoder to fill: RGB, interleaved, end to end."""
         height, width = self.rows["height"], self.rows["width"]
         lengths, one = 3 * height * width, np.ones_like(width)
         rows = np.zeros(len(lengths), row_type(self.rows["record"][0]))
@@ -116,6 +125,6 @@ class Encoded:
 
 
 def empty_block(least: int, device: torch.device) -> Tensor:
-    """In a few sizes only, so that PyTorch's allocator can hand the same blocks out again."""
+    """Allocate at least that many bytes, in one of a few sizes that the allocator can reuse."""
     step = 1 << max(least.bit_length() - 3, 0)
     return torch.empty((least // step + 1) * step, dtype=torch.uint8, device=device)

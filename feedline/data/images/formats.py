@@ -1,13 +1,19 @@
-"""Which files count as images, and which library opens each.
+"""Says which files count as images, and opens each with the right library.
 
-Pillow opens most. rare.py, and the libraries that it needs, are imported when another is first met.
+Pillow opens most. It may open some wrongly or not at all: TIFF, JPEG XL, HEIC, 16-bit PNG, and
+files with faulty metadata. The libraries for those are imported when such a file is first met.
 """
 
 import io
+import mmap
+from contextlib import suppress
+from typing import Any
 
-from PIL import Image
+import numpy as np
+from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from feedline.data.images import png, rgb
+from feedline.data.images import jpeg, png, rgb
+from feedline.errors import needs
 
 MAX_PIXELS = 80_000_000
 # Pillow only recognises these, or hands them to another program to draw.
@@ -23,26 +29,40 @@ EXTENSIONS = (
 BIG_TIFF = b"II+\0", b"MM\0+"
 TIFF = b"II*\0", b"MM\0*", *BIG_TIFF
 JPEG_XL = b"\xff\x0a", b"\0\0\0\x0cJXL "
+HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
+WHITE_IS_ZERO, GRAY, RGB = 0, 1, 2  # values of a TIFF's PhotometricInterpretation tag
+PREMULTIPLIED, ALPHA = 1, 2  # and of its ExtraSamples
 
 
 def open_image(data: bytes, options: rgb.Options) -> Image.Image:
-    """A Pillow image. For most files, its pixels are not yet decoded."""
-    if data.startswith((*TIFF, *JPEG_XL)) or (options.max_value and png.has_16_bits(data)):
-        from feedline.data.images.rare import open_rare
+    """Open any image file as a Pillow image. For most, the pixels are not yet decoded."""
+    may_be_unusual = data.startswith(TIFF) and not is_ordinary_tiff(data)
+    if may_be_unusual and (image := open_unusual_tiff(data, options)):
+        return image
+    if data.startswith(JPEG_XL):
+        return open_jpeg_xl(data, options)
+    image = read_header(data)
+    # Pillow keeps all 16 bits of a PNG only if it is gray and opaque.
+    if options.max_value and png.has_16_bits(data) and not is_opaque_gray(image):
+        with needs("imagecodecs", "A 16-bit PNG with colour or transparency"):
+            import imagecodecs
 
-        return open_rare(data, options)
-    return read_header(data)
+        return rgb.from_array(imagecodecs.png_decode(data), options, image)
+    return image
+
+
+def is_opaque_gray(image: Image.Image) -> bool:
+    return rgb.is_16_bit(image) and not image.has_transparency_data
 
 
 def read_header(data: bytes) -> Image.Image:
+    """Open a file with Pillow, which reads only its header. Refuse one that is too large."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # Pillow raises many kinds
-        from feedline.data.images.rare import second_try
-
-        image = second_try(data, error)
+        image = open_refused(data, error)
     check_size(*image.size)
     return image
 
@@ -53,4 +73,105 @@ def check_size(width: int, height: int) -> None:
 
 
 def header_of(data: bytes) -> Image.Image:
+    """Open a file only to learn its size and its metadata."""
     return open_image(data, rgb.Options(max_value=1) if data.startswith(TIFF) else rgb.Options())
+
+
+def open_refused(data: bytes, error: Exception) -> Image.Image:
+    """Open what Pillow refused with `error`: a HEIC file, or one whose metadata is faulty."""
+    if data[4:8] == b"ftyp" and data[8:12] in HEIF_BRANDS:
+        with needs("pi-heif", "A HEIC file"):
+            from pi_heif import HeifImageFile
+
+        return HeifImageFile(io.BytesIO(data))
+    if bare := jpeg.without_metadata(data) or png.without_metadata(data):
+        with suppress(Exception):
+            image = Image.open(io.BytesIO(bare), formats=FORMATS)
+            if data.startswith(jpeg.START):
+                image.getexif()[jpeg.ORIENTATION] = jpeg.orientation_of_file(data)
+            return image
+    if isinstance(error, UnidentifiedImageError):
+        raise ValueError("it is not an image, or its header is damaged" if data else "it is empty")
+    raise error
+
+
+def open_jpeg_xl(data: bytes, options: rgb.Options) -> Image.Image:
+    with needs("imagecodecs", "A JPEG XL file"):
+        import imagecodecs
+
+    room: Any = mmap.mmap(-1, 3 * MAX_PIXELS)
+    try:  # the library cannot read a header alone, but it stops at once if the room is too small
+        pixels = imagecodecs.jpegxl_decode(data, index=0, out=room)
+    except ValueError:
+        raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
+    check_size(pixels.shape[1], pixels.shape[0])
+    return rgb.from_array(pixels, options)
+
+
+def is_ordinary_tiff(data: bytes) -> bool:
+    """Return whether Pillow can be trusted with a TIFF: up to 8 unsigned bits, in a usual layout.
+
+    The file alone decides, so that its pixels never depend on which libraries are installed.
+    """
+    if data.startswith(BIG_TIFF):
+        return False
+    directory, file = TiffImagePlugin.ImageFileDirectory_v2(data[:8]), io.BytesIO(data)
+    file.seek(directory.next)
+    directory.load(file)
+    tags = directory.named()
+    kind, bands = tags.get("PhotometricInterpretation", 0), tags.get("SamplesPerPixel", 1)
+    has_alpha = tags.get("ExtraSamples") in ((PREMULTIPLIED,), (ALPHA,))
+    usual_bands = {WHITE_IS_ZERO: 1, GRAY: 1, RGB: 3 + has_alpha}
+    return (
+        bands == usual_bands.get(kind, bands)
+        and set(tags.get("BitsPerSample", [1])) <= {1, 2, 4, 8}
+        and set(tags.get("SampleFormat", [1])) == {1}
+        and (bands == 1 or tags.get("PlanarConfiguration", 1) == 1)
+    )
+
+
+def open_unusual_tiff(data: bytes, options: rgb.Options) -> Image.Image | None:
+    """Decode a TIFF's first page with tifffile, or return None if Pillow reads it rightly."""
+    with needs("tifffile imagecodecs", "A TIFF of more than 8 bits, or of an unusual layout,"):
+        # Without imagecodecs, tifffile would refuse a compressed file as if it were damaged.
+        import imagecodecs  # noqa: F401
+        import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page: Any = file.pages[0]
+        check_size(page.imagewidth, page.imagelength * page.imagedepth)
+        bits, bands, kind = page.bitspersample, page.samplesperpixel, page.photometric
+        unsigned, planar = page.sampleformat == 1, page.planarconfig == 2 and bands > 1
+        if kind not in (WHITE_IS_ZERO, GRAY, RGB):  # a palette, CMYK and their like
+            if planar and bits != 8:
+                raise ValueError(f"it has planes of {bits} bits that are not gray or RGB")
+            return None
+        alpha = tuple(page.extrasamples)[-1:] in ((PREMULTIPLIED,), (ALPHA,))
+        # With no background, a fourth band is dropped as alpha is.
+        padded = (kind, bands) == (RGB, 4) and options.background is None
+        if bands - alpha not in (1, 3) and not padded:
+            raise ValueError(
+                f"it has {bands} bands, and an image file may only be gray or RGB. Save each image "
+                "as a [C, H, W] tensor with torch.save, and use data=tensors"
+            )
+        usual = (kind == RGB or bands == 1) and unsigned and not planar and not file.is_bigtiff
+        if usual and (bits <= 8 or (bits == 16 and kind == RGB and not options.max_value)):
+            return None
+        if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
+            raise ValueError("it holds a volume, or values that are not real numbers")
+        values = np.atleast_3d(np.moveaxis(page.asarray(), 0, -1) if planar else page.asarray())
+        orientation = page.tags.valueof("Orientation", 1)
+
+    if unsigned and bits not in (8, 16) and bits < 16:
+        values, options = values.astype(np.uint16), options._replace(max_value=2**bits - 1)
+    if kind == WHITE_IS_ZERO:
+        if not unsigned or bands > 1:
+            raise ValueError("its zero stands for white. Save it with black as zero")
+        top = (bits > 8 and options.max_value) or 2**bits - 1
+        values = (top - values.clip(max=top)).astype(values.dtype)
+    image = rgb.from_array(values, options)
+    if page.extrasamples[-1:] == (PREMULTIPLIED,):
+        premultiplied = Image.frombytes(image.mode[:-1] + "a", image.size, image.tobytes())
+        image = premultiplied.convert(image.mode)
+    image.getexif()[jpeg.ORIENTATION] = orientation
+    return image

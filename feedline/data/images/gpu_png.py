@@ -30,6 +30,8 @@ ONE_AT_A_TIME = threading.Lock()  # the first launch compiles
 
 
 class Options(ctypes.Structure):
+    """nvCOMP's options for inflating. Zeros are its defaults."""
+
     _fields_ = (("defaults", ctypes.c_int * 16),)
 
 
@@ -39,7 +41,7 @@ def library() -> ctypes.CDLL:
 
 
 def works(device: torch.device) -> bool:
-    """nvCOMP may have been built for another CUDA, or for newer GPUs."""
+    """Return whether nvCOMP runs here. It may be built for another CUDA, or for newer GPUs."""
     black = zlib.compress(bytes(2))[2:]  # one gray pixel, behind its filter's number
     rows = np.array([(0, 0, 0, len(black), *Header(PNG, 1, 1, channels=1), 0)], file_type(0))
     try:
@@ -50,7 +52,7 @@ def works(device: torch.device) -> bool:
 
 
 def decode(files: Encoded, device: torch.device) -> Decoded:
-    """A file whose stream is at fault is left out."""
+    """Decode PNG files on the GPU, and leave out any whose stream is at fault."""
     if not files:
         return Decoded.of({})
     height, width, channels = (files.rows[name] for name in ("height", "width", "channels"))
@@ -103,7 +105,7 @@ def pointer(tensor: Tensor) -> c_void_p:
 
 @triton.jit
 def checksum_kernel(table: tl.tensor, found: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """The two sums of Adler-32, over one image's filtered bytes."""
+    """Compute the two sums of Adler-32, over one image's filtered bytes."""
     row, result = table + tl.program_id(0) * 5, found + tl.program_id(0) * 3
     source = tl.load(row).to(tl.pointer_type(tl.uint8))
     size = (tl.load(row + 2) * (1 + tl.load(row + 3) * tl.load(row + 4))).to(tl.int32)
@@ -119,7 +121,7 @@ def checksum_kernel(table: tl.tensor, found: tl.tensor, BLOCK: tl.constexpr) -> 
 
 @triton.jit
 def prediction(method: tl.tensor, left: tl.tensor, up: tl.tensor, corner: tl.tensor) -> tl.tensor:
-    """A file stores each value's difference from this: PNG's None, Sub, Up, Average or Paeth."""
+    """Predict a value by PNG's None, Sub, Up, Average or Paeth. A file stores the difference."""
     to_left, to_up = tl.abs(up - corner), tl.abs(left - corner)
     to_corner = tl.abs(left + up - 2 * corner)
     paeth = tl.where(to_up <= to_corner, up, corner)
@@ -130,7 +132,7 @@ def prediction(method: tl.tensor, left: tl.tensor, up: tl.tensor, corner: tl.ten
 
 @triton.jit
 def unfilter_kernel(table: tl.tensor, found: tl.tensor, ROWS: tl.constexpr) -> None:
-    """Each program makes one RGB image.
+    """Undo the filters of one image in each program, and write it as RGB.
 
     A pixel needs its neighbours to the left and above. So ROWS rows advance together, each one
     pixel behind the row above it.

@@ -17,12 +17,15 @@ BASELINE_FRAME, PROGRESSIVE_FRAME, SCAN, METADATA, ADOBE = 0xC0, 0xC2, 0xDA, 0xE
 ORIENTATION = ExifTags.Base.Orientation
 TABLES = {0xC4, 0xDB}  # Huffman and quantisation; nvJPEG does not notice if they are missing
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of all kinds. A file has one
+APPLICATIONS = set(range(0xE1, 0xF0)) - {ADOBE}  # the markers of metadata
 # Each component's sampling factors: gray, 4:4:4, 4:2:2 and 4:2:0.
 SAMPLINGS = {b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
 TURNED_BY_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')  # left to Pillow, which knows how
 
 
 class Frame(NamedTuple):
+    """What a JPEG's header says of its image."""
+
     height: int
     width: int
     orientation: int  # EXIF's. 1 is upright
@@ -30,7 +33,10 @@ class Frame(NamedTuple):
 
 
 def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each one's marker, start and end, up to the first scan. It is: FF, marker, length, body."""
+    """Yield each segment's marker, start and end, up to the first scan.
+
+    A segment is FF, its marker, its length and its body.
+    """
     at, marker = 2, 0
     while data.startswith(START) and at + 4 <= len(data) and data[at] == 0xFF and marker != SCAN:
         marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
@@ -39,7 +45,7 @@ def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def ordinary_frame(data: bytes) -> Frame | None:
-    """What a whole, gray or YCbCr JPEG holds, if it is baseline or progressive. Otherwise None."""
+    """Return the frame of a whole, gray or YCbCr, baseline or progressive JPEG, or else None."""
     frame, exif, seen = b"", b"", set[int]()
     for marker, at, end in segments(data):
         if marker == SCAN:
@@ -66,6 +72,7 @@ def ordinary_frame(data: bytes) -> Frame | None:
 
 
 def orientation_in(exif: bytes) -> int:
+    """Return the orientation in an EXIF segment's body, or 1 if it has none."""
     with suppress(Exception):  # faulty metadata must not cost the picture
         if exif:
             (tags := Image.Exif()).load(exif)
@@ -74,5 +81,22 @@ def orientation_in(exif: bytes) -> int:
 
 
 def orientation_of(tags: Image.Exif) -> int:
+    """Return the orientation among EXIF tags, or 1 if they have no valid one."""
     value = tags.get(ORIENTATION, 1)
     return int(value) if value in range(1, 9) else 1
+
+
+def without_metadata(data: bytes) -> bytes | None:
+    """Return the file with only the segments that decide its pixels, or None if it has no scan."""
+    kept = bytearray(START)
+    for marker, at, end in segments(data):
+        if marker == SCAN:
+            return bytes(kept) + data[at:]
+        if marker not in APPLICATIONS:
+            kept += data[at:end]
+    return None
+
+
+def orientation_of_file(data: bytes) -> int:
+    bodies = (data[at + 4 : end] for marker, at, end in segments(data) if marker == METADATA)
+    return orientation_in(next((body for body in bodies if body.startswith(EXIF)), b""))

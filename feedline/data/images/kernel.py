@@ -1,7 +1,7 @@
 """One Triton kernel that crops, resizes, flips and normalises a batch of images of any sizes.
 
 A Python loop would launch several kernels per image. Here the host writes one table, a row per
-image, and each GPU program looks up its image there. It computes what `resize.crop_one` does.
+image, and each GPU program looks up its image there. It computes what `crops.crop_one` does.
 With TRITON_INTERPRET=1 it runs on a CPU, which is how CI tests it.
 """
 
@@ -21,15 +21,15 @@ LAUNCH = threading.Lock()  # the first launch compiles, and several threads may 
 
 
 def fused_crop(
-    decoded: Decoded, views: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
+    decoded: Decoded, params: np.ndarray, out: tuple[int, int], affine: Tensor, mode: str
 ) -> Tensor:
-    """float32 [N, C, *out], channels_last, from N uint8 or float32 images of [C, H, W].
+    """Crop and normalise N uint8 or float32 images to float32 [N, C, *out], channels_last.
 
     The kernel sees only addresses, so PyTorch does not know that it reads the images: they must
     have been allocated on the current stream, or outlive its work.
     """
     (height, width), channels = out, affine.shape[1]
-    rows = np.column_stack([decoded.addresses(), decoded.rows["strides"], views])
+    rows = np.column_stack([decoded.addresses(), decoded.rows["strides"], params])
     table = to_device(torch.from_numpy(np.ascontiguousarray(rows)), affine.device)
     batch = torch.empty(len(decoded), height, width, channels, device=affine.device)
     with LAUNCH:
@@ -52,7 +52,7 @@ def fused_crop(
 def footprint(
     position: tl.tensor, size: tl.tensor, new_size: tl.tensor, CUBIC: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Along one axis, the input pixels that each output pixel averages.
+    """Find the input pixels that each output pixel averages, along one axis.
 
     They lie under the filter. To antialias is to widen it by the factor of the reduction.
     """
@@ -68,7 +68,7 @@ def footprint(
 def weight(
     tap: tl.tensor, centre: tl.tensor, slope: tl.tensor, size: tl.tensor, CUBIC: tl.constexpr
 ) -> tl.tensor:
-    """The filter: a triangle, or Pillow's cubic (Catmull-Rom), which dips below zero."""
+    """Return a tap's weight under a triangle, or under Pillow's cubic, which dips below zero."""
     d = tl.abs(tap.to(tl.float32) - centre) * slope
     if CUBIC:
         outer = tl.where(d < 2.0, 0.5 * (1.0 - d) * (2.0 - d) * (2.0 - d), 0.0)
@@ -96,7 +96,7 @@ def crop_kernel(
     CUBIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each program makes BLOCK output pixels of one image."""
+    """Make BLOCK output pixels of one image in each program."""
     sample = tl.program_id(1).to(tl.int64)
     row = table + sample * 13
     image = tl.load(row).to(tl.pointer_type(PIXEL))

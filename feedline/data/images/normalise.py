@@ -1,4 +1,4 @@
-"""From pixel values to what the model sees: one multiplication and one addition per channel."""
+"""Works out the normalisation of pixels: one multiplication and one addition per channel."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -14,7 +14,10 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def usual_statistics(channels: int, dtype: torch.dtype, rgb: Statistics) -> Statistics:
-    """`rgb`, made to fit these images. Float ones are taken as already scaled."""
+    """Return the default mean and std for these images: `rgb`, fitted to their channels.
+
+    Float images are taken as already scaled.
+    """
     if dtype.is_floating_point:
         return [0.0], [1.0]
     return rgb if channels == len(rgb[0]) else ([fmean(rgb[0])], [fmean(rgb[1])])
@@ -23,7 +26,7 @@ def usual_statistics(channels: int, dtype: torch.dtype, rgb: Statistics) -> Stat
 def normalisation(
     channels: int, dtype: torch.dtype, mean: Sequence[float], std: Sequence[float]
 ) -> Tensor:
-    """[2, channels]: each channel's scale and shift."""
+    """Return [2, channels]: the scale and the shift that normalise each channel's pixels."""
     try:
         shift, spread = (torch.tensor(each).float().expand(channels) for each in (mean, std))
     except (TypeError, ValueError, RuntimeError):
@@ -37,7 +40,7 @@ def normalisation(
 
 
 def check_scale(dtype: torch.dtype, mean: Any, std: Any) -> None:
-    """Statistics from 0 to 255 would train, badly and without a word."""
+    """Refuse a mean or std in levels of 255, which would train, badly and without a word."""
     for name, values in ("mean", mean), ("std", std):
         if dtype == torch.uint8 and torch.tensor(values).abs().max() > 1:
             raise UserError(
@@ -46,5 +49,5 @@ def check_scale(dtype: torch.dtype, mean: Any, std: Any) -> None:
 
 
 def to_unit_range(images: Tensor) -> Tensor:
-    """For showing float images: their lowest value becomes 0, and their highest 1."""
+    """Stretch float images for showing: their lowest value becomes 0, and their highest 1."""
     return (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)

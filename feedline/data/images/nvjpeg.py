@@ -45,14 +45,14 @@ class Failure(Exception):
 
 @cache
 def library() -> ctypes.CDLL:
-    """A library's symbols include those of the libraries that it links to."""
+    """Load torchcodec's library, whose symbols include those of the nvJPEG that it links to."""
     if not (decoders := fast_decoders()):
         raise OSError("torchcodec does not load")
     return ctypes.CDLL(str(Path(decoders.__path__[0]).with_name("libtorchcodec_image.so")))
 
 
 def call(name: str, *arguments: Any) -> None:
-    """Without the GIL, as ctypes always does."""
+    """Call a function of nvJPEG, without the GIL, and turn its status into an exception."""
     if (status := getattr(library(), f"nvjpeg{name}")(*arguments)) == OUT_OF_MEMORY:
         raise torch.OutOfMemoryError("The GPU ran out of memory while decoding JPEG files.")
     if status in FAILURES:
@@ -63,6 +63,7 @@ def call(name: str, *arguments: Any) -> None:
 
 @cache  # so that each is said once
 def report(name: str, status: int) -> None:
+    """Warn that nvJPEG has failed."""
     log.warning(
         f"nvjpeg{name} failed with status {status}, {FAILURES[status]}. Wherever that happens, a "
         "slower decoder takes the files. Check that the driver and torchcodec suit this GPU."
@@ -70,7 +71,7 @@ def report(name: str, status: int) -> None:
 
 
 class Decoder:
-    """For one thread at a time."""
+    """An nvJPEG handle and its buffers, for one thread at a time."""
 
     def __init__(self, backend: int, flags: int) -> None:
         self.handle, self.state, self.is_small = c_void_p(), c_void_p(), backend == ENGINES
@@ -103,7 +104,7 @@ class Decoder:
 
 @cache
 def idle_decoders(device: torch.device, backend: int, flags: int) -> LifoQueue[Decoder | None]:
-    """None stands for one that has not been needed yet."""
+    """Return the pool of such decoders. None stands for one that has not been needed yet."""
     idle: LifoQueue[Decoder | None] = LifoQueue()
     for _ in range(DECODERS[backend]):
         idle.put(None)
@@ -112,6 +113,7 @@ def idle_decoders(device: torch.device, backend: int, flags: int) -> LifoQueue[D
 
 @contextmanager
 def borrow(device: torch.device, backend: int, scoring: bool = False) -> Iterator[Decoder]:
+    """Lend a decoder from the pool, and wait if all are in use."""
     # The flag is free on the other backends, but leaves the engines a quarter of their speed.
     flags = AS_LIBJPEG if scoring or backend != ENGINES else 0
     decoder = idle_decoders(device, backend, flags).get()
@@ -132,7 +134,10 @@ def release(device: torch.device) -> None:
 
 @cache
 def backends(device: torch.device) -> list[int]:
-    """Those that work here. Many GPUs have no engines, and some builds of torchcodec no nvJPEG."""
+    """Return the backends that work here.
+
+    Many GPUs have no engines, and some builds of torchcodec have no nvJPEG.
+    """
     found = []
     for backend in (HYBRID, ENGINES) if device.type == "cuda" else ():
         try:
@@ -145,7 +150,7 @@ def backends(device: torch.device) -> list[int]:
 
 
 def decode(files: Encoded, backend: int, device: torch.device, scoring: bool) -> Decoded:
-    """Upright images. A file that nvJPEG refuses is left out, and so are all if it fails."""
+    """Decode files to upright images. Leave out any that nvJPEG refuses, and all if it fails."""
     if not files:
         return Decoded.of({})
     decoded = files.room_on(device)

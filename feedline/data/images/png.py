@@ -9,7 +9,7 @@ MAY_TURN = (b"exif\0", b"Raw profile type exif\0", b"XML:com.adobe.xmp\0")  # ke
 
 
 def chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's kind, start and end. A chunk is a length, a kind, a body and a checksum."""
+    """Yield each chunk's kind, start and end. It is a length, a kind, a body and a checksum."""
     at, kind = len(START), b""
     while data.startswith(START) and at + 12 <= len(data) and kind != b"IEND":
         kind, end = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
@@ -22,7 +22,7 @@ def has_16_bits(data: bytes) -> bool:
 
 
 def is_plain(data: bytes) -> bool:
-    """Whether it has at most 8 bits, and nothing that may say that the image is to be turned."""
+    """Return whether it has at most 8 bits, and no metadata that may turn the image."""
     return not has_16_bits(data) and not any(
         kind == b"eXIf" or (kind in TEXT and data.startswith(MAY_TURN, at + 8))
         for kind, at, _ in chunks(data)
@@ -30,7 +30,10 @@ def is_plain(data: bytes) -> bool:
 
 
 def without_metadata(data: bytes) -> bytes | None:
-    """libpng would print a warning for each faulty profile. None if the file is cut short."""
+    """Return the file with only the chunks that decide its pixels, or None if it is cut short.
+
+    libpng would print a warning for each faulty profile.
+    """
     kept, kind, view = bytearray(START), b"", memoryview(data)
     for kind, at, end in chunks(data):
         if kind in PIXELS:

@@ -1,4 +1,4 @@
-"""From whatever a file holds, at any depth and with any alpha, to 8-bit RGB."""
+"""Converts whatever a file holds, at any depth and with any alpha, to 8-bit RGB."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +21,7 @@ class Options(NamedTuple):
 
 
 def to_rgb(image: Image.Image, options: Options) -> Image.Image:
+    """Convert a Pillow image of any mode to 8-bit RGB, over `options.background`."""
     if image.mode.startswith(("I", "F")):  # convert() would clip these to white
         values = np.asarray(image)
         image = from_array(values.astype(np.uint16) if is_16_bit(image) else values, options)
@@ -40,7 +41,10 @@ def is_16_bit(image: Image.Image) -> bool:
 def from_array(
     values: np.ndarray, options: Options, header: Image.Image | None = None
 ) -> Image.Image:
-    """An 8-bit image from [H, W] or [H, W, C], where a second or a fourth channel is alpha."""
+    """Make an 8-bit image from [H, W] or [H, W, C], where a second or a fourth channel is alpha.
+
+    It gets the EXIF orientation of `header`.
+    """
     values = np.atleast_3d(values)
     if values.dtype != np.uint8:
         sixteen = values.dtype.kind == "u" and values.dtype.itemsize == 2
