@@ -24,7 +24,7 @@ PICTURE = photo(1, 24, 16)
 RGB = np.asarray(PICTURE)
 TWELVE = RGB.astype(np.uint16) * 16
 USERS = {  # our modules that import an optional library as they are imported
-    "sources": "table groups targets spreadsheet table_splits cells flat parquet parquet_columns",
+    "sources": "table targets spreadsheet cells flat parquet",
 }
 
 
