@@ -137,7 +137,7 @@ def test_a_script_with_a_feedline_loader_is_diagnosed():
 
 @pytest.mark.parametrize("strategy", ["pinned", "cached"])
 def test_a_cache_is_advised_only_to_a_loader_that_has_none(strategy, photos):
-    from feedline.doctor.own_loader import without_a_trial
+    from feedline.doctor.suggestions import without_a_trial
 
     with feedline.Loader(photos, 12, image_size=8, strategy=strategy, workers=0) as loader:
         list(loader), next(iter(loader))  # into the second epoch
@@ -153,13 +153,13 @@ def test_a_healthy_script_with_a_feedline_loader_gets_no_advice():
 
 def lines_to_paste(transform, batch_size=4):
     """For a stock loader on a small folder. Also that loader's first batch."""
-    from feedline.doctor import snippet
+    from feedline.doctor import suggestions
 
     for number in range(4):
         save(photo(number).resize((20, 12)), Path(f"set/train/{'ab'[number % 2]}/{number}.png"))
     loader = torch.utils.data.DataLoader(ImageFolder("set/train", transform), batch_size)
     batch = next(iter(loader))
-    suggestion, _ = snippet.suggest(loader, batch, on_gpu=True)
+    suggestion, _ = suggestions.for_image_folder(loader, batch, on_gpu=True)
     return [line.strip() for line in suggestion.words.split("\n")[1:]], batch
 
 
@@ -194,7 +194,7 @@ def test_the_lines_to_paste_name_what_they_leave_out():
 
 
 def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
-    from feedline.doctor.replay import Replay
+    from feedline.doctor.probe import Replay
 
     (batch,) = torch.utils.data.DataLoader([{"x": torch.ones(2)}], num_workers=1)
     replay, images = Replay(batch), batch.pop("x")
@@ -207,7 +207,7 @@ def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
 
 def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkeypatch):
     """A made-up GPU needs 40 ms for each step that the host queues in 10."""
-    from feedline.doctor import steps
+    from feedline.doctor import timing
 
     clock = SimpleNamespace(host=0.0, gpu=0.0)
 
@@ -231,10 +231,10 @@ def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkey
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: clock.host))
-    timed = steps.Steps()
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    timed = timing.StepTimes()
     for place in range(10):
-        began = steps.Mark()
+        began = timing.Moment()
         clock.gpu, clock.host = clock.gpu + 0.04, clock.host + 0.01
         timed.add((0.002, 0.008, place), began)
     assert clock.host == pytest.approx(0.1) and len(timed.ended) == 2

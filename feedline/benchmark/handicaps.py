@@ -17,13 +17,15 @@ from feedline.errors import UserError
 
 
 def has_slow_open() -> bool:
+    """Return whether slow_open.c is loaded into this process."""
     return hasattr(ctypes.CDLL(None), "feedline_slow_open")
 
 
 def restart_with_slow_open() -> None:
-    """DALI opens files from C++, so the delay must lie in front of the C library itself.
+    """Start this program again with slow_open.c preloaded, if its command has latency_ms.
 
-    Only a program's start can put it there, so this one starts again if its command asks for it.
+    DALI opens files from C++, so the delay must lie in front of the C library itself, and only a
+    program's start can put it there.
     """
     if any(each.startswith("latency_ms=") for each in sys.argv) and not has_slow_open():
         if "/proc/" in (preloaded := os.environ.get("LD_PRELOAD", "")):
@@ -41,6 +43,7 @@ def restart_with_slow_open() -> None:
 
 @contextmanager
 def handicaps(cfg: DictConfig) -> Iterator[None]:
+    """Apply `latency_ms` and `engines` inside the block."""
     if cfg.latency_ms and not has_slow_open():
         raise UserError("Give latency_ms on the command line.")
     delay = {

@@ -1,4 +1,4 @@
-"""The benchmark's results as a table, bench.json and a chart."""
+"""Writes the benchmark's results as a table, bench.json and a chart."""
 
 import json
 from pathlib import Path
@@ -21,15 +21,16 @@ COLUMNS = {  # heading: the row's key, and its format
     "GPU GB": ("gpu_gb", ".1f"),
 }
 STEADY = 0.1  # the largest spread that the ceiling may have
-OURS, THEIRS = "#1f6fb2", "#a3a9b0"
+OURS, THEIRS = "#1f6fb2", "#a3a9b0"  # the colours of the bars
 
 
 def spread(speeds: list[float]) -> float:
-    """The range of the repeats, as a share of their mean."""
+    """Return the range of the repeats, as a share of their mean."""
     return (max(speeds) - min(speeds)) * len(speeds) / sum(speeds)
 
 
 def save(results: dict[str, Any], folder: Path) -> None:
+    """Add each row's spread and share of the ceiling to `results`, and write bench.json."""
     for row in results["rows"].values():
         if "error" not in row:
             row["of_ceiling"] = row["images_per_s"] / results["ceiling"]
@@ -38,6 +39,7 @@ def save(results: dict[str, Any], folder: Path) -> None:
 
 
 def table(results: dict[str, Any]) -> str:
+    """Return the results as text, with a row for the ceiling and for each loader."""
     ceiling = {"images_per_s": results["ceiling"], "spread": spread(results["ceiling_repeats"])}
     rows = {"ceiling": ceiling} | results["rows"]
     width = max(map(len, rows))
@@ -61,6 +63,7 @@ def table(results: dict[str, Any]) -> str:
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
+    """Save a bar chart of the loaders' speeds at `path`."""
     rows = {name: row for name, row in results["rows"].items() if "error" not in row}
     figure = Figure(figsize=(8, 1.4 + 0.32 * len(rows)), dpi=120, layout="constrained")
     axes, ceiling = figure.subplots(), results["ceiling"]

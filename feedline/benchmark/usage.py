@@ -1,4 +1,4 @@
-"""What a loader costs besides time: CPU cores and memory."""
+"""Measures what a loader costs besides time: CPU cores and memory."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from feedline.data.cache import GB
 
 
 def cpu_seconds() -> float:
-    """Used so far by this rank and every process that it has started."""
+    """Return the CPU time used so far by this rank and every process that it has started."""
     rank = psutil.Process()
     total = time.process_time() + sum(rank.cpu_times()[2:4])  # 2 and 3: children that have ended
     for child in rank.children(recursive=True):
@@ -22,13 +22,13 @@ def cpu_seconds() -> float:
 
 
 def host_bytes() -> int:
-    """In use on the whole machine: no figure per process counts shared pages exactly once."""
+    """Return the memory in use on the machine. No figure per process counts shared pages once."""
     memory = psutil.virtual_memory()
     return memory.total - memory.available
 
 
 def gpu_gb(device: torch.device) -> float | None:
-    """In use on the GPU. Allocators keep what they take, so this is also the peak."""
+    """Return the memory in use on the GPU. Allocators keep what they take, so it is the peak."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
@@ -37,7 +37,7 @@ def gpu_gb(device: torch.device) -> float | None:
 
 @contextmanager
 def watching_host_memory() -> Iterator[list[float]]:
-    """A growing list of readings, in GB above the level at the start."""
+    """Yield a list that gains a reading five times a second, in GB above the first level."""
     before, readings, done = host_bytes(), [0.0], threading.Event()
 
     def watch() -> None:

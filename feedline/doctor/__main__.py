@@ -27,6 +27,7 @@ received: list[int] = []  # they are only noted, so that none can cut the cleani
 
 
 def main() -> None:
+    """Run the script under the probe, and print the findings."""
     parser = argparse.ArgumentParser("feedline doctor", description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--seconds", type=float, default=10, help="to time the script as it is")
@@ -77,6 +78,7 @@ def main() -> None:
 
 
 def start_script(options: argparse.Namespace, guard: Guard) -> psutil.Popen:
+    """Start the script in a session of its own, with inject/ on its path."""
     script = ["-m", "torch.distributed.run"] if options.script == "torchrun" else [options.script]
     command = [sys.executable, *script, *options.arguments]
     paths = str(Path(__file__).with_name("inject")), os.environ.get("PYTHONPATH")
@@ -92,7 +94,10 @@ def start_script(options: argparse.Namespace, guard: Guard) -> psutil.Popen:
 
 
 def supervise(script: psutil.Popen, folder: Path, timeout: float) -> int | None:
-    """Its status, if it ends by itself. Otherwise it is killed, so that no exit handler runs."""
+    """Wait until the script is measured, and kill it, so that no exit handler runs.
+
+    Return its status if it ends by itself first.
+    """
     family: set[psutil.Process] = {script}
     deadline = time.monotonic() + timeout
     try:
@@ -117,6 +122,7 @@ def supervise(script: psutil.Popen, folder: Path, timeout: float) -> int | None:
 
 
 def notes_in(folder: Path) -> list[dict[str, Any]]:
+    """Return the notes that each of the script's processes has saved so far."""
     notes = []
     for path in folder.glob("*.json"):
         with suppress(FileNotFoundError):

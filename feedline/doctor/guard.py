@@ -1,7 +1,7 @@
 """Keeps the script from changing any file that was there, and removes those that it made.
 
 The script may do as it likes with files that it made itself. If it writes to any other, it gets a
-stand-in in the doctor's folder. If it removes or replaces one, it is only told that this worked.
+shadow copy in the doctor's folder. If it removes or replaces one, it is only told that this worked.
 """
 
 import errno
@@ -25,14 +25,16 @@ SHARED_MEMORY = "/dev/shm/torch_", "/dev/shm/cuda."  # other files in /dev/shm m
 
 
 class Guard:
+    """Answers the script's calls that could change a file."""
+
     def __init__(self, folder: Path) -> None:
-        """What the script made is listed on disk, since under torchrun each rank has a doctor."""
+        """Keep the list of new files in `folder`, which the doctors of all ranks share."""
         self.folder, self.made = folder.resolve(), folder / "made"
         self.made.mkdir(exist_ok=True)
         self.removed: set[Path] = set()  # as far as the script knows
 
     def start(self, popen: Callable[[], T]) -> T:
-        """A filter cannot be taken off, so it goes on a thread that only starts the script."""
+        """Call `popen` under the filter. That cannot be taken off, so it gets its own thread."""
         with ThreadPoolExecutor(1) as thread:
             try:
                 listener = thread.submit(seccomp.install).result()
@@ -47,6 +49,7 @@ class Guard:
             return thread.submit(popen).result()
 
     def decide(self, call: seccomp.Call) -> seccomp.Answer:
+        """Let a call go ahead, only pretend that it did, or name the file to open instead."""
         if all(map(is_device, call.paths)):
             return True
         path = resolved(call.paths[0], follow=call.kind in ("open", "alter"))
@@ -68,25 +71,28 @@ class Guard:
         return self.open(path, call.flags) if call.kind == "open" else False
 
     def open(self, path: Path, flags: int) -> seccomp.Answer:
+        """Return the shadow copy that the script gets in place of a file of the user's."""
         if path.is_dir() or (flags & os.O_CREAT and flags & os.O_EXCL and path not in self.removed):
             return True  # neither can change it
-        stand_in = self.folder / digest(path)
+        shadow = self.folder / digest(path)
         if flags & os.O_TRUNC or not flags & os.O_RDWR or path in self.removed:
-            stand_in.write_bytes(b"")  # the script will not read the old content
-        elif not stand_in.exists():
+            shadow.write_bytes(b"")  # the script will not read the old content
+        elif not shadow.exists():
             if path.stat().st_size > LARGEST_COPY:
                 print(f"feedline doctor: {path} is too large to copy. Open it only to read.")
                 raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-            shutil.copyfile(path, stand_in)
+            shutil.copyfile(path, shadow)
         self.removed.discard(path)
-        return str(stand_in)
+        return str(shadow)
 
     def remove(self, path: Path) -> bool:
+        """Return whether `path` may really be removed. If not, it only counts as gone."""
         if users := self.is_users(path):
             self.removed.add(path)
         return not users
 
     def rename(self, source: Path, target: Path) -> bool:
+        """Return whether the renaming may go ahead. If not, make it seem to have happened."""
         source.lstat()  # raises the error that the call would give, if there is no such file
         is_folder = source.is_dir() and not source.is_symlink()
         if not is_folder and target.is_dir() and not target.is_symlink():
@@ -104,6 +110,7 @@ class Guard:
         return True
 
     def is_users(self, path: Path) -> bool:
+        """Return whether `path` holds data that the script did not make."""
         holds_data = path.is_symlink() or path.is_file() or path.is_dir()  # unlike a socket
         return holds_data and not (self.made / digest(path)).is_symlink()
 
@@ -112,7 +119,7 @@ class Guard:
             (self.made / digest(path)).symlink_to(path)
 
     def clean_up(self) -> None:
-        """A folder in which another program has put a file meanwhile is not empty, and stays."""
+        """Remove what the script made, but for a folder that another program has put a file in."""
         listed = self.made.rename(self.folder / "ended")  # from now on, nothing can be made
         for path in sorted((each.readlink() for each in listed.iterdir()), reverse=True):
             with suppress(OSError):
@@ -125,7 +132,7 @@ def is_device(path: str) -> bool:
 
 
 def resolved(name: str, follow: bool) -> Path:
-    """Without links, except that its last part may be one if the call does not follow that."""
+    """Return the path without links. Its last part is only followed with `follow`."""
     path = Path(name)
     return (
         Path(os.path.realpath(path)) if follow else Path(os.path.realpath(path.parent), path.name)

@@ -17,18 +17,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, wraps
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from feedline.doctor import advice, snippet, stages, transfers
-from feedline.doctor.replay import Replay
-from feedline.doctor.steps import Mark, Steps
+from feedline.doctor import report, stages, timing
 from feedline.files import write_atomically
 
 MIN_STEPS = 6  # in each phase
@@ -41,15 +40,20 @@ ORIGINALS: dict[type, Any] = {}  # each watched class's own __iter__
 
 @cache
 def the_probe() -> "Probe":
+    """Return this process's one probe."""
     return Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"]))
 
 
 def original_iter(loader: Any) -> Iterator[Any]:
+    """Return what `iter(loader)` would give without the doctor."""
     return next(own(loader) for kind, own in ORIGINALS.items() if isinstance(loader, kind))
 
 
 def watch(kind: Any) -> None:
-    """`kind` is DataLoader or feedline.Loader. The second may use the first, for its own jobs."""
+    """Time every iteration over `kind`, which is DataLoader or feedline.Loader.
+
+    The second may use the first for its own jobs, and those are not timed.
+    """
 
     def timed(loader: Any) -> Iterator[Any]:
         is_inner = len(ORIGINALS) > 1 and type(loader.dataset).__name__ == "ByJob"
@@ -59,6 +63,7 @@ def watch(kind: Any) -> None:
 
 
 def install() -> None:
+    """Begin to count backward passes, and to watch every DataLoader."""
     probe, backward = the_probe(), torch.autograd.backward
 
     @wraps(backward)
@@ -70,8 +75,31 @@ def install() -> None:
     watch(DataLoader)
 
 
+class Replay:
+    """Yields one batch without end, in place of the script's loader and at no cost."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = tree_map(lambda leaf: leaf, batch)  # the script may alter its containers
+        self.versions = self.versions_now()
+
+    def versions_now(self) -> list[int]:
+        """Return each tensor's count of changes in place."""
+        tensors = (leaf for leaf in tree_leaves(self.batch) if isinstance(leaf, Tensor))
+        return [each._version for each in tensors if not each.is_inference()]  # those have none
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the batch. Copying takes time, so it is copied only if the script changes it."""
+        changed = self.versions_now() != self.versions
+
+        def fresh(x: Tensor) -> Tensor:
+            return torch.empty_like(x, pin_memory=x.is_pinned()).copy_(x) if changed else x
+
+        while True:
+            yield tree_map_only(Tensor, fresh, self.batch)
+
+
 class TimedIterator:
-    """What the script gets for `iter(loader)`."""
+    """What the script gets for `iter(loader)`. It tells the probe when each step ends."""
 
     def __init__(self, probe: "Probe", loader: Any) -> None:
         began = time.perf_counter()
@@ -80,7 +108,7 @@ class TimedIterator:
         self.backwards = self.batches = 0  # the probe's counts at that time
         self.real: Any = None if probe.replaces(loader) else original_iter(loader)
         self.waited = time.perf_counter() - began  # since the last step ended
-        self.asked = Mark()  # when this step first asked for a batch
+        self.asked = timing.Moment()  # when this step first asked for a batch
         probe.save()
 
     def __iter__(self) -> "TimedIterator":
@@ -93,7 +121,7 @@ class TimedIterator:
         probe = self.probe
         if self.taken and probe.backwards > self.backwards:
             probe.step_ended(self, time.perf_counter() - self.handed_at)
-            self.waited, self.asked = 0, Mark()
+            self.waited, self.asked = 0, timing.Moment()
         began = time.perf_counter()
         batch = next(probe.substitutes if probe.replaces(self.loader) else self.real)
         if not self.taken:  # an epoch's last batch may be short, so its first is the one to replay
@@ -106,6 +134,11 @@ class TimedIterator:
 
 
 class Probe:
+    """Takes the training loader through the phases, and saves its `notes` for the doctor.
+
+    As a phase ends, the method after_PHASE begins the next.
+    """
+
     def __init__(self, folder: str, seconds: float) -> None:
         self.folder, self.seconds = Path(folder), seconds
         self.loader: Any = None
@@ -119,10 +152,11 @@ class Probe:
         self.begin("warm_up")
 
     def replaces(self, loader: Any) -> bool:
+        """Return whether the script now gets `substitutes` in place of this loader's batches."""
         return loader is self.loader and self.phase not in ("warm_up", "as_is")
 
     def begin(self, phase: str) -> None:
-        self.phase, self.began, self.steps = phase, time.perf_counter(), Steps()
+        self.phase, self.began, self.steps = phase, time.perf_counter(), timing.StepTimes()
         self.notes["times"][phase] = self.steps.ended
 
     def save(self) -> None:
@@ -131,6 +165,7 @@ class Probe:
         self.saved_at = time.perf_counter()
 
     def count_backward(self) -> None:
+        """Count a backward pass, and give up if the loop's steps are never recognised."""
         self.backwards += 1
         if self.notes["steps"]:
             return
@@ -139,7 +174,7 @@ class Probe:
             self.finish(unrecognised_loop=True)
 
     def finish(self, **notes: Any) -> NoReturn:
-        """Wait to be killed. No more of the script runs, not even its `finally` blocks."""
+        """Save the notes and wait to be killed, so that not even a `finally` block runs."""
         self.notes |= {"done": True, **notes}
         self.save()
         while self.folder.exists():
@@ -147,6 +182,7 @@ class Probe:
         os._exit(1)  # the doctor has gone
 
     def step_ended(self, iterator: TimedIterator, seconds: float) -> None:
+        """Note a step, which took `seconds` once it had its batch, and maybe change phase."""
         if self.loader is None or iterator.loader.dataset is self.loader.dataset:
             self.loader = iterator.loader  # a script may build its loader anew for each epoch
         if iterator.loader is not self.loader:
@@ -163,7 +199,7 @@ class Probe:
             self.save()
 
     def time_is_up(self) -> bool:
-        """The first rank to have timed enough names a step, and all ranks change phase there."""
+        """Return whether the phase ends here. The first rank to be ready names the step for all."""
         agreed = self.folder / f"{self.phase}.step"
         if not agreed.is_symlink() and self.phase_is_long_enough():
             with suppress(FileExistsError):
@@ -172,7 +208,7 @@ class Probe:
 
     def phase_is_long_enough(self) -> bool:
         steps, elapsed = len(self.steps.ended), (time.perf_counter() - self.began) / self.seconds
-        queue = stages.queue_of(self.loader)
+        queue = stages.batches_in_advance(self.loader)
         if self.phase == "warm_up":  # until the batches that piled up at the start are gone
             return steps >= LEAD and (steps >= queue or elapsed > MAX_WARM_UP)
         if self.phase == "as_is":
@@ -184,7 +220,7 @@ class Probe:
         return elapsed > share and steps >= MIN_STEPS * max(rounds, 1)
 
     def after_warm_up(self, iterator: TimedIterator) -> None:
-        self.notes["loop"] = transfers.line_of_the_script()
+        self.notes["loop"] = timing.line_of_the_script()
         self.notes |= stages.describe(self.loader, iterator.first.batch)
         self.begin("as_is")
 
@@ -195,15 +231,15 @@ class Probe:
     def after_replay(self, iterator: TimedIterator) -> None:
         if not torch.cuda.is_initialized():
             return self.after_unblocked(iterator)
-        self.unpatch = transfers.time_transfers(self.notes.setdefault("transfers", {}))
+        self.unpatch = timing.time_transfers(self.notes.setdefault("transfers", {}))
         self.begin("transfers")
 
     def after_transfers(self, iterator: TimedIterator) -> None:
         self.unpatch()
-        if not advice.slow_copies(self.notes):
+        if not report.slow_copies(self.notes):
             return self.after_unblocked(iterator)
         self.substitutes = iter(Replay(pin_memory(next(self.substitutes))))
-        self.unpatch = transfers.unblock()
+        self.unpatch = timing.unblock()
         self.begin("unblocked")
 
     def after_unblocked(self, iterator: TimedIterator) -> None:
@@ -219,13 +255,16 @@ class Probe:
         self.begin("trial")
 
     def after_trial(self, iterator: TimedIterator) -> None:
-        self.substitutes, found = iter(()), None  # which ends the trial's workers
-        if stages.is_slow(self.notes) and isinstance(self.loader, DataLoader):
-            found = snippet.suggest(self.loader, iterator.first.batch, self.notes["on_gpu"])
-        elif stages.is_slow(self.notes):
-            found = import_module("feedline.doctor.own_loader").better(
-                self.loader, self.notes["cores"]
-            )
+        self.substitutes = iter(())  # which ends the trial's workers
+        if not stages.is_slow(self.notes):
+            self.finish()
+        from feedline.doctor import suggestions  # it imports the whole data engine
+
+        if isinstance(self.loader, DataLoader):
+            batch, on_gpu = iterator.first.batch, self.notes["on_gpu"]
+            found = suggestions.for_image_folder(self.loader, batch, on_gpu)
+        else:
+            found = suggestions.for_feedline_loader(self.loader, self.notes["cores"])
         if not found:
             self.finish()
         self.notes["suggestion"], other = found
@@ -239,5 +278,6 @@ class Probe:
 
 
 def endless(loader: Any) -> Iterator[Any]:
+    """Yield the loader's batches, epoch after epoch."""
     while True:
         yield from original_iter(loader)

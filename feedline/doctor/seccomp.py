@@ -111,6 +111,7 @@ def serve(listener: int, decide: Callable[[Call], Answer]) -> None:
 
 
 def decode(thread: int, number: int, arguments: list[int]) -> Call:
+    """Read a system call's paths and flags from the memory of the thread that made it."""
     kind, places = CALLS[number]
     paths = []
     with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:

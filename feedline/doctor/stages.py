@@ -1,4 +1,4 @@
-"""What the script's loader is like, and where one sample's time goes inside it."""
+"""Describes the script's loader, and finds where one sample's time goes inside it."""
 
 import math
 import random
@@ -20,21 +20,29 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.data import neighbours
-from feedline.doctor import snippet
-from feedline.doctor.advice import COLLATING, DECODING, HEALTHY, MODEL, REST, TRANSFORM, WAITING
-from feedline.doctor.report import step_seconds
+from feedline.doctor.report import (
+    COLLATING,
+    DECODING,
+    HEALTHY,
+    MODEL,
+    REST,
+    TRANSFORM,
+    WAITING,
+    step_seconds,
+)
 
 MAX_WORKERS, MAX_SAMPLES = 32, 500
 
 
-def queue_of(loader: Any) -> int:
-    """The batches that it makes in advance, roughly."""
+def batches_in_advance(loader: Any) -> int:
+    """Return roughly how many batches the loader makes before they are asked for."""
     if isinstance(loader, DataLoader):
         return loader.num_workers * (loader.prefetch_factor or 0)
     return 24
 
 
 def describe(loader: Any, batch: Any) -> dict[str, Any]:
+    """Return the facts about a loader and its machine that the advice depends on."""
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     ranks = neighbours.count(
@@ -55,13 +63,15 @@ def describe(loader: Any, batch: Any) -> dict[str, Any]:
 
 
 class Timer:
-    """CPU time by stage. A stage that runs inside another counts only for itself."""
+    """Adds up CPU time by stage. A stage that runs inside another counts only for itself."""
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
         self.pixels: list[int] = []
 
     def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function`, with its time counted for `stage`."""
+
         def call(*args: Any, **options: Any) -> Any:
             if stage == DECODING and args[0].tile:
                 self.pixels.append(math.prod(args[0].size))
@@ -76,7 +86,7 @@ class Timer:
 
 @contextmanager
 def timing_stages(dataset: Any) -> Iterator[Timer]:
-    """Inside it, decoding, each transform and each model are timed, and torch uses one thread."""
+    """Time decoding, each transform and each model inside the block, with torch on one thread."""
     timer, threads, call = Timer(), torch.get_num_threads(), torch.nn.Module.__call__
     as_model, decode = timer.timed(MODEL, call), timer.timed(DECODING, ImageFile.ImageFile.load)
 
@@ -90,18 +100,18 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         stack.enter_context(patch.object(torch.nn.Module, "__call__", call_module))
         stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
         for compose in find_composes(dataset):
-            named = [
-                timer.timed(f"{TRANSFORM} {snippet.name_of(t)}", t) for t in compose.transforms
-            ]
+            named = [timer.timed(f"{TRANSFORM} {name_of(t)}", t) for t in compose.transforms]
             stack.enter_context(patch.object(compose, "transforms", named))
         yield timer
 
 
+def name_of(thing: Any) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
 def profile(loader: Any, seconds: float) -> dict[str, Any]:
-    """Loads some samples in this process, as a worker would."""
-    if not isinstance(
-        loader, DataLoader
-    ):  # only a Dataset inside a Loader has code of the script's
+    """Load samples in this process for `seconds`, and return a sample's time in each stage."""
+    if not isinstance(loader, DataLoader):  # the script's own code is in a Dataset inside it
         inner = getattr(loader.dataset, "dataset", None)
         return {} if inner is None else profile(DataLoader(inner, None), seconds)
     with timing_stages(loader.dataset) as timer:
@@ -125,7 +135,7 @@ def profile(loader: Any, seconds: float) -> dict[str, Any]:
 def load_samples(
     samples: Iterator[Any], batch_size: int, collate: Callable[..., Any], seconds: float
 ) -> tuple[int, float]:
-    """How many samples there was time for, and the seconds that they waited for storage."""
+    """Load and collate for `seconds`. Return the count, and the seconds of waiting for storage."""
     batch, taken, waited = [], 0, 0.0
     deadline, before = time.perf_counter() + seconds, idle_clock()
     for taken, sample in enumerate(samples, 1):
@@ -144,12 +154,13 @@ def load_samples(
 
 
 def idle_clock() -> tuple[float, int]:
-    """A clock that runs while this thread does not; and how often it has gone to sleep."""
+    """Read a clock that runs while this thread does not, and how often the thread has slept."""
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
     return time.perf_counter() - time.thread_time(), usage.ru_nvcsw
 
 
 def samples_of(dataset: Any) -> Iterator[Any]:
+    """Return a stream's samples in order, or any other data set's at random."""
     if isinstance(dataset, IterableDataset):
         return iter(dataset)
     choose = random.Random(0).randrange
@@ -157,7 +168,7 @@ def samples_of(dataset: Any) -> Iterator[Any]:
 
 
 def find_composes(holder: Any, depth: int = 3) -> list[Any]:
-    """Objects with a list of `transforms`, in the data set or in those that it wraps."""
+    """Return the objects with a list of `transforms`, in the data set or those that it wraps."""
     if isinstance(getattr(holder, "transforms", None), list):
         return [holder]
     inner = holder if isinstance(holder, list) else getattr(holder, "__dict__", {}).values()
@@ -168,12 +179,13 @@ def find_composes(holder: Any, depth: int = 3) -> list[Any]:
 
 
 def is_slow(notes: dict[str, Any]) -> bool:
+    """Return whether the loader holds the script well below its ceiling."""
     actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
     return 0 < ceiling < HEALTHY * actual
 
 
 def workers_to_try(notes: dict[str, Any]) -> int | None:
-    """The number that the profile suggests, if the loader is slow and has another."""
+    """Return the number of workers that the profile suggests, if it may help a slow loader."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
     actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
     if not (spent and is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:

@@ -19,13 +19,15 @@ Converted = tuple[dict[str, bytes], Callable[[Tensor], Tensor]]
 
 @dataclass
 class Export:
+    """The model to export, and what a format may need to know about it."""
+
     cfg: DictConfig
     network: nn.Module  # in eval mode, on the CPU, in float32
     shape: tuple[int, ...]  # of one image
     about: dict[str, Any]  # the content of model.json
 
     def traced(self) -> torch.export.ExportedProgram:
-        """It takes batches of any length."""
+        """Trace the network into a program that takes batches of any length."""
         example, any_length = torch.randn(2, *self.shape), {0: torch.export.Dim.DYNAMIC}
         try:
             return torch.export.export(self.network, (example,), dynamic_shapes=(any_length,))

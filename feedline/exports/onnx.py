@@ -10,6 +10,7 @@ from feedline.exports import Converted, Export
 
 
 def convert(export: Export) -> Converted:
+    """Return model.onnx, and a function that runs it with ONNX Runtime."""
     with needs("onnx onnxruntime onnxscript", "Exporting to ONNX"):
         import onnxruntime
         import onnxscript  # noqa: F401 (torch.onnx needs it, and it imports onnx)

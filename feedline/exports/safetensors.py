@@ -21,6 +21,7 @@ CROP_MODES = {"cover": "center", "squash": "squash", "pad": "border"}
 
 
 def convert(export: Export) -> Converted:
+    """Return model.safetensors with any file that timm needs, and the model loaded from them."""
     state = {key: value.contiguous().clone() for key, value in export.network.state_dict().items()}
     files = {"model.safetensors": safetensors.torch.save(state, {"format": "pt"})}
     if not hasattr(export.network, "pretrained_cfg"):
@@ -55,6 +56,7 @@ def convert(export: Export) -> Converted:
 
 
 def timm_config(export: Export) -> dict[str, Any]:
+    """Return the config.json from which timm builds this model and its preprocessing."""
     network: Any = export.network
     about, original = export.about, network.pretrained_cfg
     left_out = OUR_KEYS | PRETRAINING_KEYS

@@ -1,6 +1,7 @@
-"""Python imports this at the start of each of the script's processes, spawned ranks included.
+"""Installs the probe in each of the script's processes, spawned ranks included.
 
-It imports nothing of PyTorch itself, so that the script's own set-up still comes first.
+Python imports this file as it starts. It imports nothing of PyTorch itself, so that the script's
+own set-up still comes first.
 """
 
 import os
@@ -10,13 +11,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 HERE = os.path.dirname(__file__)
+WATCHED = "torch", "feedline.data.loader"
 
 
 class AfterImport:
+    """An import hook that calls the probe once a module of WATCHED has been imported."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", "feedline.data.loader") or not (
-            spec := PathFinder.find_spec(name, path)
-        ):
+        if name not in WATCHED or not (spec := PathFinder.find_spec(name, path)):
             return None
         loader: Any = spec.loader
         run = loader.exec_module

@@ -13,7 +13,7 @@ ABOUT = json.loads(Path(__file__).with_name("model.json").read_text())
 
 
 def preprocess(path: str | Path) -> np.ndarray:
-    """A batch of one image: float32 [1, 3, H, W]."""
+    """Return an image file as a batch of one: float32 [1, 3, H, W]."""
     with Image.open(path) as file:
         image = to_rgb(ImageOps.exif_transpose(reduced(file)))
     if ABOUT["max_side"] and max(image.size) > ABOUT["max_side"]:
@@ -23,7 +23,7 @@ def preprocess(path: str | Path) -> np.ndarray:
 
 
 def reduced(file: Image.Image) -> Image.Image:
-    """A JPEG that is far larger than `max_side` is decoded at a reduced size."""
+    """Decode a JPEG at a reduced size if it is far larger than `max_side`."""
     factor = (ABOUT["max_side"] or np.inf) / max(file.size)
     if factor > 1 / 3 or file.format not in ("JPEG", "MPO"):
         return file
@@ -33,6 +33,7 @@ def reduced(file: Image.Image) -> Image.Image:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
+    """Convert to 8-bit RGB, with transparent pixels on the model's background."""
     if image.mode.startswith(("I", "F")):  # convert() would clip these to white
         levels = np.asarray(image) / (ABOUT["max_value"] or 65535)
         image = Image.fromarray(np.rint(255 * levels.clip(0, 1)).astype(np.uint8))
@@ -43,7 +44,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def resize_and_crop(image: Image.Image) -> Image.Image:
-    """Sizes here are (width, height), as in Pillow. Those in model.json are [height, width]."""
+    """Resize and crop as validation did.
+
+    Sizes here are (width, height), as in Pillow. Those in model.json are [height, width].
+    """
     whole, crop = np.array(image.size), np.array(ABOUT["crop"][::-1])
     size = np.broadcast_to(ABOUT["resize"], 2)[::-1]
     if ABOUT["fit"] == "cover":

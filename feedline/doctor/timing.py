@@ -1,9 +1,15 @@
-"""Times the script's copies to the GPU, and its waits for the GPU, by file and line."""
+"""Times the script's steps, its copies to the GPU, and its waits for the GPU.
+
+Steps are timed on the GPU's clock, since the host may be several steps ahead of it. Waiting for the
+GPU after each step would be simpler, but the next step could then not be queued while this one
+runs, and the script would seem slower than it is.
+"""
 
 import os
 import site
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
@@ -11,20 +17,61 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+Step = tuple[float, float, int]  # its wait for the batch, the rest, and its place in the epoch
 COPIES = "to", "cuda"
 READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"
 LIBRARIES = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(__file__)
 
 
+class Moment:
+    """A moment on the host, and the later one at which the GPU has done all queued up to it."""
+
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+        self.event = torch.cuda.Event(enable_timing=True) if torch.cuda.is_initialized() else None
+        if self.event:
+            self.event.record()
+
+    def is_reached(self) -> bool:
+        return not self.event or self.event.query()
+
+    def lag_since(self, earlier: "Moment") -> float:
+        """Return the seconds by which the GPU has fallen further behind, or caught up if < 0."""
+        if not (self.event and earlier.event and self.event.device == earlier.event.device):
+            return 0
+        earlier.event.synchronize()
+        self.event.synchronize()
+        return earlier.event.elapsed_time(self.event) / 1000 - (self.time - earlier.time)
+
+
+class StepTimes:
+    """The times of one phase's steps, each complete once the GPU has ended it too."""
+
+    def __init__(self) -> None:
+        self.ended: list[Step] = []
+        self.queued: deque[tuple[Step, Moment, Moment]] = deque()
+
+    def add(self, on_the_host: Step, began: Moment) -> None:
+        """Note a step that the host has just ended."""
+        self.queued.append((on_the_host, began, Moment()))
+        self.collect(wait=False)
+
+    def collect(self, wait: bool) -> None:
+        """Note the steps that the GPU has ended too. With `wait`, that is all of them."""
+        while self.queued and (wait or self.queued[0][2].is_reached()):
+            (waited, rest, place), began, ended = self.queued.popleft()
+            self.ended.append((waited, rest + ended.lag_since(began), place))
+
+
 def line_of_the_script() -> str:
-    """The innermost call that is not in a library, such as tqdm or Lightning."""
+    """Return FILE:LINE of the innermost call that is not in a library, such as Lightning."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
     own = (each for each in frames if not each[0].startswith(LIBRARIES))
     return "{}:{}".format(*next(own, frames[-1]))
 
 
 def time_transfers(found: dict[str, Any]) -> Callable[[], Any]:
-    """Fill `found` until the function that this returns is called."""
+    """Time each copy and wait into `found`, by line. Return the function that stops this."""
 
     def note(kind: str, seconds: float, **facts: bool) -> None:
         place = line_of_the_script()
@@ -59,7 +106,7 @@ def time_transfers(found: dict[str, Any]) -> Callable[[], Any]:
 
 
 def unblock() -> Callable[[], Any]:
-    """Copies from pinned memory do not block, until the function that this returns is called."""
+    """Make copies from pinned memory non-blocking. Return the function that undoes this."""
 
     def unblocked(method: Any) -> Any:
         def copy(tensor: Tensor, *args: Any, **options: Any) -> Any:
@@ -73,7 +120,7 @@ def unblock() -> Callable[[], Any]:
 
 
 def wrap_methods(wrappers: dict[str, Any]) -> Callable[[], Any]:
-    """Returns the function that gives Tensor its own methods back."""
+    """Wrap these methods of Tensor. Return the function that gives it its own back."""
     wrapped = {name: wrap(getattr(Tensor, name)) for name, wrap in wrappers.items()}
     (patcher := patch.multiple(Tensor, **wrapped)).start()
     return patcher.stop
