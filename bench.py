@@ -16,16 +16,16 @@ from feedline.benchmark import report
 from feedline.benchmark.handicaps import restart_with_slow_open
 from feedline.benchmark.race import Race, entrants
 from feedline.benchmark.timing import Workload
-from feedline.commands import launch
+from feedline.commands import run_command
 from feedline.config.start import StartingPoint
+from feedline.graphs import GRAPHS
 from feedline.logs import log
 from feedline.run.folder import claim_for_results
-from feedline.training.acceleration import GRAPHS
-from train import ddp_setup, train_step, wrap
+from train import train_step, wrap
 
 
 def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
-    """What each rank runs."""
+    """Time the ceiling and each loader, on this rank."""
     loaders = entrants(cfg)
     workload = Workload(cfg, start, device, wrap, train_step)
     workload.warm_up()
@@ -61,7 +61,7 @@ def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
 
 def main() -> None:
     restart_with_slow_open()
-    launch(bench, ddp_setup, "bench")
+    run_command(bench, name="bench")
 
 
 if __name__ == "__main__":

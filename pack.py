@@ -17,7 +17,7 @@ from omegaconf import DictConfig
 from pydantic import Field
 
 from feedline import keys, world
-from feedline.commands import launch
+from feedline.commands import run_command
 from feedline.config.nodes import plain
 from feedline.config.start import StartingPoint
 from feedline.data.plan import shuffled
@@ -28,9 +28,8 @@ from feedline.data.sources.index import Files, few
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
 from feedline.logs import log
-from feedline.run.final_score import add_test_split
+from feedline.run.test_split import add_test_split
 from feedline.training import inputs
-from train import ddp_setup
 
 
 class PackKeys(keys.Keys):
@@ -100,7 +99,7 @@ def add_sample(tar: tarfile.TarFile, source: Files, index: int) -> None:
 
 
 def main() -> None:
-    launch(pack, ddp_setup, "pack")
+    run_command(pack, name="pack")
 
 
 if __name__ == "__main__":

@@ -3,54 +3,32 @@
     python train.py
     python train.py loader=gpu_decode data=folder data.root=PATH model=resnet50 nproc=8
 
-conf/config.yaml lists the keys, docs/batch.md follows one batch from its files to the loss, and
-docs/extending.md shows the usual edits.
+This file, conf/, data/ and models/ are the template. feedline/ is the library, and docs/api.md
+describes all that is used of it here. docs/extending.md shows the usual edits.
 """
 
+import gc
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from feedline.commands import launch
-from feedline.config.start import StartingPoint
-from feedline.data.batch import Batch
+from feedline import Batch, Checkpoints, Logger, Meter
+from feedline.commands import StartingPoint, run_command
 from feedline.distributed import signals
-from feedline.logger import Logger
-from feedline.run.checkpoints import Checkpoints
-from feedline.training import ranks, tasks
-from feedline.training.acceleration import MixedPrecision, accelerate_model, accelerate_step
-from feedline.training.batches import Batches
-from feedline.training.inputs import make_augment, make_dataset, make_plan, with_data_defaults
-from feedline.training.networks import evaluating, make_network
-from feedline.training.optim import (
-    ModelEma,
-    learning_rate,
-    make_optimizer,
-    make_scheduler,
-    weights_of,
-)
-from feedline.training.tasks import Scalars, Scores, Task, make_task
-
-
-def ddp_setup(cfg: DictConfig, store: dist.Store, rank: int, world_size: int) -> None:
-    """Join the process group. A run in one process, without torchrun, needs none."""
-    # Gradients go over NCCL. Flags and metrics go over gloo, and so never wait for a GPU.
-    nccl = cfg.device != "cpu" and cfg.backend == "auto" and torch.cuda.device_count() > 0
-    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+from feedline.run import History, RunFolder, score_test_split
+from feedline.training import acceleration, inputs, networks, optim, ranks, tasks
 
 
 def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
-    """The network as it is trained. DDP averages the ranks' gradients during the backward pass."""
-    model = accelerate_model(network, cfg)  # compile=true, and a CUDA graph of its two passes
+    """Return the network as it is trained. DDP averages the ranks' gradients during backward."""
+    model = acceleration.accelerate_model(network, cfg)  # compile=true, and a CUDA graph
     if dist.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         model.broadcast_buffers = False  # ranks.synchronise does it, once a step
@@ -60,15 +38,15 @@ def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
 
 def train_step(
     model: nn.Module,
-    task: Task,
+    task: tasks.Task,
     optimizer: Optimizer,
-    amp: MixedPrecision,
+    amp: acceleration.MixedPrecision,
     batch: Batch,
     step: int,  # the first is 1
     cfg: DictConfig,
-) -> Scalars:
-    """One update of the weights. It only queues work: the scalars it returns are on the device."""
-    passes: list[Scalars] = []
+) -> dict[str, Tensor]:
+    """Update the weights once. It only queues work: the scalars it returns are on the device."""
+    passes: list[dict[str, Tensor]] = []
     for part in batch.chunks(cfg.accumulate):
         more_to_come = dist.is_initialized() and len(passes) < cfg.accumulate - 1
         with model.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
@@ -80,7 +58,7 @@ def train_step(
 
     if cfg.clip_grad:
         amp.scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(weights_of(optimizer), cfg.clip_grad)
+        torch.nn.utils.clip_grad_norm_(optim.weights_of(optimizer), cfg.clip_grad)
     amp.scaler.step(optimizer)
     amp.scaler.update()
     optimizer.zero_grad()
@@ -88,36 +66,47 @@ def train_step(
 
 
 def validate(
-    network: nn.Module, task: Task, amp: MixedPrecision, batches: Iterable[Batch], cfg: DictConfig
-) -> Scores:
-    """Each rank scores its share of the validation set. DDP takes no part, so shares may differ."""
-    scores = Scores(task, cfg.monitor, cfg.data.max_skipped)
-    with evaluating(network, task):
+    network: nn.Module,
+    task: tasks.Task,
+    amp: acceleration.MixedPrecision,
+    batches: Iterable[Batch],
+    scores: tasks.Scores,
+    cfg: DictConfig,
+) -> tasks.Scores:
+    """Add a split's batches to `scores`: in validation, the test, mode=eval and mode=predict.
+
+    Each rank takes its share. DDP takes no part, so the shares may differ in size.
+    """
+    with networks.evaluating(network, task):
         for batch in batches:
             if signals.received:
                 break
             with amp.autocast():
                 outputs = tasks.predict(task, network, batch, cfg.accumulate)
-            scores.add(task.scores(outputs, batch.targets), batch)
+            scores.add(outputs, batch)
     signals.stop_if_asked()
     scores.join_ranks()
     return scores
 
 
 def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
-    """What each rank runs. `start` is the checkpoint or the pretrained weights, if any."""
-    dataset = make_dataset(cfg, start)
-    cfg = with_data_defaults(cfg, dataset, device)
-    plan = make_plan(cfg, dataset)  # as a DistributedSampler does, it gives each rank its slice
-    amp = MixedPrecision(cfg.precision, device)
-    augment = make_augment(cfg, dataset, amp)
-    task = make_task(cfg, start, dataset, device)
-    network = make_network(cfg, start, task, augment, amp)
-    ema = ModelEma(network, cfg.ema_decay) if cfg.ema_decay else None
+    """Train on this rank. `start` describes any checkpoint or pretrained weights to begin from."""
+    train_loader, val_loader = inputs.make_loaders(cfg, start, device)  # two feedline.Loaders
+    steps_per_epoch = len(train_loader)
+    all_steps = cfg.epochs * steps_per_epoch
+    last_step = min(all_steps, cfg.max_steps or all_steps)
+    validate_every = cfg.validate_every or steps_per_epoch
+
+    amp = acceleration.MixedPrecision(cfg.precision, device)
+    task = tasks.make_task(cfg, start, train_loader)
+    network = networks.make_network(cfg, start, task, train_loader)
+    ema = optim.ModelEma(network, cfg.ema_decay)  # with no decay, ema.module is the network
     model = wrap(network, cfg)
-    optimizer = make_optimizer(cfg, network, task)
-    scheduler = make_scheduler(cfg, optimizer, plan.steps_per_epoch)
-    take_step = accelerate_step(train_step, cfg)  # train_step itself, unless cuda_graph=true
+    optimizer = optim.make_optimizer(cfg, network, task)
+    scheduler = optim.make_scheduler(cfg, optimizer, steps_per_epoch)
+    take_step = acceleration.accelerate_step(train_step, cfg)  # train_step, unless cuda_graph=true
+    history = History(cfg, train_loader)
+    meter = Meter(device, cfg.batch_size)
 
     state = {  # all that a checkpoint holds and a resumed run gets back. Add your own
         "model": network,
@@ -126,61 +115,82 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         "optimizer": optimizer,
         "scheduler": scheduler,
         "scaler": amp.scaler,
+        "record": history,
+        "timing": meter,
     }
+    folder = RunFolder(cfg, start, train_loader)
+    checkpoints = Checkpoints(cfg.run_dir, state, device, about=folder.about)
+
+    def score(batches: Iterable[Batch]) -> tasks.Scores:
+        return validate(ema.module, task, amp, batches, tasks.Scores(task, cfg), cfg)
+
+    def save(best: bool = False) -> None:
+        ranks.check_finite(network, "weights", step)  # or they would replace a good checkpoint
+        history.add_skipped(train_loader.skipped)
+        checkpoints.save(step, best)
 
     def validate_and_save() -> None:
-        """It may be called after any step, by all ranks. best.pt follows its scores."""
-        logger.flush()
-        scores = validate(ema.module if ema else network, task, amp, batches.val(), cfg)
-        logger.add_validation(scores)
-        if isinstance(scheduler, ReduceLROnPlateau) and history.step % plan.validate_every == 0:
+        """Validate, and save best.pt if it is the best so far. All ranks call it, at any step."""
+        logger.flush(**meter.read())
+        scores = score(val_loader.batches())
+        ranks.check_finite(scores.means["loss"], "validation loss", step)
+        logger.add_validation(step, scores.means)
+        if isinstance(scheduler, ReduceLROnPlateau) and step % validate_every == 0:
             scheduler.step(scores.means["loss"] if scheduler.mode == "min" else scores.merit)
-        checkpoints.save(scores)
+        save(best=history.add_validation(step, scores))
 
-    with Checkpoints(cfg, dataset, plan, state) as checkpoints:  # it saves as the block ends, too
-        history = checkpoints.restore(start)  # from run_dir/last.pt, if there is one
-        if history.finished:
-            checkpoints.report_finished()
-            return
-        step = history.step
-        with (
-            Logger(cfg, dataset, plan, history, device) as logger,
-            Batches(cfg, plan, augment, step) as batches,
-        ):
-            if plan.validates_after(step) and not history.validated:  # a stop cut it short
-                validate_and_save()
+    def save_and_stop() -> None:
+        logger.flush(**meter.read())
+        save()
+        logger.print(f"Stopped at step {step}. To continue, add run_dir={cfg.run_dir}")
 
-            for batch in logger.timed(batches.train()):  # on the device, augmented and normalised
-                if history.out_of_patience:
+    with folder:  # it is locked, and refused if it holds another run
+        step = first = checkpoints.restore()  # from run_dir/last.pt, if there is one; or else 0
+        if history.is_finished(step, last_step):
+            return folder.report_finished(step, history, meter)
+        folder.write_settings(step)
+        logger = Logger(cfg.run_dir, step, last_step, steps_per_epoch)
+        batches = train_loader.batches(step, last_step)  # on the device, augmented and normalised
+        gc.freeze()  # a full collection would walk all of PyTorch's objects, and stall the loop
+
+        with logger, train_loader, signals.deferred(on_stop=save_and_stop):
+            if step and step % validate_every == 0 and history.val_step != step:
+                validate_and_save()  # a stop cut this validation short
+
+            for batch in meter.timed(batches, last_step - step, folder.trace):
+                if history.out_of_patience(step):
                     break
                 step += 1
+                if step == first + 1:
+                    logger.add_images(step, "samples", batch.images)
                 ranks.seed_step(cfg.seed, step, device)  # so that dropout resumes exactly
                 scalars = take_step(model, task, optimizer, amp, batch, step, cfg)
-                logger.add(step, scalars, learning_rate(optimizer))
+                logger.add(step, scalars, lr=optim.learning_rate(optimizer))
                 if not isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step()
-                if ema:
-                    ema.update(step)
+                ema.update(step)
 
                 if step % cfg.log_every == 0 or step % cfg.checkpoint_every == 0:
-                    logger.flush()  # reads the loss, so the host waits for the GPU
-                if step % plan.validate_every == 0:
+                    ranks.check_finite(scalars["loss"], "loss", step)  # the host waits for the GPU
+                    logger.flush(**meter.read())
+                if step % validate_every == 0:
                     validate_and_save()
                 elif step % cfg.checkpoint_every == 0:
-                    checkpoints.save()
+                    save()
                 signals.stop_if_asked()  # SIGTERM or Ctrl-C: all ranks save and stop here
 
-            if not history.validated:  # the last step, wherever the loop ended
+            if history.val_step != step:  # the last step, wherever the loop ended
                 validate_and_save()
-            if history.owes_test:  # the run has finished, so best.pt meets the test split, once
-                from feedline.run.final_score import score_best
+            logger.add_hparams(step, folder.settings, history.val)
 
-                scored = partial(validate, ema.module if ema else network, task, amp, cfg=cfg)
-                score_best(checkpoints, batches, scored)
+        if history.test_is_due(step):  # training is complete, so best.pt meets the test split, once
+            history.test = score_test_split(cfg, val_loader, checkpoints, score)
+            save()
+        folder.write_results(step, history, meter)
 
 
 def main() -> None:
-    launch(train, ddp_setup)
+    run_command(train, validate)  # reads conf/ and the command line, and starts the ranks
 
 
 if __name__ == "__main__":

@@ -6,9 +6,7 @@ One rank trains ResNet-18 with and without DDP. Alone, it has no network or othe
 import torch.distributed as dist
 
 from cookbook import lab, rig
-from feedline.config.command_line import compose
-from feedline.training.acceleration import release_graphs
-from train import ddp_setup
+from feedline.graphs import release_graphs
 
 
 def measure(name: str, bench: rig.Rig) -> None:
@@ -32,11 +30,11 @@ if __name__ == "__main__":
         headings = "Ceiling", "With `gpu_decode`", "Of ceiling", "Host ms, alone", "Beside it"
         lab.table("Images/s, and the host's time to queue a step", "", *headings)
         race("No DDP", keys)
-        ddp_setup(compose(), dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
         race("DDP", keys)
         release_graphs()
     else:
-        ddp_setup(compose(), dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         with (bench := rig.Rig(*keys)).no_loader() as watch:
             watch.run(2)
         print(f"The step runs in {type(bench.model).__name__} on the CPU too.")

@@ -17,6 +17,7 @@ from PIL import Image
 from cookbook import lab
 from feedline import machine
 from feedline.benchmark.timing import Stopwatch, Workload
+from feedline.commands import configure_process
 from feedline.config.command_line import compose
 from feedline.config.nodes import has_cache, loader_named
 from feedline.config.resolve import resolve
@@ -24,10 +25,9 @@ from feedline.config.start import StartingPoint, find_starting_point
 from feedline.data.batch import Batch
 from feedline.data.samples import read
 from feedline.data.workers import PREFETCH
-from feedline.distributed.devices import prepare
+from feedline.distributed.devices import select_device
 from feedline.logs import log
-from feedline.training.batches import workers_of
-from feedline.training.inputs import make_dataset
+from feedline.training.inputs import make_dataset, workers_of
 from train import train_step, wrap
 
 SECONDS = lab.size(0.6, 0)  # that a repeat lasts, at least
@@ -68,7 +68,8 @@ class Rig(Workload):
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
         cfg, start = configured(*keys)
-        device = prepare(cfg)
+        configure_process(cfg)
+        device = select_device(cfg.device)
         log.disabled = True  # its notes would fall between a table's rows
         super().__init__(cfg, start, device, wrap, train_step)
         self.warm_up()

@@ -1,7 +1,11 @@
-"""Runs a function on every rank: in this process, in spawned ones, or under torchrun or srun."""
+"""From a command line to a job on every rank: Hydra, then feedline.launch, then the job."""
 
+import gc
+import multiprocessing
+import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -16,29 +20,33 @@ from feedline.checkpoints.storage import Checkpoint
 from feedline.config import command_line
 from feedline.config.resolve import resolve
 from feedline.config.start import StartingPoint, find_starting_point
-from feedline.distributed.devices import prepare, under_srun, usable_gpus
+from feedline.config.sweep import Sweep
+from feedline.data.workers import quiet_warnings
+from feedline.distributed import cluster
+from feedline.distributed.failures import exit_code, reporting_to
+from feedline.distributed.launcher import launch
+from feedline.errors import UserError
+from feedline.processes import DEFAULT_START_METHOD, WORKERS
 
-Entry = Callable[[DictConfig, StartingPoint, torch.device], None]  # train, in train.py
-Setup = Callable[[DictConfig, dist.Store, int, int], None]  # ddp_setup, in train.py
+Job = Callable[[DictConfig, StartingPoint, torch.device], None]  # such as train, in train.py
 
 
-def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
-    """Read conf/`name`.yaml and the command line, and call `entry` on every rank.
+def run_command(job: Job, validate: Callable[..., Any] | None = None, name: str = "config") -> None:
+    """Read conf/`name`.yaml and the command line, and call `job` on every rank.
 
-    With a `mode` other than train, the `run` of that file in feedline/modes/ is called instead.
+    Another `mode` than train runs that file of feedline/modes/ instead. `validate` is the function
+    through which mode=eval and mode=predict run the model.
     """
-    sweep: Any = None
+    sweep: Sweep | None = None
 
     def main(cfg: DictConfig) -> float | None:
         nonlocal sweep
         if HydraConfig.get().mode == RunMode.MULTIRUN:
-            sweep = sweep or import_module("feedline.config.sweep").Sweep()
-            return sweep.run(partial(start_job, entry, ddp_setup, cfg, sweep))
+            sweep = sweep or Sweep()
+            return sweep.run(partial(start_ranks, job, validate, cfg, sweep))
         try:
-            start_job(entry, ddp_setup, cfg, None)
+            start_ranks(job, validate, cfg, None)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
-            from feedline.distributed.failures import exit_code
-
             sys.exit(exit_code(error))
         return None
 
@@ -47,25 +55,52 @@ def launch(entry: Entry, ddp_setup: Setup, name: str = "config") -> None:
         sweep.finish()
 
 
-def start_job(entry: Entry, ddp_setup: Setup, cfg: DictConfig, sweep: Any) -> None:
-    if dist.is_torchelastic_launched() or under_srun():
-        from feedline.distributed import launcher
-
-        return launcher.join(partial(run, entry), ddp_setup, cfg, sweep)
-    cfg, last = command_line.checked(cfg, sweep)
-    if (ranks := cfg.nproc or usable_gpus(cfg)) > 1:
-        from feedline.distributed import launcher
-
-        del last  # rank 0 reads it, which is quicker than sending it to each new process
-        return launcher.start(partial(run, entry), ddp_setup, cfg, ranks)
-    return run(entry, cfg, last)
-
-
-def run(entry: Entry, cfg: DictConfig, last: Checkpoint | None) -> None:
+def start_ranks(job: Job, validate: Any, cfg: DictConfig, sweep: Sweep | None) -> None:
+    """Check the settings, and launch the job that `mode` names."""
+    with reported_once() if cluster.is_launched() else nullcontext():
+        cfg, last = command_line.checked(cfg, sweep)
+        check_restarts(cfg)
     if cfg.mode != "train":
-        entry = import_module(f"feedline.modes.{cfg.mode}").run
-    device = prepare(cfg)
+        job = import_module(f"feedline.modes.{cfg.mode}").run
+    if cfg.mode in ("eval", "predict"):
+        job = partial(job, validate=validate)  # type: ignore[call-arg]
+    launch(on_rank, job, cfg, last, nproc=cfg.nproc, device=cfg.device, backend=cfg.backend)
+
+
+def reported_once() -> Any:
+    """Have only one rank print a mistake, under a launcher that has them all read the command."""
+    attempt = f"settings/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    return reporting_to(dist.PrefixStore(attempt, cluster.common_store()), print_report=True)
+
+
+def check_restarts(cfg: DictConfig) -> None:
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    if restarts and cfg.mode == "train" and not cfg.run_dir:
+        raise UserError(
+            f"With --max-restarts={restarts} and no run_dir, each restart would train from the "
+            "start, in a new folder. Add run_dir=FOLDER, on storage that every machine sees."
+        )
+
+
+def on_rank(job: Job, cfg: DictConfig, last: Checkpoint | None, device: torch.device) -> None:
+    """Resolve the settings, and run the job. `last` is the checkpoint that it continues, if any."""
+    configure_process(cfg)
     start = find_starting_point(cfg, last)
-    if last and start.resumed is not last:
-        last.clear()  # this rank has rank 0's copy now
-    entry(resolve(cfg, start), start, device)
+    try:
+        job(resolve(cfg, start), start, device)
+    finally:
+        gc.unfreeze()  # train.py freezes its objects, and a sweep's next job needs their memory
+
+
+def configure_process(cfg: DictConfig) -> None:
+    """Apply the keys that hold for the whole process: start_method, deterministic and precision."""
+    quiet_warnings()
+    WORKERS.start_method = cfg.start_method or DEFAULT_START_METHOD
+    multiprocessing.set_start_method(WORKERS.start_method, force=True)  # for your own loaders too
+
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(cfg.deterministic)
+    torch.backends.cudnn.benchmark = not cfg.deterministic
+    torch.backends.cudnn.allow_tf32 = cfg.precision != "fp32"

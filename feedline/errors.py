@@ -1,4 +1,4 @@
-"""The one kind of error that is shown without a traceback."""
+"""The errors that are shown without a traceback."""
 
 import shlex
 import sys
@@ -11,15 +11,15 @@ class UserError(Exception):
 
 
 class Diverged(UserError):
-    """Every rank raises this at the same step, so a sweep can go on to its next job."""
+    """The loss or the weights are NaN. All ranks raise it at one step, so a sweep can go on."""
 
 
 class MissingLibrary(UserError):
-    """Code that forgives a bad file must let this through, since the file may well be sound."""
+    """An extra is not installed. Code that forgives a bad file must let this through."""
 
 
 def message_of(error: Exception) -> str:
-    """An error's own words, without the worker's traceback that a DataLoader puts before them."""
+    """Return an error's own words, without the traceback that a DataLoader puts before them."""
     kind = type(error).__name__
     words = str(error).rpartition(f"{kind}: ")[2].strip()
     return words if isinstance(error, UserError) else f"{kind}: {words}"
@@ -27,7 +27,7 @@ def message_of(error: Exception) -> str:
 
 @contextmanager
 def needs(libraries: str, purpose: str) -> Iterator[None]:
-    """Goes around the imports of `libraries`, which are pip's names with spaces between them."""
+    """Turn a failed import in the block into the pip command that installs `libraries`."""
     try:
         yield
     except ImportError as error:

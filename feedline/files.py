@@ -6,7 +6,7 @@ import secrets
 import shutil
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,7 @@ HOST = socket.gethostname()
 
 @contextmanager
 def atomic(path: Path, resume: bool = False) -> Iterator[Path]:
-    """A hidden path to make a file or a folder at. It becomes `path` if the block succeeds.
+    """Yield a hidden path to make a file or a folder at. It becomes `path` if all goes well.
 
     Each writer has its own, since a lock may hold on one machine only. A finished folder is never
     replaced. With `resume`, a file starts as an earlier attempt left it.
@@ -46,7 +46,7 @@ def atomic(path: Path, resume: bool = False) -> Iterator[Path]:
 
 
 def partials_of(path: Path) -> dict[Path, bool]:
-    """With whether each is abandoned. A writer on another machine may still be alive."""
+    """Find other writers' unfinished copies of `path`, each with whether it is abandoned."""
     pattern = re.compile(rf"\.(?:(.+)@(\d+)@\w+\.)?{re.escape(path.name)}\.partial")
     partials = {}
     for other in path.parent.glob(".*.partial"):
@@ -61,14 +61,22 @@ def inode_of(path: Path) -> int | None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with writing(path), atomic(path) as partial, open(partial, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    write_together({path: content})
+
+
+def write_together(files: dict[Path, bytes]) -> None:
+    """Write all the files under hidden names, and only then put each in its place, in order."""
+    with ExitStack() as pending:
+        for path, content in reversed(files.items()):
+            pending.enter_context(writing(path))
+            with open(pending.enter_context(atomic(path)), "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
 
 
 def create_once(folder: Path, fill: Callable[[Path], None]) -> None:
-    """One process fills the folder, while any others that want it wait."""
+    """Have one process fill the folder, while any others that want it wait."""
     if not is_filled(folder):
         with lock_for(folder):
             if not is_filled(folder):
@@ -95,7 +103,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a full disk, or a folder that is not ours, into a message."""
+    """Turn a full disk, or a folder that is not ours, into a message."""
     try:
         yield
     except OSError as error:

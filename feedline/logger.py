@@ -1,129 +1,82 @@
-"""All that a run tells: its curves, its progress, and at the end its summary and report."""
+"""feedline.Logger: writes a run's curves to metrics.jsonl and TensorBoard, and shows progress."""
 
 import json
-import math
+import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
-from omegaconf import DictConfig
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard.summary import hparams, image, scalar
 from tqdm import tqdm
 
-from feedline import speed, world
-from feedline.config.nodes import flatten
-from feedline.config.secrets import for_saving
-from feedline.data.batch import Batch
-from feedline.data.dataset import Dataset
+from feedline import world
 from feedline.data.images.normalise import to_unit_range
-from feedline.data.plan import Plan
-from feedline.distributed.signals import Stopped
 from feedline.files import write_atomically, writing
-from feedline.logs import log
-from feedline.run import folder
-from feedline.run.history import History, diverged, write_summary
-from feedline.run.summary import Outcome, shown, write_report
-from feedline.speed import Meter, Reading
-from feedline.training import acceleration
-from feedline.training.inventory import check_skipped
-from feedline.training.tasks import Scores
+from feedline.logs import log, print_line
 
-ENOUGH_TO_JUDGE = 200  # samples, for the share of them that cannot be read
+GRID = 24  # images
+SHOWN = {  # of the values that are not averaged, the progress line has these
+    "images_per_s": "{:,.0f} images/s",
+    "of_ceiling": "{:.0%} of ceiling",
+    "data_wait": "data wait {:.0%}",
+}
 
 
-class Logger(ExitStack):
-    """Every rank calls each method at the same step. Only rank 0 writes."""
+class Logger:
+    """Logs the steps after `start`. Every rank makes the same calls, and only rank 0 writes.
+
+    Whatever the folder has of later steps is dropped, so that no curve doubles back.
+    """
 
     def __init__(
-        self, cfg: DictConfig, dataset: Dataset, plan: Plan, history: History, device: torch.device
+        self, folder: str | os.PathLike[str], start: int, stop: int, steps_per_epoch: int
     ) -> None:
-        super().__init__()
-        self.cfg, self.dataset, self.plan, self.history = cfg, dataset, plan, history
-        self.folder, self.start = Path(cfg.run_dir), history.step
-        self.meter = Meter(device, plan.batch_size, acceleration.warm_up_steps(device))
-        self.readings: list[Reading] = []
+        self.start, self.stop, self.steps_per_epoch = start, stop, steps_per_epoch
+        self.step = start  # the latest that was added
         self.scalars: dict[str, list[Tensor]] = defaultdict(list)  # since the last flush
-        self.skipped: list[str] = []  # a name for each row that this rank has had to fill
-        self.rows: dict[str, np.ndarray] = {}  # these two are for the report
-        self.images: Tensor | None = None
-        self.metrics: MetricsWriter | None = None
+        self.latest: dict[str, float] = {}
+        self.flushed = start, time.monotonic()
+        self.files = Files(Path(folder), start) if world.rank() == 0 else None
+        self.bar = progress_bar(start, stop)
 
-    def __enter__(self) -> "Logger":
-        self.push(self.summarise)
-        sources, last_step = self.dataset.sources, self.cfg.epochs * self.plan.steps_per_epoch
-        has_test = all(world.gather("test" in getattr(sources, "parts", sources)))
-        self.history.test, self.history.test_due = {}, last_step if has_test else None
-        if world.rank() == 0:
-            folder.write_config(self.folder, self.cfg)
-            folder.write_command(self.folder, keep=self.start > 0)
-            (self.folder / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
-            self.metrics = MetricsWriter(self.folder, self.start, self.history.validated)
-            self.callback(self.metrics.close)
-        if self.start:
-            log.info(f"Continuing from step {self.start}.")
-        self.progress = Progress(self.start, self.plan.last_step)
-        self.enter_context(self.progress.bar)
-        self.push(self.finish_curves)
-        return self
+    def add(self, step: int, scalars: dict[str, Any], **latest: float) -> None:
+        """Note a step's scalars, which stay on the device until `flush` averages them.
 
-    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The same batches. The time that each is waited for is the run's data wait."""
-        steps = self.plan.last_step - self.start
-        batches = self.meter.timed(batches, steps)
-        if self.cfg.profile and self.metrics:
-            from feedline.speed import traced
-
-            batches = traced(batches, steps, self.folder / "trace.json")
-        for batch in batches:
-            self.skipped += batch.skipped.values()
-            if self.metrics and self.images is None and (images := shown(batch)) is not None:
-                self.images = images
-                self.metrics.show(self.start + 1, self.images)
-            yield batch
-
-    def add(self, step: int, scalars: dict[str, Any], rate: float) -> None:
-        """Note a step that has been queued. The scalars stay on the device until `flush`."""
-        self.history.step, self.rate = step, rate
+        Values that are given as keywords, such as `lr`, are logged as they last stood.
+        """
         for name, value in scalars.items():
             self.scalars[name].append(torch.as_tensor(value).detach())
-        self.progress.bar.update()
+        self.latest |= latest
+        self.bar.update(step - self.step)
+        self.step = step
 
-    def flush(self) -> None:
-        """Log the mean of each scalar since the last call. The host waits here for the GPU."""
-        if not self.scalars:
+    def flush(self, **latest: float) -> None:
+        """Write what has been added, as train/NAME. The host waits here for the GPU."""
+        if self.step == self.flushed[0]:
             return
-        reading = self.meter.read()
-        means = self.means()
-        if not math.isfinite(loss := means.get("loss", 0)):
-            raise diverged(f"The loss became {loss}", self.history.step, self.folder)
-        self.note_skipped()
-        if not reading:
-            return self.write("train", means | {"lr": self.rate})
-        self.readings.append(reading)
-        if reading.counts:
-            self.history.add(reading)
-        rate, shares = reading.images / reading.seconds, speed.shares(reading.spent)
-        timings = {"images_per_s": rate, "data_wait": reading.wait_share, **shares}
-        self.write("train", means | {"lr": self.rate} | timings)
-        figures = "".join(f"{name} {value:.3f}, " for name, value in means.items())
-        figures += f"{rate:,.0f} images/s, {shares['of_ceiling']:.0%} of ceiling"
-        figures += f", data wait {reading.wait_share:.0%}"
-        self.progress.show(self.history.step, figures, self.plan.batch_size / rate)
+        means, latest = self.means(), self.latest | latest
+        self.write(self.step, "train", means | latest)
+        figures = [f"{name} {value:.3f}" for name, value in means.items()]
+        figures += [form.format(latest[name]) for name, form in SHOWN.items() if name in latest]
+        (step, then), self.flushed = self.flushed, (self.step, time.monotonic())
+        if self.bar.disable:
+            seconds = (self.flushed[1] - then) / (self.step - step) * (self.stop - self.step)
+            left = tqdm.format_interval(seconds)
+            self.print(f"step {self.step}/{self.stop}, {', '.join(figures)}, {left} left")
+        else:
+            self.bar.set_postfix_str(", ".join(figures))
 
     def means(self) -> dict[str, float]:
-        """Over the steps, and over the ranks that have each scalar."""
+        """Take each scalar's mean over its steps, and over the ranks that have it."""
         mine = {
             name: torch.stack(each).float().mean().item() for name, each in self.scalars.items()
         }
@@ -132,76 +85,103 @@ class Logger(ExitStack):
         names = dict.fromkeys(name for rank in ranks for name in rank)
         return {name: fmean(rank[name] for rank in ranks if name in rank) for name in names}
 
-    def note_skipped(self) -> None:
-        skipped = [name for rank in world.gather(self.skipped) for name in rank]
-        self.history.skipped = sorted({*self.history.skipped, *skipped})
-        seen = (self.history.step - self.start) * self.plan.batch_size
-        if seen >= min(ENOUGH_TO_JUDGE, self.plan.train_size // 2):
-            check_skipped(len(skipped), seen, "training", self.cfg.data.max_skipped)
+    def add_validation(self, step: int, scores: dict[str, float]) -> None:
+        """Write these scores as val/NAME, and print them."""
+        if self.files and step == self.start:  # a stop may have come between them and their save
+            self.files.drop(lambda line: line["step"] == step and is_validation(line))
+        self.write(step, "val", scores)
+        epoch = self.epoch_of(step) + 1
+        self.print(f"Validation after step {step} (epoch {epoch}): {describe(scores)}")
 
-    def add_validation(self, scores: Scores) -> None:
-        step = self.history.step
-        if not math.isfinite(loss := scores.means["loss"]):
-            raise diverged(f"The validation loss became {loss}", step, self.folder)
-        self.history.skipped = sorted({*self.history.skipped, *scores.skipped})
-        self.rows = scores.rows
-        self.write("val", scores.means)
-        log.info(f"Validation after step {step} (epoch {self.plan.epoch_of(step) + 1}): {scores}")
+    def add_images(self, step: int, name: str, images: Any) -> None:
+        """Show a few of [N, C, H, W] images, or of the first of a list of views, in TensorBoard."""
+        if self.files and (shown := for_grid(images)) is not None:
+            self.files.add_grid(step, f"train/{name}", shown)
 
-    def write(self, group: str, values: dict[str, float]) -> None:
-        if self.metrics:
-            tagged = {f"{group}/{name}": value for name, value in values.items()}
-            self.metrics.write(self.history.step, self.plan.epoch_of(self.history.step), tagged)
+    def add_hparams(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
+        """Fill TensorBoard's HParams tab with the settings and the final scores."""
+        if self.files:
+            self.files.add_hparams(step, settings, {f"final/{k}": v for k, v in scores.items()})
 
-    def finish_curves(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
-        if not error or isinstance(error, Stopped):
-            self.flush()
-        if not error and self.metrics:
-            self.metrics.write_hparams(self.cfg, self.history.val, self.history.step)
+    def print(self, text: str) -> None:
+        """Print a line on rank 0, above the progress bar."""
+        if world.rank() == 0:
+            print_line(text)
 
-    def summarise(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
-        if error:
-            return
-        if self.history.out_of_patience:
-            log.info(
-                f"Stopped early: patience={self.cfg.patience} epoch(s) brought no improvement."
-            )
-        if self.readings and not self.history.seconds:  # the run was all warm-up
-            self.history.add(self.readings[-1])
-        write_summary(self.cfg, self.dataset.classes, self.history)
-        advice = self.advice() if any(reading.counts for reading in self.readings) else []
-        if self.readings or self.rows or self.history.test:
-            write_report(Outcome(self.cfg, self.dataset, self.rows, self.images, advice))
-        for line in advice:
-            log.info(line)
+    def write(self, step: int, group: str, values: dict[str, float]) -> None:
+        if self.files:
+            tagged = {f"{group}/{name}": float(value) for name, value in values.items()}
+            self.files.add_values(step, self.epoch_of(step), tagged)
 
-    def advice(self) -> list[str]:
-        """From the second half. Filling a cache is slow, and no advice changes that."""
-        spent = [reading.spent for reading in self.readings if reading.counts]
-        later, on_gpu = speed.total(spent[len(spent) // 2 :]), self.meter.clock.on_gpu
-        late_rank, graphed = int(self.meter.waited.argmax()), bool(acceleration.GRAPHS)
-        advice = speed.advice(later, self.cfg.loader.name, on_gpu, graphed, late_rank)
-        return [speed.describe(self.history.spent, later), *advice]
+    def epoch_of(self, step: int) -> int:
+        """Return a step's epoch. Steps count from 1, and epochs from 0."""
+        return max(step - 1, 0) // self.steps_per_epoch
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.files:
+            self.files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-class MetricsWriter:
-    def __init__(self, folder: Path, start: int, validated: bool) -> None:
-        """Drop what was logged after the checkpoint at `start`, so that no curve doubles back."""
-        self.path = folder / "metrics.jsonl"
+class Files:
+    """Writes each value twice: to metrics.jsonl for programs, and to TensorBoard for people."""
 
-        def stands(line: bytes) -> bool:
-            record = json.loads(line)
-            return record["step"] < start + (validated or "val/loss" not in record)
-
-        # The last piece is empty, or a line that a kill cut short.
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        write_atomically(self.path, b"".join(line + b"\n" for line in lines if stands(line)))
+    def __init__(self, folder: Path, start: int) -> None:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        self.lines = folder / "metrics.jsonl"
+        self.drop(lambda line: line["step"] > start or not start)
         # SummaryWriter would write from a thread of its own, which reports a full disk to nobody.
         self.events = folder / f"events.out.tfevents.{time.time():.6f}"
         self.add_events(Event(file_version="brain.Event:2"))
         self.add_events(Event(step=start + 1, session_log=SessionLog(status=SessionLog.START)))
         self.painter = ThreadPoolExecutor(1)
-        self.grid: Future[Event] | None = None
+        self.grids: list[Future[Event]] = []
+
+    def drop(self, is_stale: Callable[[dict[str, Any]], bool]) -> None:
+        """Remove those lines from metrics.jsonl, and any last one that a kill cut short."""
+        lines = self.lines.read_bytes().split(b"\n")[:-1] if self.lines.exists() else []
+        kept = (line + b"\n" for line in lines if not is_stale(json.loads(line)))
+        write_atomically(self.lines, b"".join(kept))
+
+    def add_values(self, step: int, epoch: int, values: dict[str, float]) -> None:
+        with writing(self.lines), open(self.lines, "a") as file:
+            print(json.dumps({"step": step, "epoch": epoch, **values}), file=file)
+        self.add_drawn_grids()
+        self.add_scalars(step, values)
+
+    def add_scalars(self, step: int, values: dict[str, float]) -> None:
+        self.add_events(*(Event(step=step, summary=scalar(*pair)) for pair in values.items()))
+
+    def add_grid(self, step: int, tag: str, images: Tensor) -> None:
+        """Have a thread draw the images, since that takes too long for the loop."""
+
+        def draw() -> Event:
+            shown = to_unit_range(images[:, : 3 if images.shape[1] == 3 else 1])
+            return Event(step=step, summary=image(tag, shown, dataformats="NCHW"))
+
+        self.grids.append(self.painter.submit(draw))
+
+    def add_drawn_grids(self) -> None:
+        while self.grids and self.grids[0].done():
+            if error := (grid := self.grids.pop(0)).exception():
+                log.warning(f"TensorBoard has no grid of samples: {error}")
+            else:
+                self.add_events(grid.result())
+
+    def add_hparams(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
+        shown = {
+            key: value if isinstance(value, int | float) and abs(value) < 2**53 else str(value)
+            for key, value in settings.items()
+        }
+        self.add_events(*(Event(summary=part) for part in hparams(shown, scores)))
+        self.add_scalars(step, scores)
 
     def add_events(self, *events: Event) -> None:
         with writing(self.events), open(self.events, "ab") as file:
@@ -209,64 +189,38 @@ class MetricsWriter:
                 event.wall_time = time.time()
                 RecordWriter(file).write(event.SerializeToString())
 
-    def add_scalars(self, step: int, values: dict[str, float]) -> None:
-        self.add_events(*(Event(step=step, summary=scalar(*pair)) for pair in values.items()))
-
-    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
-        with writing(self.path), open(self.path, "a") as file:
-            print(json.dumps({"step": step, "epoch": epoch, **values}), file=file)
-        if self.grid and self.grid.done():
-            self.add_grid(self.grid)
-        self.add_scalars(step, values)
-
-    def show(self, step: int, images: Tensor) -> None:
-        """A grid of samples as the model sees them. It takes too long to draw inside the loop."""
-        images = images[:, : 3 if images.shape[1] == 3 else 1]
-        draw = partial(image, "train/samples", dataformats="NCHW")
-        self.grid = self.painter.submit(
-            lambda: Event(step=step, summary=draw(to_unit_range(images)))
-        )
-
-    def add_grid(self, grid: Future[Event]) -> None:
-        self.grid = None
-        if error := grid.exception():
-            log.warning(f"TensorBoard has no grid of samples: {error}")
-        else:
-            self.add_events(grid.result())
-
-    def write_hparams(self, cfg: DictConfig, scores: dict[str, float], step: int) -> None:
-        """For TensorBoard's HParams tab."""
-        shown = {
-            key: value if isinstance(value, int | float) and abs(value) < 2**53 else str(value)
-            for key, value in flatten(for_saving(cfg)).items()
-            if value != "set"
-        }
-        final = {f"final/{name}": value for name, value in scores.items()}
-        self.add_events(*(Event(summary=part) for part in hparams(shown, final)))
-        self.add_scalars(step, final)
-
     def close(self) -> None:
         self.painter.shutdown()
-        if self.grid:
-            self.add_grid(self.grid)
+        self.add_drawn_grids()
 
 
-class Progress:
-    def __init__(self, start: int, stop: int) -> None:
-        self.stop = stop
-        self.bar = tqdm(
-            initial=start,
-            total=stop,
-            disable=world.rank() > 0 or not sys.stdout.isatty(),
-            file=sys.stdout,
-            leave=False,
-            dynamic_ncols=True,
-            bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
-        )
+def progress_bar(start: int, stop: int) -> tqdm:
+    """Make a bar, which shows only on rank 0, and only in a terminal."""
+    return tqdm(
+        initial=start,
+        total=stop,
+        disable=world.rank() > 0 or not sys.stdout.isatty(),
+        file=sys.stdout,
+        leave=False,
+        dynamic_ncols=True,
+        bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
+    )
 
-    def show(self, step: int, figures: str, seconds_per_step: float) -> None:
-        if self.bar.disable:
-            left = tqdm.format_interval((self.stop - step) * seconds_per_step)
-            log.info(f"step {step}/{self.stop}, {figures}, {left} left")
-        else:
-            self.bar.set_postfix_str(figures)
+
+def is_validation(line: dict[str, Any]) -> bool:
+    return any(tag.startswith("val/") for tag in line)
+
+
+def describe(scores: dict[str, float]) -> str:
+    """Put scores in words, with their "count" of samples if they have one."""
+    figures = [f"{name} {value:.4g}" for name, value in scores.items() if name != "count"]
+    return ", ".join(
+        [*figures, f"on {scores['count']:,} samples"] if "count" in scores else figures
+    )
+
+
+def for_grid(images: Any) -> Tensor | None:
+    """Copy a few images to the host, or return None if these are not pictures."""
+    images = images[0] if isinstance(images, list) else images
+    is_picture = images is not None and images.ndim == 4
+    return images[:GRID].detach().to("cpu", torch.float32, copy=True) if is_picture else None

@@ -14,16 +14,22 @@ from feedline import world
 log = logging.getLogger("feedline")
 
 
+def print_line(text: str) -> None:
+    """Print above any progress bar."""
+    try:
+        tqdm.write(text.encode(errors="backslashreplace").decode())
+        sys.stdout.flush()
+    except OSError:  # the terminal has closed, or Ctrl-C ended `tee`: the run must still save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            tqdm.write(self.format(record).encode(errors="backslashreplace").decode())
-            sys.stdout.flush()
-        except OSError:  # the terminal has closed, or Ctrl-C ended `tee`: the run must still save
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print_line(self.format(record))
 
 
 def start_logging() -> None:
+    """Send Feedline's lines to standard output: all of rank 0's, and the others' warnings."""
     handler = AboveTheBar()
     if world.rank() > 0:
         handler.setFormatter(logging.Formatter(f"[rank {world.rank()}] %(message)s"))
@@ -41,7 +47,7 @@ def silenced() -> Iterator[None]:
 
 
 def without_gpu(device: torch.device, consequence: str) -> bool:
-    """Whether a loader is running on the CPU. If so, it says which part of it has no effect."""
+    """Return whether `device` is no GPU and, if so, tell the user the consequence."""
     if device.type != "cuda":
         log.info(f"No GPU in use: {consequence}.")
     return device.type != "cuda"

@@ -1,4 +1,4 @@
-"""What this process may really use. In a container, that is less than the machine has."""
+"""The cores and the memory that this process may really use. A container has less than its host."""
 
 import gc
 import math
@@ -17,7 +17,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-class Sharing:  # launch/cluster.py sets these, once the ranks have said what each can see
+class Sharing:  # distributed/cluster.py sets these, once the ranks have said what each can see
     gpu, ranks_on_gpu = 0, 1
     cores: float | None = None  # this rank's part of those that it may run on
 
@@ -27,7 +27,7 @@ def allowed_cores() -> set[int]:
 
 
 def quota() -> float:
-    """A container's limit, in cores."""
+    """Return a container's CPU limit, in cores."""
     quotas = [
         *cgroup_files("cpu", "cpu.max"),
         *cgroup_files("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"),
@@ -37,11 +37,12 @@ def quota() -> float:
 
 
 def cores() -> int:
-    """The cores that this process may run on, or its CPU quota if that is smaller."""
+    """Count the cores that this process may run on, or its CPU quota if that is smaller."""
     return math.ceil(min(len(allowed_cores()), quota()))
 
 
 def cores_per_rank() -> int:
+    """Return this rank's share of the cores."""
     mine = Sharing.cores or len(allowed_cores()) / world.local_size()
     return max(1, int(min(mine, quota() / world.local_size())))
 
@@ -51,7 +52,7 @@ def name_of(device: torch.device) -> str:
 
 
 def cgroup_files(controller: str, *names: str) -> Iterator[list[str]]:
-    """The words of the named files, for each cgroup (v1 or v2) above this process that has them."""
+    """Yield the words of the named files, for each cgroup (v1 or v2) above this process."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
@@ -64,7 +65,7 @@ def cgroup_files(controller: str, *names: str) -> Iterator[list[str]]:
 
 
 def free_memory() -> int:
-    """Bytes of host memory that can still be taken, within any container's limit."""
+    """Return the bytes of host memory that can still be taken, within any container's limit."""
     free = [psutil.virtual_memory().available]
     for limit, used, *words in chain(
         cgroup_files("memory", "memory.max", "memory.current", "memory.stat"),
@@ -79,7 +80,7 @@ def free_memory() -> int:
 
 
 def free_at_peak() -> int:
-    """As if this process held the most that it ever has, as it will again in a step on the CPU."""
+    """Return `free_memory` as if this process held its peak, as it will again in a CPU step."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
     return free_memory() - max(0, peak - psutil.Process().memory_info().rss)
 

@@ -15,16 +15,15 @@ from PIL import Image
 from torch import Tensor
 
 from feedline import world
-from feedline.checkpoints import storage
 from feedline.config.nodes import updated
-from feedline.config.saved import KEPT_BY_WEIGHTS, PIXEL_KEYS, trusted
-from feedline.config.start import StartingPoint, as_trained
+from feedline.config.saved import trained_settings, trusted
+from feedline.config.start import StartingPoint, as_trained, load_run
 from feedline.data.batch import Target
 from feedline.data.plan import Job
 from feedline.data.sources import Content, Source
 from feedline.data.sources.index import read_file
 from feedline.errors import UserError
-from feedline.training.inputs import make_dataset
+from feedline.training.inputs import augmented, make_dataset
 from feedline.training.trained import Trained, without_data
 
 Input = str | os.PathLike[str] | Image.Image | Tensor
@@ -59,15 +58,17 @@ class InputSource(Source):
 
 
 class Predictor:
+    """Labels images with a trained model, and the preprocessing that it was trained with."""
+
     def __init__(self, cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         self.dataset, self.device = make_dataset(cfg, start, without_data(start)), device
-        self.trained = Trained(cfg, start, self.dataset, device)
+        self.trained = Trained(cfg, start, augmented(cfg, self.dataset, device))
         self.classes = self.dataset.classes
         self.task, self.module = self.trained.task, self.trained.network
 
     @torch.no_grad()
     def __call__(self, images: Input | Iterable[Input], batch_size: int = 64) -> Predictions:
-        """One image, or many. Either way there is an entry for each."""
+        """Predict for one image, or for many. Either way the result has an entry for each."""
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise UserError(f"batch_size must be a whole number above 0, and is {batch_size!r}.")
         one = isinstance(images, str | os.PathLike | Image.Image | Tensor)
@@ -87,7 +88,7 @@ class Predictor:
                 "mode=predict. The network itself is this object's `module`."
             )
         predicted = columns["predicted"].cpu()
-        kind = getattr(self.task, "score_names", ())
+        kind = self.task.score_names or ()
         if "top1" in kind:
             return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())
         if "map" in kind:
@@ -97,6 +98,7 @@ class Predictor:
         return Predictions(predicted.tolist(), None)
 
     def check(self, image: Input) -> None:
+        """Refuse an input that is not an image of the kind that the model takes."""
         channels, dtype = self.dataset.shape[0], self.dataset.dtype
         if isinstance(image, str | os.PathLike):
             if not os.path.isfile(image):
@@ -112,6 +114,7 @@ class Predictor:
 
 
 def device_named(name: torch.device | str | int | None) -> torch.device:
+    """Return the device of that name or number, or by default a GPU if there is one."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name is None:
         return torch.device("cuda" if gpus else "cpu")
@@ -128,12 +131,10 @@ def load(
     device: torch.device | str | int | None = None,
     trust: str | Iterable[str] = (),
 ) -> Predictor:
-    """`trust` has the `_target_` of any code of your own that the checkpoint may call."""
+    """Open a checkpoint as a `Predictor`. It may call the `_target_`s listed in `trust`."""
     path = Path(path).expanduser().absolute()
-    content = storage.load(path)
-    saved = content["config"]
-    kept = {key: saved[key] for key in KEPT_BY_WEIGHTS}
-    kept["data"] = {key: saved["data"][key] for key in PIXEL_KEYS}
+    content = load_run(path, "model")
+    kept = trained_settings(content["config"])
     trusted(kept, DictConfig({}), path, also={trust} if isinstance(trust, str) else set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
     rest |= {"freeze_backbone": False, "sync_batchnorm": False, "precision": "auto"}

@@ -42,7 +42,7 @@ WORKERS = WorkerContext()
 
 
 def end_workers() -> None:
-    """multiprocessing is about to send them SIGTERM, and would then wait for ever."""
+    """Kill the workers at exit. multiprocessing would send SIGTERM, and then wait for ever."""
     for child in multiprocessing.active_children():
         if isinstance(child, Worker):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or a live DataLoader reports the death

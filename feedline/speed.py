@@ -1,4 +1,7 @@
-"""How fast a run is, and where its time goes."""
+"""How fast a run is, how far that is from its ceiling, and where the rest of the time goes.
+
+The ceiling is the speed of the step on a batch that is already on the device.
+"""
 
 import math
 import multiprocessing
@@ -18,7 +21,18 @@ from torch.profiler import _ExperimentalConfig, record_function
 
 from feedline import world
 from feedline.data.batch import Batch
+from feedline.graphs import GRAPHS, warm_up_steps
 from feedline.logs import log
+
+CAUSES = {"data": "waiting for data", "host": "the host", "ranks": "other ranks"}
+LARGE = 0.1  # a shortfall that deserves advice
+A_CACHE = "loader=cached, which decodes only once, or on slow storage more loader.streams"
+A_LARGER_CACHE = "a larger loader.budget_gb, or data.max_side (the first epoch is always slower)"
+NEXT_LOADER = {"gpu_decode": A_CACHE, "cached": A_LARGER_CACHE, "resident": A_LARGER_CACHE}
+CEILING_STEPS = {"cuda": 8, "cpu": 2}  # at most
+POLL, LONGEST_WAIT = 0.05, 1.0  # seconds, in waiting for the loader to fall idle
+WARM_UP, CEILING, FED = range(3)  # the kinds of step
+SETTLE, STEPS = 40, 5  # steps to let the queues settle, and steps to record
 
 
 class Times(NamedTuple):
@@ -37,6 +51,14 @@ class Times(NamedTuple):
 
 
 class Clock:
+    """Times the steps, and the waits for data, on the device's own timeline.
+
+    Time spent in `next()` is the wrong measure. The host runs ahead of the GPU, and may wait there
+    while the GPU is busy; and a copy that returns at once may still hold the GPU up. Instead, an
+    event goes into the compute stream on each side of `next()`. The first fires when the last step
+    ends, and the second when the next batch is ready, so what lies between them is the GPU's wait.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
         self.waits: list[tuple[Any, Any]] = []
@@ -51,14 +73,14 @@ class Clock:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Goes around `next(batches)`."""
+        """Time the block, which is `next(batches)`, as a wait for data."""
         before = self.now()
         with record_function("next batch"):
             yield
         self.waits.append((before, self.now()))
 
     def read(self) -> Times:
-        """The steps since the last reading. The host waits here for the GPU to catch up."""
+        """Return the times of the steps since the last reading. It waits for the GPU."""
         end = self.now()
         if self.on_gpu:
             end.synchronize()
@@ -67,16 +89,8 @@ class Clock:
         return Times(list(map(self.seconds, asked, ready)), list(map(self.seconds, ready, ended)))
 
 
-CAUSES = {"data": "waiting for data", "host": "the host", "ranks": "other ranks"}
-LARGE = 0.1  # a shortfall that deserves advice
-
-A_CACHE = "loader=cached, which decodes only once, or on slow storage more loader.streams"
-A_LARGER_CACHE = "a larger loader.budget_gb, or data.max_side (the first epoch is always slower)"
-NEXT_LOADER = {"gpu_decode": A_CACHE, "cached": A_LARGER_CACHE, "resident": A_LARGER_CACHE}
-
-
 def split(ranks: list[Times], ceiling_step: float) -> dict[str, float]:
-    """The seconds that the mean rank spent, by cause. "ceiling" is the time that the steps need.
+    """Divide the mean rank's seconds by cause. "ceiling" is the time that the steps need.
 
     A step ends on all ranks together, at its all-reduce. So the rank that began it last has the
     shortest step, and whatever more the others took, they spent waiting for that one.
@@ -93,17 +107,19 @@ def split(ranks: list[Times], ceiling_step: float) -> dict[str, float]:
 
 
 def shares(seconds: Mapping[str, float]) -> dict[str, float]:
-    """As fractions that add up to 1, under the names that the run folder uses."""
+    """Turn seconds by cause into fractions of the whole, under the run folder's names."""
     whole = sum(seconds.values())
     lost = {f"lost_to_{cause}": seconds[cause] / whole for cause in CAUSES}
     return {"of_ceiling": seconds["ceiling"] / whole} | lost
 
 
 def total(parts: list[dict[str, float]]) -> dict[str, float]:
+    """Add up seconds by cause."""
     return {cause: sum(each.get(cause, 0) for each in parts) for cause in ("ceiling", *CAUSES)}
 
 
 def describe(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
+    """Say in words how near its ceiling the run was, in all and in its second half."""
     parts = shares(later)
     lost = [f"{parts[f'lost_to_{cause}']:.0%} to {words}" for cause, words in CAUSES.items()]
     return (
@@ -115,7 +131,7 @@ def describe(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
 def advice(
     seconds: Mapping[str, float], loader: str, on_gpu: bool, graphed: bool, late_rank: int
 ) -> list[str]:
-    """A line for each cause that explains much of a large shortfall."""
+    """Return a line of advice for each cause that explains much of a large shortfall."""
     lost = sum(seconds[cause] for cause in CAUSES)
     if lost < LARGE * (lost + seconds["ceiling"]):
         return []
@@ -141,30 +157,57 @@ def advice(
     return [lines[cause] for cause in CAUSES if seconds[cause] >= lost / 3]
 
 
-CEILING_STEPS = {"cuda": 8, "cpu": 2}  # at most
-POLL, LONGEST_WAIT = 0.05, 1.0  # seconds, in waiting for the loader to fall idle
-WARM_UP, CEILING, FED = range(3)  # the kinds of step
-
-
 class Reading(NamedTuple):
+    """The timing of some steps, over all ranks."""
+
     images: int
     seconds: float
-    wait_share: float  # of the worst rank
-    spent: dict[str, float]  # seconds by cause: see shortfall.py
-    counts: bool  # false if all its steps were of the warm-up or the ceiling
+    waited: float  # the seconds that the worst rank waited for data
+    spent: dict[str, float]  # seconds by cause
+    counts: bool = True  # false if all its steps were of the warm-up or the ceiling
+
+    def plus(self, other: "Reading") -> "Reading":
+        return Reading(
+            self.images + other.images,
+            self.seconds + other.seconds,
+            self.waited + other.waited,
+            total([self.spent, other.spent]),
+        )
+
+    def figures(self) -> dict[str, float]:
+        rates = {
+            "images_per_s": self.images / self.seconds,
+            "data_wait": self.waited / self.seconds,
+        }
+        return rates | (shares(self.spent) if self.spent else {})
 
 
 class Meter:
-    def __init__(self, device: torch.device, batch_size: int, warm_up_steps: int) -> None:
-        self.device, self.batch_size, self.warm_up_steps = device, batch_size, warm_up_steps
+    """Times a run's real steps, and finds its ceiling among them.
+
+    The first steps are the warm-up: compiling, cuDNN's search for kernels and recording a graph.
+    The next few batches are gathered on the device beforehand, and their steps run while the loader
+    is idle. Those give the ceiling. Only the steps after that count towards the run's speed.
+    """
+
+    def __init__(self, device: torch.device, batch_size: int) -> None:
+        self.device, self.batch_size, self.warm_up_steps = device, batch_size, warm_up_steps(device)
         self.clock = Clock(device)
         self.kinds: list[int] = []  # of the steps since the last reading
         self.held: deque[Batch] = deque()
         self.ceiling_seconds: list[float] = []  # of each such step
         self.waited = np.zeros(world.size())  # for data, by rank
+        self.readings: list[Reading] = []  # since this process started
+        self.totals = Reading(0, 0.0, 0.0, {})  # of the whole run
 
-    def timed(self, batches: Iterator[Batch], steps: int) -> Iterator[Batch]:
-        """The same batches, in the same order."""
+    def timed(
+        self, batches: Iterator[Batch], steps: int, trace: Path | None = None
+    ) -> Iterator[Batch]:
+        """Yield the same batches, for that many steps. A profiler's trace goes to `trace`."""
+        batches = self.with_waits(batches, steps)
+        return traced(batches, steps, trace) if trace and world.rank() == 0 else batches
+
+    def with_waits(self, batches: Iterator[Batch], steps: int) -> Iterator[Batch]:
         size = 0
         for number in range(steps):
             with self.clock.waiting():
@@ -178,23 +221,23 @@ class Meter:
             yield batch
 
     def room_for(self, batch_bytes: int) -> int:
-        """How many batches to hold. By now the model has taken the memory that it needs."""
+        """Return how many batches to hold, in the memory that the model has left."""
         count = CEILING_STEPS[self.device.type]
         if self.device.type == "cuda":
             count = min(count, torch.cuda.mem_get_info(self.device)[0] // (8 * batch_bytes))
         return max(1, min(world.gather(count)))
 
     def hold(self, batches: Iterator[Batch]) -> None:
-        """Copies, since a loader may reuse a batch's memory once it has been asked for the next."""
+        """Keep copies, since a loader may reuse a batch's memory once it is asked for the next."""
         self.held.extend(batch.clone() for batch in batches)
         if self.device.type == "cuda" or len(self.held) > 1:
             wait_until_idle(self.device)
 
-    def read(self) -> Reading | None:
-        """The steps since the last reading. The host waits here for the GPU and the other ranks."""
+    def read(self) -> dict[str, float]:
+        """Return the figures since the last reading. It waits for the GPU and the ranks."""
         kinds, self.kinds = np.array(self.kinds), []
         if not len(kinds):
-            return None
+            return {}
         ranks = world.gather(self.clock.read())
         if CEILING in kinds:
             steps = np.min([rank.steps for rank in ranks], axis=0)
@@ -209,17 +252,41 @@ class Meter:
             for waits, steps in ranks
         ]
         self.waited += [sum(rank.waits) for rank in ranks]
-        return Reading(
+        seconds = max(rank.total for rank in ranks)
+        reading = Reading(
             images=int(chosen.sum()) * self.batch_size,
-            seconds=max(rank.total for rank in ranks),
-            wait_share=max(rank.wait_share for rank in ranks),
+            seconds=seconds,
+            waited=max(rank.wait_share for rank in ranks) * seconds,
             spent=split(ranks, median_low(self.ceiling_seconds or [math.inf])),
             counts=counts,
         )
+        self.readings.append(reading)
+        if counts:
+            self.totals = self.totals.plus(reading)
+        return reading.figures()
+
+    def summary(self) -> dict[str, float]:
+        """Return the whole run's figures or, if it was all warm-up, the latest."""
+        reading = self.readings[-1] if self.readings and not self.totals.seconds else self.totals
+        return reading.figures() if reading.seconds else {}
+
+    def advice(self, loader: str) -> list[str]:
+        """Say where the second half's time went, and what to try. Filling a cache is left out."""
+        if not (spent := [reading.spent for reading in self.readings if reading.counts]):
+            return []
+        later, late_rank = total(spent[len(spent) // 2 :]), int(self.waited.argmax())
+        lines = advice(later, loader, self.clock.on_gpu, bool(GRAPHS), late_rank)
+        return [describe(self.totals.spent, later), *lines]
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.totals._asdict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals = Reading(**state)
 
 
 def wait_until_idle(device: torch.device) -> None:
-    """A loader rests once its queue is full. It then takes no part of the GPU or of the cores."""
+    """Wait until the loader's queue is full, and so it uses neither the GPU nor the cores."""
     if device.type == "cuda":
         torch.cuda.current_stream().synchronize()
     for _ in range(round(LONGEST_WAIT / POLL)):
@@ -230,7 +297,7 @@ def wait_until_idle(device: torch.device) -> None:
 
 
 def cpu_seconds() -> float:
-    """Used so far by this rank and its workers."""
+    """Return the CPU time that this rank and its workers have used so far."""
     total = time.process_time()
     for worker in multiprocessing.active_children():
         with suppress(psutil.Error):
@@ -238,10 +305,8 @@ def cpu_seconds() -> float:
     return total
 
 
-SETTLE, STEPS = 40, 5  # steps to let the queues settle, and steps to record
-
-
 def traced(batches: Iterator[Batch], steps: int, path: Path) -> Iterator[Batch]:
+    """Yield the same batches, and write a torch.profiler trace of a few of their steps."""
     yield from islice(batches, max(1, min(SETTLE, steps - STEPS)))
     # Most loaders work in background threads, which the profiler otherwise leaves out.
     everywhere = _ExperimentalConfig(profile_all_threads=True)

@@ -17,13 +17,13 @@ ALONE = ContextVar("alone", default=False)
 
 
 class Peers:
-    on_machine: Sequence[int] = ()  # the ranks there. launch/cluster.py asks them
-    group: Any = None  # one with no timeout. launch/watchdog.py decides when to stop waiting
+    on_machine: Sequence[int] = ()  # the ranks there. distributed/cluster.py asks them
+    group: Any = None  # one with no timeout. distributed/watchdog.py decides when to stop waiting
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Act as rank 0 of 1. feedline.Loader does, to stay out of its caller's process group."""
+    """Act as rank 0 of 1 in this block, and so wait for no other rank."""
     token = ALONE.set(True)
     try:
         yield
@@ -44,7 +44,7 @@ def size() -> int:
 
 
 def local_ranks() -> Sequence[int]:
-    """Those on this rank's machine. A scheduler need not number them consecutively."""
+    """Return the ranks on this machine, which a scheduler need not number consecutively."""
     return Peers.on_machine if in_group() and Peers.on_machine else [rank()]
 
 
@@ -57,7 +57,7 @@ def local_size() -> int:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on every rank."""
+    """Return every rank's value, in rank order, on every rank."""
     values: list[Any] = [value] * size()
     if size() > 1:
         dist.all_gather_object(values, value, Peers.group)
@@ -73,7 +73,7 @@ def from_rank_zero(function: Callable[[], T]) -> T:
 
 
 def largest(value: int) -> int:
-    """The largest of the ranks' values. Cheap enough to call at every step."""
+    """Return the largest of the ranks' values. It is cheap enough for every step."""
     values = torch.tensor(value)
     if size() > 1:
         dist.all_reduce(values, dist.ReduceOp.MAX)

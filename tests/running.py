@@ -17,11 +17,13 @@ import torch
 
 import train
 from feedline.benchmark.timing import Workload
+from feedline.commands import configure_process
 from feedline.config.command_line import compose
 from feedline.config.resolve import resolve
 from feedline.config.start import find_starting_point
 from feedline.data.plan import BatchId
-from feedline.distributed.devices import prepare
+from feedline.distributed.devices import select_device
+from feedline.logs import start_logging
 from feedline.training.inputs import make_sources
 from tests.warm import ADDRESS, fork_of, server
 
@@ -54,7 +56,9 @@ def sources_of(*arguments):
 
 def assemble(*arguments):
     """What train.py begins with, on one rank: the data set, the plan, the task and the model."""
-    device = prepare(cfg := compose(*last_wins(arguments)))
+    configure_process(cfg := compose(*last_wins(arguments)))
+    start_logging()
+    device = select_device(cfg.device)
     start = find_starting_point(cfg, None)
     return Workload(resolve(cfg, start), start, device, train.wrap, train.train_step)
 

@@ -90,7 +90,7 @@ def test_the_default_graph_freezes_no_factor_branch_or_print(tiny, capsys):
     backward = '            amp.scaler.scale(scalars["loss"]'
     lines = (
         'scalars["loss"] = scalars["loss"] * min(1, step / 10)',
-        'if step > 15: scalars["loss"] = scalars["loss"] + weights_of(optimizer)[0].square().sum()',
+        'if step > 15: scalars["loss"] += optim.weights_of(optimizer)[0].square().sum()',
         'print("in step", step)',
     )
     script = edited(backward, "".join(f"{' ' * 12}{line}\n" for line in lines) + backward)
@@ -105,7 +105,7 @@ def test_the_default_graph_freezes_no_factor_branch_or_print(tiny, capsys):
 
 @pytest.mark.parametrize("keys", ["loader=pinned", "loader=auto profile=true"])
 def test_the_step_gets_each_real_batch_once_and_nothing_else(keys, device, tiny):
-    seen = "    passes: list[Scalars] = []\n"
+    seen = "    passes: list[dict[str, Tensor]] = []\n"
     script = edited(seen, f"    SEEN.append((step, batch.clone()))\n{seen}")
     script.SEEN, arguments = [], (*tiny, "epochs=5", f"device={device}", *keys.split())
     run(*arguments, script=script)
@@ -279,6 +279,14 @@ def test_a_loop_that_is_left_early_is_validated_and_saved(tiny):
     left = run(*tiny, "loader.workers=2", script=script, run_dir="left")
     assert_same_weights(left, run(*tiny, "max_steps=6", run_dir="six"))
     assert summary(left)["val"] == summary("six")["val"]
+
+
+def test_a_score_of_ones_own_is_reported(tiny):
+    script = as_documented("Scoring in another way")
+    trained = summary(run(*tiny, script=script))["val"]
+    scored = run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="scored")
+    confidences = [float(row["confidence"]) for row in rows(scored)]
+    assert trained["confidence"] == pytest.approx(sum(confidences) / 5, abs=1e-5)
 
 
 def test_a_key_of_ones_own_that_changes_on_a_resume_is_noted(tiny, capsys):

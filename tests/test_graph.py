@@ -4,7 +4,7 @@ import pytest
 import torch
 from running import assert_same_weights, curve, edited, refusal, run
 
-from feedline.graphs.recording import host_effects
+from feedline.graphs import host_effects
 
 PASSES, WHOLE = "passes are replayed as CUDA graphs", "The whole step is replayed"
 # A replayed optimiser reads its rate from a float32 tensor, which holds these exactly.

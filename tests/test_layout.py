@@ -1,6 +1,7 @@
 """Imports run one way, and the core names no room that a fork may delete."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -13,32 +14,33 @@ from running import REPO, configure, environment
 # Each part may import only those before it.
 LAYERS = [
     "errors",
-    "extras",
+    "censor",
     "keys",
     "world",
     "machine",
-    "memory",
     "logs",
     "files",
     "processes",
     "stall",
     "data",
-    "migrations",
-    "checkpoint",
+    "checkpoints",
+    "graphs",
+    "logger",
+    "speed",
+    "distributed",
     "models",
     "config",
+    "tasks",
     "training",
-    "speed",
-    "launch",
     "run",
     "report",
     "exports",
     "predictor",
     "modes",
+    "commands",
     "benchmark",
     "doctor",
 ]
-PARTS_OF_TRAINING = "graphs", "tasks"
 ROOMS = (
     "modes",
     "report",
@@ -52,19 +54,24 @@ ROOMS = (
 )
 
 
-def imports(lazy=True):
-    """By module of the package: every dotted name that it imports; if `lazy`, in a function too."""
+def imports():
+    """By module of the package: every dotted name that it imports, inside a function too."""
     found = {}
     for path in (p for top in ("feedline", "data", "models") for p in (REPO / top).rglob("*.py")):
         name = ".".join(path.relative_to(REPO).with_suffix("").parts).removeprefix("feedline.")
-        found[name] = set()
-        tree = ast.parse(path.read_text())
-        for node in ast.walk(tree) if lazy else tree.body:
+        found[name := name.removesuffix(".__init__")] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 found[name] |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                found[name] |= {node.module, *(f"{node.module}.{a.name}" for a in node.names)}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                for whole in (f"{node.module}.{alias.name}" for alias in node.names):
+                    found[name].add(whole if is_file(whole) else node.module)
     return {name: each for name, each in found.items() if name != "__init__"}
+
+
+def is_file(module):
+    path = REPO.joinpath(*module.split("."))
+    return path.with_suffix(".py").exists() or (path / "__init__.py").exists()
 
 
 def ours(names):
@@ -73,7 +80,6 @@ def ours(names):
 
 def layer(name):
     top = name.split(".")[0]
-    top = "training" if top in PARTS_OF_TRAINING else top
     return LAYERS.index(top) if top in LAYERS else -1
 
 
@@ -81,15 +87,34 @@ def test_imports_run_one_way():
     graph = {module: ours(names) for module, names in imports().items()}
     assert [m for m in graph if layer(m) < 0] == ["__main__"]
     assert not [(m, name) for m in graph for name in graph[m] if layer(name) > layer(m)]
-    at_the_top = {module: ours(names) for module, names in imports(lazy=False).items()}
-    assert list(TopologicalSorter(at_the_top).static_order())  # raises at a cycle
+    assert list(TopologicalSorter(graph).static_order())  # raises at a cycle
+
+
+def test_an_editor_can_follow_every_import():
+    """Each name is a path. Only a `_target_` names a plug-in by the library's name for it."""
+    names = set().union(*imports().values())
+    assert not [name for name in names if name.startswith("feedline") and not is_file(name)]
+    assert not [*REPO.glob("data/**/__init__.py"), *REPO.glob("models/__init__.py")]
+
+
+def test_the_manual_describes_all_that_the_template_uses_of_the_library():
+    tree, page = ast.parse((REPO / "train.py").read_text()), (REPO / "docs/api.md").read_text()
+    ours = [n for n in tree.body if isinstance(n, ast.ImportFrom) and "feedline" in n.module]
+    names = {alias.name for node in ours for alias in node.names}
+    used = {
+        f"{node.value.id}.{node.attr}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in names
+    }
+    code = " ".join(re.findall("`([^`\n]+)`", page))
+    assert not [name for name in names | used if not re.search(rf"\b{name}\b", code)]
 
 
 def test_data_knows_nothing_of_hydra_models_or_runs():
     for module, names in imports().items():
         if layer(module) == layer("data"):
             tops = {name.removeprefix("feedline.").split(".")[0] for name in names}
-            assert not tops & {"hydra", "omegaconf", "timm", "checkpoint"}, module
+            assert not tops & {"hydra", "omegaconf", "timm", "checkpoints"}, module
 
 
 def test_the_core_names_no_room():
@@ -118,11 +143,9 @@ open("imported.txt", "w").write("\\n".join(files))
     assert used_in("tasks") == {"classification", "metrics"}
     assert not used_in("augment")
     assert not used_in("sources") & {"table", "parquet", "shards", "tensors", "from_torch", "demo"}
-    assert not any(
-        map(used_in, ["graphs", "modes", "report", "benchmark", "doctor", "exports", "fields"])
-    )
+    assert not any(map(used_in, ["modes", "report", "benchmark", "doctor", "exports", "fields"]))
     assert "migrations" not in used_in("feedline")
-    assert not used_in("images") & {"decoded", "kernel", "nvjpeg"}
+    assert not used_in("images") & {"kernel", "nvjpeg"}
 
 
 def test_the_import_is_light_and_the_loader_needs_no_hydra():

@@ -13,7 +13,7 @@ import torch
 from running import assert_same_weights, refusal, run, summary
 from test_checkpoints import tamper
 
-from feedline.data.urls import without_credentials
+from feedline.censor import without_credentials
 
 SECRET = "madeUp0123"
 KEYS = "data=torch", "data.train._target_=test_run_folder.Private", "batch_size=4", "epochs=2"

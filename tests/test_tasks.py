@@ -28,11 +28,11 @@ from torchvision.transforms.v2 import functional as T
 
 from feedline.data import plan
 from feedline.data.augment import colour, geometry
-from feedline.data.balance import BalancedPlan
 from feedline.data.batch import Batch
 from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
+from feedline.data.plan import BalancedPlan
 from feedline.tasks import metrics
 from feedline.tasks.classification import Classification
 

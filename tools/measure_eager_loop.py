@@ -48,7 +48,7 @@ if __name__ == "__main__":
     if find_spec("nvidia.dali"):
         from feedline.benchmark import dali
 
-        jobs = loader.plan.train_jobs(0, sys.maxsize)
-        rows["DALI"] = speeds(model, dali.load(loader._dataset, jobs, loader.device, 16, {}))
+        jobs = loader.feed.plan.train_jobs(0, sys.maxsize)
+        rows["DALI"] = speeds(model, dali.load(loader.feed.dataset, jobs, loader.device, 16, {}))
     for name, found in ({"The ceiling": ceiling} | rows).items():
         print(f"{name}: {found} images/s, {sum(found) / sum(ceiling):.1%}")

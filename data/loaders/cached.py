@@ -18,7 +18,7 @@ from feedline import keys
 from feedline.data import bulk, uncropped
 from feedline.data.background import Fetch, thread_pool
 from feedline.data.batch import Batch
-from feedline.data.cache import GB, Cache, budget, upload
+from feedline.data.cache import GB, Cache, HostMemory, budget, upload
 from feedline.data.dataset import Dataset
 from feedline.data.decoding import (
     FIRST_STEPS,
@@ -49,6 +49,7 @@ def load(
     on_gpu: bool = False,
     budget_gb: keys.Amount | None = None,
     fill_first: bool = False,
+    host_memory: HostMemory | None = None,  # from train.py, where a machine's ranks share it
 ) -> Iterator[Batch]:
     if dataset.transform is not None:
         log.info("augment.transform changes each image anew in every epoch, so none is cached.")
@@ -60,6 +61,7 @@ def load(
             "This source gives another image each time that a sample is read, and a cache would "
             "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
         )
+    host = host_memory or HostMemory()
     home = device if on_gpu else torch.device("cpu")
 
     def fetch(decode: Fetch, job: Job) -> Decoded:
@@ -75,7 +77,7 @@ def load(
         if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
             jobs = yield from after_validation(batches, dataset, jobs, room_on(device))
             yield from batches(islice(jobs, FIRST_STEPS), room_on(device))
-        size = budget(home, budget_gb, dataset.total_bytes)
+        size = budget(home, budget_gb, dataset.total_bytes, host)
         samples = sum(map(len, dataset.sources.values()))
         if samples * np.asarray(dataset.info.record).nbytes > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
@@ -84,7 +86,7 @@ def load(
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )
         room = room_on(device) - size * (home.type == "cuda")
-        cache = Cache(dataset, home, size)
+        cache = Cache(dataset, home, size, host)
         make = partial(batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))

@@ -17,8 +17,7 @@ from feedline.benchmark.timing import Workload
 from feedline.config.nodes import has_cache, loader_named, loader_names, plain
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
-from feedline.training.batches import workers_of
-from feedline.training.inputs import chosen_loader
+from feedline.training.inputs import chosen_loader, workers_of
 
 
 class BenchKeys(keys.Keys):
@@ -43,7 +42,7 @@ RIVALS: dict[str, dict[str, Any]] = {
 
 
 def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
-    """The loaders to race, by the name of their row."""
+    """Return the keys of the loaders to race, by the name of their row."""
     keys.check(BenchKeys, plain(cfg))
     has_dali = find_spec("nvidia") and find_spec("nvidia.dali")
     everything = [name for name in RIVALS if name != "dali" or has_dali] + loader_names()
@@ -64,13 +63,13 @@ class Race:
     workload: Workload
 
     def ceiling(self) -> list[float]:
-        """Images a second in each repeat, on one batch that is already on the device."""
+        """Time the step on one batch that is on the device: images a second, for each repeat."""
         with self.workload.stopwatch() as watch:
             watch.run(self.cfg.warmup_steps)
             return [watch.run(self.cfg.steps)[0] for _ in range(self.cfg.repeats)]
 
     def row(self, loader: DictConfig) -> dict[str, Any]:
-        """The loader's figures, or its error."""
+        """Return a loader's figures, or its error."""
         try:
             chosen = chosen_loader(self.cfg, loader, self.workload.dataset, self.workload.device)
             return self.measure(chosen) | ({} if chosen is loader else {"chose": chosen.name})
@@ -78,6 +77,7 @@ class Race:
             return {"images_per_s": None, "of_ceiling": None, "error": str(error)}
 
     def measure(self, loader: DictConfig) -> dict[str, Any]:
+        """Time a loader's first batch, its first epoch, its steady speed and its speed alone."""
         cfg, workload = self.cfg, self.workload
         machine.release_memory()  # of the row before
         workload.warm_up()  # the model takes its own back

@@ -15,14 +15,14 @@ from omegaconf import DictConfig
 from feedline import world
 from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
+from feedline.data.feed import Stream
 from feedline.data.plan import Job
-from feedline.data.stream import Stream
 from feedline.errors import UserError, message_of
+from feedline.graphs import warm_up_steps
 from feedline.speed import Clock
 from feedline.stall import StallTimer
 from feedline.training import acceleration, inputs
 from feedline.training.acceleration import MixedPrecision
-from feedline.training.batches import make_loader
 from feedline.training.networks import make_network
 from feedline.training.optim import ModelEma, make_optimizer, make_scheduler
 from feedline.training.tasks import make_task
@@ -39,14 +39,13 @@ class Workload:
         wrap: Callable[..., Any],
         train_step: Callable[..., Any],
     ) -> None:
-        self.dataset, self.device = inputs.make_dataset(cfg, start), device
-        self.cfg = cfg = inputs.with_data_defaults(cfg, self.dataset, device)
-        self.plan = inputs.make_plan(cfg, self.dataset)
-        self.amp = MixedPrecision(cfg.precision, device)
-        self.augment = inputs.make_augment(cfg, self.dataset, self.amp)
-        self.task = make_task(cfg, start, self.dataset, device)
-        self.network = make_network(cfg, start, self.task, self.augment, self.amp)
-        self.ema = ModelEma(self.network, cfg.ema_decay) if cfg.ema_decay else None
+        loader, _ = inputs.make_loaders(cfg, start, device)
+        self.cfg = cfg = inputs.with_inferred_keys(cfg, loader)
+        self.dataset, self.plan, self.device = loader.feed.dataset, loader.feed.plan, device
+        self.amp, self.augment = MixedPrecision(cfg.precision, device), loader.feed.make_augment()
+        self.task = make_task(cfg, start, loader)
+        self.network = make_network(cfg, start, self.task, loader)
+        self.ema = ModelEma(self.network, cfg.ema_decay)
         self.model = wrap(self.network, cfg)
         self.optimizer = make_optimizer(cfg, self.network, self.task)
         self.scheduler = make_scheduler(cfg, self.optimizer, self.plan.steps_per_epoch)
@@ -55,24 +54,23 @@ class Workload:
 
     def step(self, batch: Batch, number: int = 1) -> None:
         self.train_step(self.model, self.task, self.optimizer, self.amp, batch, number, self.cfg)
-        if self.ema:
-            self.ema.update(number)
+        self.ema.update(number)
 
     def warm_up(self) -> Batch:
         """Compile, record any graph, and take the model's memory. Returns the first batch."""
         if self.spare is None:
             job = next(self.plan.train_jobs(0, 1))
             self.spare = self.augment(self.dataset.make_on_cpu(job).to(self.device), job)
-        for _ in range(acceleration.warm_up_steps(self.device)):
+        for _ in range(warm_up_steps(self.device)):
             self.step(self.spare)
         return self.spare
 
     @contextmanager
     def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
-        """A batch for each job. The end of the block stops the loader."""
+        """Yield an iterator of a batch for each job. The end of the block stops the loader."""
         jobs, ahead = tee(jobs)
         augment = replace(self.augment, without=loader.get("colour", ()))  # a rival may do these
-        stream = Stream(make_loader(loader), augment, lambda _: enumerate(ahead))
+        stream = Stream(inputs.make_strategy(loader), augment, lambda _: enumerate(ahead))
         gc.freeze()  # as in training
         try:
             with closing(stream):
@@ -84,7 +82,7 @@ class Workload:
     def stopwatch(
         self, batches: Iterator[Batch] | None = None, longest: float = math.inf
     ) -> Iterator["Stopwatch"]:
-        """Without `batches` it times the ceiling, on one batch that is already on the device."""
+        """Yield a stopwatch for these batches or, without any, for the ceiling."""
         spare = self.spare or self.warm_up()
         with closing(StallTimer(self.cfg.stall_timeout)) as timer:
             yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer, longest)
@@ -114,7 +112,7 @@ class Stopwatch:
             return self.spare
 
     def run(self, steps: int, train: bool = True, whole: bool = False) -> tuple[float, float]:
-        """Images a second over all ranks, and the worst rank's share of time spent waiting."""
+        """Take steps. Return images a second, and the worst rank's share of waiting."""
         clock = Clock(self.workload.device)
         # Several ranks could not agree on where to stop without waiting for each other.
         end = math.inf if whole or world.size() > 1 else time.monotonic() + self.longest

@@ -25,7 +25,7 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = from_format_1(checkpoint)
     if checkpoint["format"] <= 2:
         checkpoint = from_format_2(checkpoint)
-    return with_choices(checkpoint)
+    return from_format_3(with_choices(checkpoint))
 
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
@@ -58,7 +58,21 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
         has_list = bool(config["data"].get("classes"))
         config["data"]["class_numbers"] = "places" if has_list else None
     state = {"scheduler": {"last_epoch": checkpoint["step"]}, "task": {}, "on_gpu": {}, "ranks": []}
-    return checkpoint | state | {"config": config}
+    sample = checkpoint["sample"] | {"any_range": True}  # it took dark 16-bit files as they are
+    return checkpoint | state | {"config": config, "sample": sample}
+
+
+def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
+    """Make entries like any other of the optimiser's settings and of the timings."""
+    if (task := checkpoint["config"]["task"])["_target_"] == "feedline.tasks.distill.Distill":
+        task["trust"] = []
+    record = dict(checkpoint["record"])
+    timing = {name: record.pop(name, 0) for name in ("images", "seconds", "waited")}
+    checkpoint.setdefault("timing", timing | {"spent": record.pop("spent", {})})
+    record["test"] = record.get("test", {}) if record.pop("test_due", None) is None else None
+    optimizer = {"state": checkpoint["optimizer"], "param_groups": checkpoint.pop("param_groups")}
+    schedulers = {"scheduler": checkpoint.pop("scheduler_class", "WarmupThenDecay")}
+    return checkpoint | {"record": record, "optimizer": optimizer, "schedulers": schedulers}
 
 
 def with_choices(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""How an entry of train.py's `state` is saved and put back.
+"""How an entry of the state is saved and put back.
 
 An entry is anything that has `state_dict()` and `load_state_dict()`, a tensor, an array, a
 torch.Generator, a plain value, a list or a dict of such, or an object with such attributes.
@@ -9,23 +9,118 @@ import hashlib
 import pickle
 import random
 from collections import Counter, OrderedDict
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from feedline import world
 from feedline.checkpoints.storage import Checkpoint
 from feedline.errors import UserError
 
-SHARED = "model", "ema", "optimizer"  # equal on all ranks. Any other entry may be a rank's own
 MODULE_ATTRIBUTES = set(vars(nn.Module()))  # PyTorch's own bookkeeping
 
 
+class Entry:
+    """One value of the state, with the way to save it and to put it back."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+        # These are the same on all ranks. Any other entry may be a rank's own.
+        self.is_shared = isinstance(value, Optimizer | DistributedDataParallel)
+        self.adapter = adapter_for(value)
+
+    def state_dict(self) -> Any:
+        """Return what is to be saved, or refuse if a checkpoint cannot hold it."""
+        if isinstance(self.value, torch.Generator):
+            return self.value.get_state()
+        state = self.adapter.state_dict() if hasattr(self.adapter, "state_dict") else self.value
+        if not is_plain(state):
+            raise UserError(
+                f'state["{self.name}"], a {type(self.value).__name__}, cannot be saved. A '
+                "checkpoint holds only tensors, numbers, strings, lists and dicts, so use those, "
+                "or give it a state_dict()."
+            )
+        return state
+
+    def copy(self) -> tuple[Any, list[bool]]:
+        """Return a copy of that on the CPU, and which of its leaves must go back to the GPU."""
+        state = self.state_dict()
+        places_itself = isinstance(self.adapter, nn.Module | OptimizerState)
+        leaves = [] if places_itself else tree_flatten(state)[0]
+        return to_cpu(state), [isinstance(leaf, Tensor) and leaf.is_cuda for leaf in leaves]
+
+    def restore(self, saved: Any) -> Any:
+        """Put saved state back, and return the value: a new one, if it is immutable."""
+        restored = put_back(self.adapter, saved)
+        return self.value if restored is self.adapter else restored
+
+
+class SavesAttributes:
+    """Marks a module whose plain attributes are state too, as a task's counter is."""
+
+
+def adapter_for(value: Any) -> Any:
+    """Return the object whose state_dict() is saved for this value: often the value itself."""
+    if isinstance(value, Optimizer):
+        return OptimizerState(value)
+    if isinstance(value, DistributedDataParallel):  # so that no key begins with "module."
+        return value.module
+    if isinstance(value, nn.Module):
+        return Attributes(value) if isinstance(value, SavesAttributes) else value
+    is_holder = hasattr(value, "__dict__") and not hasattr(value, "state_dict")
+    is_value = isinstance(value, Tensor | dict | np.random.RandomState | random.Random)
+    return Attributes(value) if is_holder and not is_value else value
+
+
+class OptimizerState:
+    """An optimiser's state, and those of its settings that have changed since it was built.
+
+    So a scheduler's rate resumes, while a key such as the weight decay follows the configuration.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self.configured = optimizer, settings_of(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        changed = settings_of(self.optimizer)
+        for now, first in zip(changed, self.configured):
+            for name, value in first.items():
+                if not isinstance(now.get(name), Tensor) and now.get(name) == value:
+                    now.pop(name, None)
+        return {"state": self.optimizer.state_dict()["state"], "param_groups": changed}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state, changed, present = saved["state"], saved["param_groups"], self.optimizer.state_dict()
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        if max(state, default=0) >= len(weights) or len(changed) > len(present["param_groups"]):
+            raise UserError("The checkpoint's optimiser had other weights. Choose another run_dir.")
+        for number, values in state.items():
+            weight = weights[number]
+            for (
+                name,
+                value,
+            ) in values.items():  # a fused kernel needs them laid out as the weight is
+                if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
+                    values[name] = torch.empty_like(weight, device="cpu").copy_(value)
+        groups = [
+            now | old for now, old in zip(present["param_groups"], chain(changed, repeat({})))
+        ]
+        self.optimizer.load_state_dict({"state": present["state"] | state, "param_groups": groups})
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Return each parameter group without its parameters."""
+    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
+
+
 def module_of(holder: Any) -> nn.Module:
-    """`holder` itself if it is a module, or else a module of its parameters and modules."""
+    """Return `holder` itself if it is a module, or else a module of its parameters and modules."""
     if isinstance(holder, nn.Module):
         return holder
     module = nn.Module()
@@ -57,7 +152,7 @@ class Attributes:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """What the object has gained since the checkpoint keeps its first value."""
+        """Put them back. What the object has gained since the checkpoint keeps its first value."""
         others = module_of(self.holder).load_state_dict(state, strict=False).unexpected_keys
         for name in others:
             if "." not in name:
@@ -65,7 +160,7 @@ class Attributes:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether torch.load(weights_only=True) reads it, once `to_cpu` has converted it."""
+    """Return whether torch.load(weights_only=True) reads it, once `to_cpu` has converted it."""
     if type(value) in (dict, OrderedDict, Counter):
         return all(map(is_plain, [*value, *value.values()]))
     if type(value) in (list, tuple, set):
@@ -75,29 +170,8 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) or type(value) in (bool, int, float, str, bytes, type(None))
 
 
-def saveable(entry: Any) -> Any:
-    """The entry or, for an object whose own methods would miss its attributes, a stand-in."""
-    is_holder = hasattr(entry, "__dict__") and not hasattr(entry, "state_dict")
-    is_value = isinstance(entry, Tensor | dict | np.random.RandomState | random.Random)
-    return (
-        Attributes(entry) if isinstance(entry, nn.Module) or (is_holder and not is_value) else entry
-    )
-
-
-def state_of(name: str, entry: Any) -> Any:
-    if isinstance(entry, torch.Generator):
-        return entry.get_state()
-    state = entry.state_dict() if hasattr(entry, "state_dict") else entry
-    if not is_plain(state):
-        raise UserError(
-            f'state["{name}"], a {type(entry).__name__}, cannot be saved. A checkpoint holds only '
-            "tensors, numbers, strings, lists and dicts, so use those, or give it a state_dict()."
-        )
-    return state
-
-
 def put_back(entry: Any, saved: Any) -> Any:
-    """In place wherever that can be done, since other code refers to the entry too."""
+    """Restore a value and return it, in place where possible, since other code refers to it."""
     if hasattr(entry, "load_state_dict"):
         entry.load_state_dict(saved)
     elif isinstance(entry, torch.Generator):
@@ -121,7 +195,7 @@ def put_back(entry: Any, saved: Any) -> Any:
 
 
 def to_cpu(state: Any) -> Any:
-    """A copy that shares nothing with `state`."""
+    """Return a copy on the CPU that shares nothing with `state`."""
     if isinstance(state, Tensor | np.ndarray):
         return torch.as_tensor(state).detach().to("cpu", copy=True)
     if isinstance(state, dict):
@@ -134,13 +208,8 @@ def to_cpu(state: Any) -> Any:
     return state.item() if isinstance(state, np.generic) else copy.deepcopy(state)
 
 
-def with_devices(state: Any) -> tuple[Any, list[bool]]:
-    """A copy on the CPU, and which of its leaves were on the GPU."""
-    return to_cpu(state), [getattr(leaf, "is_cuda", False) for leaf in tree_flatten(state)[0]]
-
-
 def differences_by_rank(own: dict[str, Any]) -> list[dict[str, Any]]:
-    """For each rank, the entries that are not the same as rank 0's."""
+    """Gather, for each rank, the entries that are not the same as rank 0's."""
     if world.size() == 1:
         return []
     digests = {name: digest_of(entry) for name, entry in own.items()}
@@ -159,10 +228,15 @@ def digest_of(entry: Any) -> bytes:
 
 
 def saved_entry(saved: Checkpoint, name: str, device: torch.device) -> Any:
-    """This rank's own, if there are as many ranks as before, or else rank 0's."""
+    """Return this rank's saved entry if there are as many ranks as before, or else rank 0's."""
     own = saved["ranks"][world.rank()] if len(saved["ranks"]) == world.size() else {}
     state, on_gpu = own.get(name, (saved[name], saved["on_gpu"].get(name, [])))
-    if not any(on_gpu):
+    if not any(on_gpu) or device.type != "cuda":
         return state
     leaves, structure = tree_flatten(state)
-    return tree_unflatten([x.to(device) if gpu else x for x, gpu in zip(leaves, on_gpu)], structure)
+    moved = tree_unflatten(
+        [x.to(device) if gpu else x for x, gpu in zip(leaves, on_gpu)], structure
+    )
+    if isinstance(state, OrderedDict):  # a module's state dict carries version numbers
+        moved.__dict__.update(state.__dict__)
+    return moved

@@ -8,35 +8,40 @@ from typing import Any
 
 import torch
 
+from feedline.checkpoints.migrations import upgrade
 from feedline.errors import UserError
-from feedline.files import write_atomically
+from feedline.files import write_together, writing
 
-FORMAT = 3
-KEYS = {"format", "model", "ema", "optimizer", "step", "config", "classes", "sample", "record"}
-RESERVED = KEYS - {"model", "ema", "optimizer"}  # no entry of train.py's state may have these names
-RESERVED |= {"param_groups", "train_size", "data", "on_gpu", "ranks", "stamp", "scheduler_class"}
+FORMAT = 4
+RESERVED = (
+    "format",
+    "step",
+    "on_gpu",
+    "ranks",
+    "schedulers",
+)  # no entry of the state has these names
 Checkpoint = dict[str, Any]
-
-
-def save(checkpoint: Checkpoint, *paths: Path) -> None:
-    content = io.BytesIO()
-    torch.save({"format": FORMAT, **checkpoint}, content)
-    for path in paths:
-        write_atomically(path, content.getvalue())
-
-
-def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """It changes whenever the file is written anew."""
-    status = path.stat() if path.exists() else None
-    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
-
-
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
 FOLDER_FLAG = 0x10  # of a zip member
 
 
+def save(checkpoint: Checkpoint, folder: Path, names: list[str]) -> None:
+    """Write the checkpoint under each name. No file is replaced until all have been written."""
+    content = io.BytesIO()
+    torch.save({"format": FORMAT, **checkpoint}, content)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    write_together({folder / name: content.getvalue() for name in names})
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """Return a value that changes whenever the file is written anew, or None if there is none."""
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
 def read(path: Path) -> Any:
-    """Whatever torch.save wrote there, if it is only tensors and plain values."""
+    """Load what torch.save wrote there, if that is only tensors and plain values."""
     if not path.is_file():
         raise UserError(f"{path} is not a file. Name saved weights, such as RUN/best.pt.")
     try:
@@ -51,7 +56,7 @@ def read(path: Path) -> Any:
 
 
 def load(path: Path) -> Checkpoint:
-    stamp = stamp_of(path)
+    """Read a checkpoint of any format, check it, and return it in today's."""
     try:
         checkpoint = read(path)
         check_sums(path)
@@ -59,17 +64,14 @@ def load(path: Path) -> Checkpoint:
         if path.name == "last.pt" and path.exists() and path.with_name("best.pt").exists():
             raise UserError(f"{error}\n{recovery_advice(path.parent)}") from error
         raise
-    if not isinstance(checkpoint, dict) or not checkpoint.keys() >= KEYS:
+    if not isinstance(checkpoint, dict) or not checkpoint.keys() >= {"format", "step"}:
         raise UserError(NOT_OURS.format(path))
     if checkpoint["format"] not in range(1, FORMAT + 1):
         raise UserError(
             f"{path} has format {checkpoint['format']}; this Feedline reads {FORMAT}. Update it."
         )
-    checkpoint["stamp"] = stamp
     if checkpoint["format"] == FORMAT:
         return checkpoint
-    from feedline.checkpoints.migrations import upgrade
-
     try:
         return upgrade(checkpoint)
     except (KeyError, TypeError, AttributeError) as error:
@@ -77,7 +79,7 @@ def load(path: Path) -> Checkpoint:
 
 
 def check_sums(path: Path) -> None:
-    """torch.save writes a zip file, which has a checksum for each member. torch.load skips them."""
+    """Verify the checksums of the zip file that torch.save wrote, which torch.load skips."""
     with path.open("rb") as file:
         if file.read(2) != b"PK":  # torch.load also reads safetensors, and its own older format
             raise UserError(NOT_OURS.format(path))

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline import keys
+from feedline.censor import without_credentials
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config import schema
 from feedline.config.hints import check_typed_keys, explain
@@ -25,7 +26,6 @@ from feedline.config.inherit import inherit
 from feedline.config.nodes import CONF, flatten, plain, updated
 from feedline.config.secrets import find_secrets, public_override
 from feedline.config.start import last_checkpoint
-from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 
 COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started

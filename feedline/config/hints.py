@@ -6,10 +6,10 @@ from difflib import get_close_matches
 
 from omegaconf import DictConfig
 
+from feedline.censor import without_credentials
 from feedline.config import schema
 from feedline.config.nodes import CONF, flatten, leaves_in_conf, overlap, plain
 from feedline.config.secrets import public
-from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 
 READ_IN_MODES = {"predict": ("predict", "eval"), "export": ("export",)}

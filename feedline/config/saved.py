@@ -13,8 +13,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from feedline.censor import WITHHELD
 from feedline.config.nodes import Tree, flatten, is_under, leaves, leaves_in_conf, plain, selected
-from feedline.config.secrets import WITHHELD
 from feedline.errors import UserError
 
 KEPT_BY_WEIGHTS = "model", "task", "image_size", "val_image_size", "augment"

@@ -8,8 +8,8 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from feedline.censor import KNOWN, WITHHELD, without_credentials
 from feedline.config.nodes import Tree, flatten, overlap, plain
-from feedline.data.urls import without_credentials
 
 # How the name of a secret ends, once it has no capitals, dashes, underscores or plural.
 ENDINGS = (
@@ -17,8 +17,6 @@ ENDINGS = (
     *("apikey", "accesskey", "secretkey", "privatekey", "accountkey"),
 )
 REFERENCE = re.compile(r"\$\{[\w.:]+\}$")  # it has no default, which could be the secret
-WITHHELD = "???"  # OmegaConf's mark for a value that must be given
-KNOWN: set[str] = set()  # the secrets that this process was given, which an error may quote
 
 
 def public(key: str, value: Any) -> Any:

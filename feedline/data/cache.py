@@ -1,7 +1,7 @@
 """Decoded images, packed end to end in one block of host or GPU memory.
 
 Nothing is ever evicted: an epoch visits each sample once, so none is needed more often than
-another. If not all fit, admission.py chooses.
+another. If not all fit, `Admission` chooses.
 
 The ranks of a machine share a host cache without locks: all read the whole block, each writes to
 its own part of it, and a sample's entry appears only once its pixels are there.
@@ -15,6 +15,7 @@ import threading
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
+from typing import IO, Self
 
 import numpy as np
 import psutil
@@ -35,47 +36,127 @@ PAGES_AT_ONCE = 16384  # for one core to copy
 WRITE_AT_ONCE = 16 << 20  # values, for one core to write
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
+TIERS = 16  # each costs twice as much per byte as the one below
+MARGIN = 1.5  # on the prediction. It costs no room in the end, when nothing is left to come
+
+
+class HostMemory:
+    """Memory for a cache, which only this rank sees. Its pages are taken as they are written."""
+
+    def __init__(self) -> None:
+        self.free, self.rank, self.sharers = machine.free_memory(), 0, 1
+        self.file: IO[bytes] | None = None
+
+    @classmethod
+    def shared(cls) -> Self:
+        """Make memory that all the ranks of a machine see. Every rank must call this together.
+
+        It is a file with no name, so it goes when the last rank does, however that happens, and the
+        size of /dev/shm does not limit it.
+        """
+        memory = cls()
+        if world.size() == 1:
+            return memory
+        if not psutil.LINUX:
+            raise UserError(
+                "Ranks can share a cache only on Linux. Use nproc=1, or another loader."
+            )
+        # From the C library, since conda's builds of Python leave os.memfd_create out.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"feedline-cache", MFD_CLOEXEC)
+        if descriptor < 0:
+            raise UserError(f"Cannot create the shared cache: {os.strerror(ctypes.get_errno())}.")
+        paths, free = zip(*world.gather((f"/proc/{os.getpid()}/fd/{descriptor}", memory.free)))
+        memory.free = min(free[rank] for rank in world.local_ranks())
+        memory.rank, memory.sharers = world.local_rank(), world.local_size()
+        if memory.sharers > 1:
+            memory.file = open(paths[world.local_ranks()[0]], "r+b")  # noqa: SIM115
+        world.gather(None)  # everyone has it
+        os.close(descriptor)
+        return memory
+
+    def allocate(self, size: int) -> mmap.mmap:
+        """Return `size` zeroed bytes. Only the first call's are shared. It waits for no rank."""
+        if file := self.file:
+            with file:
+                self.file = None
+                file.truncate(size)  # all ranks ask for the same size
+                return mmap.mmap(file.fileno(), size)
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):  # only a hint, which not every system knows
+            block.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
+        return block
+
+
+class Admission:
+    """Picks the images that a cache with too little room takes in: the costliest to decode.
+
+    An epoch visits the samples in a random order, so those seen so far predict the rest. An image
+    gets in only if that leaves room for the costlier ones still to come.
+    """
+
+    def __init__(self) -> None:
+        self.samples, self.sizes = 0, np.zeros(TIERS)  # seen so far; and their size, by tier
+
+    def observe(self, sizes: np.ndarray, costs: np.ndarray) -> None:
+        """Note images that are seen for the first time."""
+        self.samples += len(sizes)
+        self.sizes += np.bincount(tiers_of(costs), sizes, TIERS)
+
+    def choose(self, sizes: np.ndarray, costs: np.ndarray, room: int, to_come: float) -> np.ndarray:
+        """Return a mask of the images to keep. The cache has yet to see `to_come` other samples."""
+        costlier = self.sizes.sum() - self.sizes.cumsum()
+        reserved = MARGIN * to_come * costlier / max(self.samples, 1)
+        tiers, chosen = tiers_of(costs), np.zeros(len(sizes), bool)
+        for tier in np.unique(tiers)[::-1]:
+            members = tiers == tier
+            chosen[members] = sizes[members].cumsum() <= room - reserved[tier]
+            room -= sizes[members & chosen].sum()
+        return chosen
+
+
+def tiers_of(costs: np.ndarray) -> np.ndarray:
+    """Return each cost's tier: its logarithm to base 2."""
+    return np.log2(costs.clip(1, 2 ** (TIERS - 1))).astype(int)
 
 
 class Cache:
-    def __init__(self, dataset: Dataset, device: torch.device, size: int) -> None:
-        """Room for `size` bytes on `device`. All ranks must call it.
+    """Keeps whole decoded images, by their samples' indices."""
 
-        Host memory is taken only as it fills. It stops filling early if the model, or another
-        program, takes half of what would have been left.
+    def __init__(self, dataset: Dataset, device: torch.device, size: int, host: HostMemory) -> None:
+        """Make room for `size` bytes on `device`.
+
+        A cache on the host stops filling early if the model, or another program, takes half of
+        what would have been left.
         """
-        shared = device.type == "cpu"
-        self.leave_free = (machine.free_memory() - size) // 2 if shared else 0
-
-        def table(length: int, kind: np.dtype) -> np.ndarray:
-            if shared:
-                return np.frombuffer(shared_by_machine(length * kind.itemsize), kind)
-            return np.zeros(length, kind)
-
-        lengths = {split: len(source) for split, source in dataset.sources.items()}
-        self.rows = {s: table(n, row_type(dataset.info.record)) for s, n in lengths.items()}
-        self.states = {s: table(n, np.dtype(np.uint8)) for s, n in lengths.items()}
-        self.admission, self.sharers = Admission(), world.local_size() if shared else 1
+        on_host = device.type == "cpu"
+        self.leave_free = (machine.free_memory() - size) // 2 if on_host else 0
         values = max(size // dataset.dtype.itemsize, 1)
-        padded = PAGE * math.ceil(values / PAGE)
-        if shared:
-            block = shared_by_machine(padded * dataset.dtype.itemsize)
-            self.memory = torch.frombuffer(block, dtype=dataset.dtype)
-            share = values // world.local_size()
-            self.used, self.end = share * world.local_rank(), share * (world.local_rank() + 1)
+        padded, row = PAGE * math.ceil(values / PAGE), row_type(dataset.info.record)
+        lengths = [len(source) for source in dataset.sources.values()]
+        if on_host:  # one block holds the pixels, then a row for each sample, and then their states
+            count, pixels = sum(lengths), padded * dataset.dtype.itemsize
+            block = host.allocate(pixels + count * (row.itemsize + 1))
+            self.memory = torch.frombuffer(block, dtype=dataset.dtype, count=padded)
+            rows = np.frombuffer(block, row, count, pixels)
+            states = np.frombuffer(block, np.uint8, count, pixels + rows.nbytes)
         else:
             self.memory = torch.empty(padded, dtype=dataset.dtype, device=device)
-            self.used, self.end = 0, values
-        self.lock = threading.Lock()
+            rows, states = np.zeros(sum(lengths), row), np.zeros(sum(lengths), np.uint8)
+        self.rows = dict(zip(dataset.sources, np.split(rows, np.cumsum(lengths))))
+        self.states = dict(zip(dataset.sources, np.split(states, np.cumsum(lengths))))
+        rank, self.sharers = (host.rank, host.sharers) if on_host else (0, 1)
+        share = values // self.sharers
+        self.used, self.end = share * rank, share * (rank + 1)
+        self.admission, self.lock = Admission(), threading.Lock()
 
     def find(self, job: Job) -> tuple[Decoded, Job]:
-        """Those of the job's samples that are here, and a job for the rest."""
+        """Return those of the job's samples that are here, and a job for the rest."""
         here = self.states[job.split][job.indices] == PRESENT
         found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
         return found, replace(job, indices=job.indices[~here])
 
     def keep(self, split: str, decoded: Decoded, cores: Executor) -> None:
-        """Copy in those that are worth their room."""
+        """Copy in those of the images that are worth their room."""
         if not decoded or (self.leave_free and machine.free_at_peak() < self.leave_free):
             return
         indices, states = decoded.rows["index"], self.states[split]
@@ -85,7 +166,7 @@ class Cache:
             self.admission.observe(sizes[unseen], costs[unseen])
             states[indices[unseen]] = SEEN
             to_come = sum(len(each) - np.count_nonzero(each) for each in self.states.values())
-            # Not a stand-in, which must be reported each time; and not a sample that another
+            # Not a fallback sample, which must be reported each time; and not one that another
             # thread has brought, since the loader reads ahead into the next epoch.
             wanted = (states[indices] == SEEN) & ~np.isin(indices, list(decoded.skipped))
             start, room = self.used, self.end - self.used
@@ -102,14 +183,14 @@ class Cache:
 
 
 def upload(found: Decoded, device: torch.device, cores: Executor) -> Decoded:
-    """Images from a cache, on `device`."""
+    """Bring images that were found in a cache to `device`."""
     if not found or found.blocks[0].device == device:
         return found
     return gather(found, pin=True, cores=cores).to(device)
 
 
 def gather(found: Decoded, pin: bool, cores: Executor) -> Decoded:
-    """A copy of the pages that hold these images, or the lines of them that their crops read.
+    """Copy out the pages that hold these images, or the lines of them that their crops read.
 
     That is more bytes than the crops themselves, but it takes few calls, and long runs copy
     fastest. A fast step needs more bytes than a few cores can copy, so `cores` share the work.
@@ -143,37 +224,10 @@ def write(decoded: Decoded, place: Tensor, cores: Executor) -> np.ndarray:
     return packed.rows
 
 
-def shared_by_machine(size: int) -> mmap.mmap:
-    """Zeroed memory that every rank on this machine sees. Pages are only taken once written.
-
-    It is a file with no name, so it goes when the last rank does, however that happens, and the
-    size of /dev/shm does not limit it.
-    """
-    if world.local_size() == 1:
-        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only a hint, which not every system knows
-            block.madvise(mmap.MADV_HUGEPAGE)  # far fewer page faults while the cache fills
-        return block
-    if not psutil.LINUX:
-        raise UserError("Ranks can share a cache only on Linux. Use nproc=1, or another loader.")
-    # From the C library, since conda's builds of Python leave os.memfd_create out.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"feedline-cache", MFD_CLOEXEC)
-    if descriptor < 0:
-        raise UserError(f"Cannot create the shared cache: {os.strerror(ctypes.get_errno())}.")
-    os.ftruncate(descriptor, size)
-    paths = world.gather(f"/proc/{os.getpid()}/fd/{descriptor}")
-    with open(paths[world.local_ranks()[0]], "r+b") as file:
-        memory = mmap.mmap(file.fileno(), size)
-    world.gather(None)  # everyone has it
-    os.close(descriptor)
-    return memory
-
-
-def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
-    """The size for a cache on `device`. The ranks that share a host cache agree on it."""
+def budget(device: torch.device, budget_gb: float | None, needed: int, host: HostMemory) -> int:
+    """Return the bytes for a cache on `device`. Ranks that share `host` get the same answer."""
     if device.type == "cpu":
-        everyones = world.gather(machine.free_memory())
-        free = min(everyones[rank] for rank in world.local_ranks())
+        free = host.free
         safe = free // 2  # the rest is for batches in flight, and for the files' page cache
     else:
         free = torch.cuda.mem_get_info(device)[0] // machine.Sharing.ranks_on_gpu
@@ -186,32 +240,3 @@ def budget(device: torch.device, budget_gb: float | None, needed: int) -> int:
             "are free. Lower it, or leave it out."
         )
     return int(budget_gb * GB)
-
-
-TIERS = 16  # each costs twice as much per byte as the one below
-MARGIN = 1.5  # on the prediction. It costs no room in the end, when nothing is left to come
-
-
-class Admission:
-    def __init__(self) -> None:
-        self.samples, self.sizes = 0, np.zeros(TIERS)  # seen so far; and their size, by tier
-
-    def observe(self, sizes: np.ndarray, costs: np.ndarray) -> None:
-        """Note images that are seen for the first time."""
-        self.samples += len(sizes)
-        self.sizes += np.bincount(tiers_of(costs), sizes, TIERS)
-
-    def choose(self, sizes: np.ndarray, costs: np.ndarray, room: int, to_come: float) -> np.ndarray:
-        """A mask of the images to keep. The cache has yet to see `to_come` other samples."""
-        dearer = self.sizes.sum() - self.sizes.cumsum()
-        reserved = MARGIN * to_come * dearer / max(self.samples, 1)
-        tiers, chosen = tiers_of(costs), np.zeros(len(sizes), bool)
-        for tier in np.unique(tiers)[::-1]:
-            members = tiers == tier
-            chosen[members] = sizes[members].cumsum() <= room - reserved[tier]
-            room -= sizes[members & chosen].sum()
-        return chosen
-
-
-def tiers_of(costs: np.ndarray) -> np.ndarray:
-    return np.log2(costs.clip(1, 2 ** (TIERS - 1))).astype(int)

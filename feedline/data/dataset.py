@@ -33,7 +33,8 @@ from feedline.data.images.rgb import WHITE, Options
 from feedline.data.info import Size, SourceInfo
 from feedline.data.plan import Job
 from feedline.data.samples import Sample
-from feedline.data.sources import Source, as_source, for_each
+from feedline.data.sources import Source, for_each
+from feedline.data.sources.splits import as_splits
 from feedline.data.views import View, make_views, transformed
 from feedline.errors import UserError
 
@@ -66,7 +67,7 @@ class Dataset:
     views: Any = None  # augment.views
 
     def __post_init__(self) -> None:
-        self.sources = {split: as_source(source) for split, source in self.sources.items()}
+        self.sources = as_splits(self.sources, training="train" in self.sources)
         self.options = Options(self.max_side, self.background, self.max_value)
         fast_decoders()  # now, and not in each worker
 

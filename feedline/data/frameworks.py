@@ -4,6 +4,7 @@ Neither library is imported here. A program that uses one has already done that.
 """
 
 import gc
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ LIGHTNING = "lightning.pytorch", "pytorch_lightning"
 
 
 def calling_trainer() -> tuple[Any, Any]:
-    """Lightning's package and its Trainer, if that is what asks for a batch."""
+    """Return Lightning's package and its Trainer, if that is what asks for a batch."""
     for frame, _ in traceback.walk_stack(None):
         package = frame.f_globals.get("__name__", "").removesuffix(".trainer.trainer")
         if package in LIGHTNING and "self" in frame.f_locals:
@@ -25,7 +26,7 @@ def calling_trainer() -> tuple[Any, Any]:
 
 
 def state_left_in_lightning(loader: object) -> dict[str, int] | None:
-    """The loader's state in the checkpoint being resumed, if Lightning has failed to hand it over.
+    """Return the loader's saved state, if Lightning is resuming and has not handed it over.
 
     It hands states over as it sets the data up. `estimated_stepping_batches` makes it do that
     before it has read the checkpoint. See github.com/Lightning-AI/pytorch-lightning/issues/20550.
@@ -59,7 +60,7 @@ def keep_lightning_means_exact() -> None:
 
 
 def accelerate_multiplies_steps() -> bool:
-    """Whether Accelerate has prepared a scheduler that takes a step for every rank, each time."""
+    """Return whether Accelerate has prepared a scheduler that steps once for every rank."""
     if not (module := sys.modules.get("accelerate.scheduler")):
         return False
     kind = module.AcceleratedScheduler  # `prepare` tells a loader nothing, so it has to look
@@ -68,7 +69,7 @@ def accelerate_multiplies_steps() -> bool:
 
 
 def check_accelerate_schedule(ranks: int) -> None:
-    """For a loader whose length was read before any scheduler was prepared."""
+    """Refuse a scheduler that was sized from len(loader), and that Accelerate would speed up."""
     if accelerate_multiplies_steps():
         raise UserError(
             f"Accelerate steps a prepared scheduler {ranks} times for each batch, but len(loader) "
@@ -79,10 +80,24 @@ def check_accelerate_schedule(ranks: int) -> None:
 
 
 @dataclass
-class BatchSampler:
-    """Accelerate's `skip_first_batches` builds a DataLoader from a loader's attributes.
+class Sampler:
+    """What scripts that were written for a DistributedSampler ask of `loader.sampler`."""
 
-    This moves the loader through an epoch, and names no samples. That DataLoader then calls
+    loader: Any
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        """Count a rank's samples, rounded up, so that no script takes any for left out."""
+        return math.ceil(len(self.loader.dataset) / self.loader.feed.plan.world_size)
+
+
+@dataclass
+class BatchSampler:
+    """Lets Accelerate's `skip_first_batches` build a DataLoader from a loader's attributes.
+
+    It moves the loader through an epoch, and names no samples. That DataLoader then calls
     `collate_fn` for each batch that it does not skip, and so gets the loader's own.
     """
 

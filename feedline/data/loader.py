@@ -1,21 +1,10 @@
-"""feedline.Loader: Feedline's data path, for a training loop of your own. See docs/api.md.
+"""feedline.Loader: Feedline's data path, for any training loop. See docs/api.md.
 
-It is built from the parts that train.py uses, and gives the same batches. As a guest in another
-program, it changes nothing global, and never waits for the other ranks.
+train.py gets its batches from it too. As a guest in another program, it changes nothing global,
+and never waits for the other ranks.
 """
 
-import ctypes
-import math
-import os
-import sys
-import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from functools import partial
-from importlib import import_module
-from itertools import cycle, islice
-from multiprocessing.util import Finalize
 from pkgutil import iter_modules
 from typing import Annotated, Any, Literal, Self
 
@@ -23,24 +12,22 @@ import torch
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, validate_call
 from torch.utils._pytree import tree_leaves
 
-from feedline import QUEUES, world
+from feedline import world
 from feedline.data import frameworks, loaders, neighbours
-from feedline.data.augment import Augment, AugmentOptions
+from feedline.data.augment import AugmentOptions
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
+from feedline.data.feed import Feed, Load
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.rgb import WHITE
-from feedline.data.plan import Job, Plan
+from feedline.data.plan import Plan
 from feedline.data.sources.one_split import open_source
-from feedline.data.stream import Load, Stream, cache_room, suited
-from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
 from feedline.keys import Share, ShareBelow1
 from feedline.logs import log
 
 NAMES = "auto", "resident", *(module.name for module in iter_modules(loaders.__path__))
-OMP_PAUSE_SOFT = 1  # from <omp.h>
-STARTED: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+CHECK_EVERY, ENOUGH_TO_JUDGE = 50, 200  # steps and samples, for the share that cannot be read
 
 
 class Loader:
@@ -98,80 +85,93 @@ class Loader:
         else:
             crop = RandomResizedCrop(scale, ratio, flip) if scale else CentreCrop(1.0, flip)
         with world.alone():
-            self.dataset = source = open_source(data, split, classes, holdout)
-            self._dataset = Dataset(
-                {split: source},
-                {split: crop},
-                image_size,
-                interpolation=interpolation,
-                seed=seed,
-                on_error=on_error,
-                mean=mean,
-                std=std,
-                max_side=max_side,
-                background=background,
-                max_value=max_value,
-                transform=transform,
-                views=views,
-            )
-        if self._dataset.dtype.is_floating_point and mean is None:
+            source = open_source(data, split, classes, holdout)
+        dataset = Dataset(
+            {split: source},
+            {split: crop},
+            image_size,
+            interpolation=interpolation,
+            seed=seed,
+            on_error=on_error,
+            mean=mean,
+            std=std,
+            max_side=max_side,
+            background=background,
+            max_value=max_value,
+            transform=transform,
+            views=views,
+        )
+        if dataset.dtype.is_floating_point and mean is None:
             log.warning("Float images are not normalised unless you pass mean and std.")
-        self.batch_size, self.split, self.workers = batch_size, split, workers
-        self.strategy, self.budget_gb = strategy, budget_gb
-        self.skipped: set[str] = set()  # the unreadable files met so far, with on_error="skip"
-        self._ranks = None if rank is None or world_size is None else (rank, world_size)
-        self._device = None if device is None else torch.device(device)
-        self._augmentation = AugmentOptions(**augmentation)
-        self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
-        self._stream: Stream | None = None
-        self._of_pass: tuple[Plan, torch.device, int] | None = None  # the last is its length
-        self._chosen = strategy
-        self._may_size_a_schedule: bool | None = None  # unknown until a rank reads the length
+        sizes = (len(source), 0) if split == "train" else (0, len(source))
+        feed = Feed(
+            dataset,
+            Plan(*sizes, batch_size, seed),
+            AugmentOptions(**augmentation),
+            strategy=strategy,
+            workers=workers,
+            budget_gb=budget_gb,
+            ranks=None if rank is None or world_size is None else (rank, world_size),
+            given_device=None if device is None else torch.device(device),
+        )
+        self._attach(feed, split)
         neighbours.announce()
 
-    @property
-    def classes(self) -> list[str]:
-        return self._dataset.classes
+    @classmethod
+    def from_feed(cls, feed: Feed, split: str) -> Self:
+        """Make a loader for one split of a feed, whose workers it shares with any other."""
+        loader = cls.__new__(cls)
+        loader._attach(feed, split)
+        return loader
 
-    @property
-    def sampler(self) -> Self:
-        """For `loader.sampler.set_epoch(epoch)`, as DDP scripts and Lightning call it."""
-        return self
-
-    @property
-    def batch_sampler(self) -> frameworks.BatchSampler:
-        """Always a whole epoch, so that batches are not skipped both here and by a loaded state."""
-        return frameworks.BatchSampler(self, lambda: self._advance(self._next_pass[0], 0))
-
-    @property
-    def plan(self) -> Plan:
-        rank, ranks = self._ranks or (world.rank(), world.size())
-        size = len(self.dataset)
-        return Plan(size, size, self.batch_size * ranks, self._dataset.seed, rank, ranks)
+    def _attach(self, feed: Feed, split: str) -> None:
+        self.feed, self.split = feed, split
+        self.dataset, self.classes = feed.dataset.sources[split], feed.dataset.classes
+        self.batch_size = feed.rank_plan.batch_size
+        self.skipped = feed.skipped  # the unreadable files met so far, with on_error="skip"
+        self._next_pass = self._position = (0, 0)  # an epoch, and the batches already taken from it
+        self._may_size_a_schedule: bool | None = None  # unknown until a rank reads the length
 
     @property
     def device(self) -> torch.device:
-        """By default the GPU that the program has selected, or else the one for this rank."""
-        device = self._device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        if device.type != "cuda":
-            return device
-        if (device.index or 0) >= (gpus := torch.cuda.device_count()):
-            raise UserError(
-                f'device="{device}", but PyTorch sees {gpus} GPU(s). Check nvidia-smi, or leave '
-                "`device` out."
-            )
-        if device.index is None:
-            return torch.device("cuda", neighbours.own_gpu(self.plan.rank, self._world_size))
-        return device
+        return self.feed.device
+
+    @property
+    def sampler(self) -> frameworks.Sampler:
+        return frameworks.Sampler(self)
+
+    @property
+    def batch_sampler(self) -> frameworks.BatchSampler:
+        """Cover a whole epoch, so that batches are not skipped both here and by a loaded state."""
+        return frameworks.BatchSampler(self, lambda: self._advance(self._next_pass[0], 0))
 
     def __len__(self) -> int:
-        """This rank's batches in an epoch."""
+        """Count this rank's batches in an epoch."""
         if self._may_size_a_schedule is None and world.size() > 1:
             self._may_size_a_schedule = not frameworks.accelerate_multiplies_steps()
             neighbours.announce()  # Lightning's ranks all come here before any takes a batch
         return self._length()
 
+    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+        """Yield the batches for the steps after `start`, up to `stop`; by default, one epoch's.
+
+        Steps count on through the epochs, so a run resumes from its step alone.
+        """
+        length = self._length()
+        stop = length if stop is None else stop
+        self.feed.close_if_moved()
+        unreadable = 0
+        for step in range(start + 1, stop + 1):
+            batch = self.feed.get(self.split, step - 1)
+            unreadable += len(batch.skipped)
+            if self.split == "train" and (step % min(CHECK_EVERY, length) == 0 or step == stop):
+                seen = (step - start) * self.batch_size
+                if seen >= min(ENOUGH_TO_JUDGE, length * self.batch_size // 2):
+                    check_skipped(unreadable, seen, "training", self.feed.max_skipped)
+            yield batch
+
     def __iter__(self) -> Iterator[Any]:
+        """Yield the next epoch, or the rest of a loaded one, as a DataLoader would."""
         if self.split == "val":
             frameworks.keep_lightning_means_exact()
         elif (state := frameworks.state_left_in_lightning(self)) and (
@@ -183,18 +183,17 @@ class Loader:
                 yield batch
 
     def collate_fn(self, _samples: object = None) -> Any:
-        """The batch that the current pass has reached: a dict or a pair, as the samples are."""
+        """Return the batch that the current pass has reached, as a dict or a pair."""
         epoch, taken = self._position
         self._position = epoch, taken - 1  # a state that is saved after an error must not skip it
-        batch = self._batch(epoch, taken - 1)
+        batch = self.feed.get(self.split, self._first_of_pass + taken - 1)
         self._position = epoch, taken
-        self.skipped.update(batch.skipped.values())
-        if batch.skipped and self.split == "val":  # a stand-in would be scored twice
+        if batch.skipped and self.split == "val":  # a fallback sample would be scored twice
             kept = [row for row in range(batch.size) if row not in batch.skipped]
             batch = batch.map(lambda tensor: tensor[kept])
-        if getattr(self._dataset, "of_dicts", False):
-            own = getattr(self.dataset, "field_names", {})  # such as "label" for "target"
-            return {own.get(name) or name: batch[name] for name in vars(self._dataset)["names"]}
+        if (dataset := self.feed.dataset).of_dicts:
+            own = self.dataset.field_names  # such as "label" for "target"
+            return {own.get(name) or name: batch[name] for name in dataset.names}
         if batch.targets is None:  # a pair of views that the source has made
             return batch.images
         return batch.images, batch.targets
@@ -206,11 +205,11 @@ class Loader:
         self._position = self._next_pass
 
     def state_dict(self) -> dict[str, int]:
-        """How far the current pass has got. It is the same on every rank, in training."""
+        """Return how far the current pass has got. In training, all ranks have the same."""
         return {"epoch": self._position[0], "batches": self._position[1], **self._order()}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The next pass is the rest of the saved one."""
+        """Make the next pass the rest of the saved one."""
         for key, value in self._order().items():
             if state[key] != value and state["batches"]:
                 raise UserError(
@@ -221,9 +220,7 @@ class Loader:
 
     def close(self) -> None:
         """End the workers and free any cache. Another pass would start them again."""
-        if self._stream:
-            self._stream.close()
-        self._stream = None
+        self.feed.close()
 
     def __enter__(self) -> Self:
         return self
@@ -231,19 +228,10 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy that is sent to a spawned rank starts its own workers."""
-        return vars(self) | {"_stream": None}
-
-    @property
-    def _world_size(self) -> int:
-        """The program's ranks, which may be more than those that share this data."""
-        return max(self.plan.world_size, world.size())
-
     def _length(self) -> int:
-        plan = self.plan
+        plan = self.feed.plan
         if self.split == "val":
-            return val_batches(plan)
+            return len(plan.val_jobs())
         if not plan.steps_per_epoch:
             raise UserError(
                 f"There are {plan.train_size} samples, fewer than a batch of {self.batch_size} for "
@@ -253,101 +241,28 @@ class Loader:
 
     def _advance(self, epoch: int, first: int) -> Iterator[None]:
         """Move the position through an epoch, a batch at a time, and load nothing."""
-        length, self._next_pass, self._of_pass = self._length(), (epoch + 1, 0), None
+        # All this is looked up once a pass, since a loop that reads each loss idles the GPU here.
+        length, self._next_pass = self._length(), (epoch + 1, 0)
+        self._first_of_pass = epoch * length if self.split == "train" else 0
+        self.feed.close_if_moved()
+        starts_training = self.split == "train" and not self.feed.stream
+        if starts_training and self._may_size_a_schedule and self.feed.plan.world_size > 1:
+            frameworks.check_accelerate_schedule(world.size())
         for taken in range(first + 1, length + 1):
             self._position = epoch, taken
             yield
         self._position = self._next_pass
 
     def _order(self) -> dict[str, int]:
-        """What decides which samples a batch has."""
-        plan = self.plan
-        return {"samples": plan.train_size, "global_batch": plan.batch_size, "seed": plan.seed}
-
-    def _batch(self, epoch: int, number: int) -> Batch:
-        # Once in a pass, since in a loop that reads every loss, the GPU idles during this call.
-        self._of_pass = self._of_pass or (self.plan, self.device, self._length())
-        plan, device, length = self._of_pass
-        if self._stream and self._started_for != (plan, device):
-            self.close()
-        stream = self._stream or self._start(plan, device)
-        with world.alone(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            try:
-                return stream.get(epoch * length + number)
-            except BaseException:  # Ctrl-C in a notebook too: the next pass starts afresh
-                self.close()
-                raise
-
-    def _start(self, plan: Plan, device: torch.device) -> Stream:
-        if self._may_size_a_schedule and self.split == "train" and plan.world_size > 1:
-            frameworks.check_accelerate_schedule(world.size())
-        load = self._load(device)
-        with world.alone():
-            augment = Augment(self._dataset, device, self._augmentation)
-        self._stream = Stream(load, augment, partial(endless, plan, self.split))
-        self._started_for = plan, device
-        STARTED.add(self)
-        # Unlike atexit, this also runs as a rank from mp.spawn ends, and never in a forked copy.
-        # Its priority puts it before the closing of a DataLoader's queues, which have 10.
-        Finalize(self, self._stream.close, exitpriority=20)
-        return self._stream
-
-    def _load(self, device: torch.device) -> Load:
-        """The strategy's `load`, with this rank's share of the machine."""
-        ranks_here = neighbours.count(self._world_size, device)
-        workers, budget_gb, name = self.workers, self.budget_gb, self.strategy
-        if workers is None:
-            workers = min(neighbours.cores(self._world_size, ranks_here), MOST_WORKERS)
-        if callable(name):
-            return partial(name, workers=workers)
-        if budget_gb is None and name != "resident":
-            budget_gb = cache_room(ranks_here) / 1e9
-        if name in (None, "auto"):
-            name = suited(self._dataset, device, 1e9 * (budget_gb or 0))
-        self._chosen = name
-        nvjpeg = name in ("gpu_decode", "cached", "resident") and device.type == "cuda"
-        if nvjpeg and QUEUES not in os.environ:
-            warnings.warn(
-                "Import feedline before the program first uses CUDA. Otherwise it cannot set "
-                f"{QUEUES}, and JPEG decoding may wait behind your training step.",
-                stacklevel=6,
-            )
-        if name in ("cached", "resident"):
-            load = import_module(f"{loaders.__name__}.cached").load
-            return partial(load, workers=workers, on_gpu=name == "resident", budget_gb=budget_gb)
-        return partial(import_module(f"{loaders.__name__}.{name}").load, workers=workers)
+        """Return the settings that decide which samples a batch has."""
+        plan = self.feed.plan
+        return {"samples": len(self.dataset), "global_batch": plan.batch_size, "seed": plan.seed}
 
 
-def forget_streams() -> None:
-    """A forked child has none of its parent's threads, so its loaders start afresh."""
-    for loader in STARTED:
-        # It must never be freed here, even at exit, since that would end the parent's workers.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(loader._stream))
-        loader._stream = None
-
-
-def pause_openmp() -> None:
-    """Augmenting on the CPU starts OpenMP's threads, for which a forked child would wait for ever.
-
-    This ends them. Each process starts its own again when it next needs them.
-    """
-    if STARTED and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
-        pause(OMP_PAUSE_SOFT)
-
-
-os.register_at_fork(before=pause_openmp, after_in_child=forget_streams)
-
-
-def val_batches(plan: Plan) -> int:
-    """As many as rank 0 has, if the samples suffice, since a step may hold a collective."""
-    share = len(range(plan.rank, plan.val_size, plan.world_size))
-    return min(share, math.ceil(plan.val_size / plan.batch_size))
-
-
-def endless(plan: Plan, split: str, step: int) -> Iterator[tuple[int, Job]]:
-    """One split's jobs, epoch after epoch, numbered from `step`."""
-    if split == "train":
-        return enumerate(plan.train_jobs(step, sys.maxsize), step)
-    if len(jobs := plan.val_jobs()) < val_batches(plan):  # it has a sample less than rank 0
-        jobs[-1:] = jobs[-1].parts(math.ceil(len(jobs[-1].indices) / 2))
-    return enumerate(islice(cycle(jobs), step % len(jobs), None), step)
+def check_skipped(skipped: int, samples: int, split: str, most: float) -> None:
+    """Refuse to go on once more than the share `most` of the samples could not be read."""
+    if skipped > most * samples:
+        raise UserError(
+            f"{skipped:,} of {samples:,} {split} samples could not be read, which is more than "
+            f"data.max_skipped={most} allows. mode=check lists the files, with the reasons."
+        )

@@ -19,7 +19,7 @@ def announce() -> None:
 
 
 def count(world_size: int, device: torch.device) -> int:
-    """What the launcher says, or else the ranks themselves. Failing both, a rank for each GPU."""
+    """Count this machine's ranks, from the launcher or the ranks' own word, or as one a GPU."""
     if said := int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or srun_tasks_here(world_size):
         return said
     if world.size() > 1:
@@ -31,7 +31,7 @@ def count(world_size: int, device: torch.device) -> int:
 
 
 def cores(world_size: int, ranks_here: int) -> int:
-    """This rank's share. srun may already have bound it to cores of its own."""
+    """Return this rank's share of the cores. srun may already have bound it to its own."""
     usable = shared = machine.cores()
     if srun_tasks_here(world_size):
         shared = int(os.environ.get("SLURM_CPUS_ON_NODE", usable))
@@ -39,7 +39,7 @@ def cores(world_size: int, ranks_here: int) -> int:
 
 
 def own_gpu(rank: int, world_size: int) -> int:
-    """The GPU that the program has selected, or else the one that matches the local rank."""
+    """Return the GPU that the program has selected, or else the one of the local rank."""
     local_rank = os.environ["SLURM_LOCALID"] if srun_tasks_here(world_size) else rank
     own = int(os.environ.get("LOCAL_RANK", local_rank)) % torch.cuda.device_count()
     if not torch.cuda.is_initialized() or (current := torch.cuda.current_device()) == own:
@@ -51,7 +51,7 @@ def own_gpu(rank: int, world_size: int) -> int:
 
 
 def srun_tasks_here(world_size: int) -> int:
-    """Zero unless the ranks are srun's tasks. A single task may have spawned them instead."""
+    """Count srun's tasks on this machine, or return 0 if the ranks are not its tasks."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # such as 8(x2),4
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", listed)
     by_node = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]

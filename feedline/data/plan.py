@@ -5,15 +5,20 @@ depend on the loader, the workers, the ranks or timing, and a run can start at a
 """
 
 import hashlib
+import math
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.errors import UserError
+
 
 def random_bits(counters: np.ndarray, *key: int | str) -> np.ndarray:
-    """64 random bits per counter: SplitMix64's output at that position, seeded with `key`."""
+    """Return 64 random bits per counter: SplitMix64's output there, seeded with `key`."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     x = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x += np.uint64(int.from_bytes(digest, "little"))
@@ -23,13 +28,13 @@ def random_bits(counters: np.ndarray, *key: int | str) -> np.ndarray:
 
 
 def uniform(indices: np.ndarray, count: int, *key: int | str) -> np.ndarray:
-    """[len(indices), count] draws from [0, 1). A row depends on its own index and `key` alone."""
+    """Draw [len(indices), count] numbers from [0, 1). A row depends only on its index and `key`."""
     counters = indices.astype(np.int64)[:, None] * count + np.arange(count)
     return (random_bits(counters, *key) >> np.uint64(11)) / 2.0**53
 
 
 def shuffled(length: int, *key: int | str) -> np.ndarray:
-    """A permutation. Unlike NumPy's own shuffle, it is sure to be the same in every version."""
+    """Return a permutation. Unlike NumPy's own shuffle, it is the same in every version."""
     return np.argsort(random_bits(np.arange(length), *key))
 
 
@@ -42,7 +47,7 @@ class Job:
     indices: np.ndarray
 
     def distinct(self) -> "Job":
-        """Each of its samples once, in the same order."""
+        """Return a job that has each of these samples once, in the same order."""
         firsts = np.sort(np.unique(self.indices, return_index=True)[1])
         return replace(self, indices=self.indices[firsts])
 
@@ -50,13 +55,13 @@ class Job:
         return replace(self, indices=self.indices[~np.isin(self.indices, indices)])
 
     def parts(self, size: int) -> list["Job"]:
-        """The same samples, as jobs of at most `size`."""
+        """Split the samples into jobs of at most `size`."""
         starts = range(0, len(self.indices), size)
         return [replace(self, indices=self.indices[start : start + size]) for start in starts]
 
 
 class BatchId(NamedTuple):
-    """Where a batch stands in a run."""
+    """Names a batch by its place in a run."""
 
     step: int
     val: int | None = None  # its number in the validation after that step; None for the step's own
@@ -64,25 +69,29 @@ class BatchId(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """Gives each rank its samples for each step, as a DistributedSampler does."""
+
     train_size: int
     val_size: int
     batch_size: int  # global: all ranks together
     seed: int
     rank: int = 0
     world_size: int = 1
-    last_step: int = 0
+    # These two only tell the workers what to load ahead. The loop may ask for any batch.
+    last_step: int = sys.maxsize
     validate_every: int = 1  # steps
 
     @property
     def steps_per_epoch(self) -> int:
-        """A last, short batch is dropped. It holds other samples in each epoch."""
+        """Count the whole batches. A last, short one is dropped."""
         return self.train_size // self.batch_size
 
     def order(self, epoch: int) -> np.ndarray:
+        """Return the training samples' indices, shuffled for this epoch."""
         return shuffled(self.train_size, "order", self.seed, epoch)
 
     def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
-        """This rank's slice of each global batch, for `stop - start` steps."""
+        """Yield this rank's slice of each global batch, after step `start` and up to `stop`."""
         order = np.empty(0)
         for step in range(start, stop):
             epoch, k = divmod(step, self.steps_per_epoch)
@@ -92,28 +101,56 @@ class Plan:
             yield Job("train", epoch, batch.reshape(self.world_size, -1)[self.rank])
 
     def val_jobs(self) -> list[Job]:
-        """This rank's share of the validation set. There is no padding, so it may be empty."""
-        share = Job("val", 0, np.arange(self.rank, self.val_size, self.world_size))
-        return share.parts(self.batch_size // self.world_size)
+        """Return this rank's share of the validation set, which has no padding and may be empty.
 
-    def epoch_of(self, step: int) -> int:
-        """Steps count from 1, and epochs from 0."""
-        return (step - 1) // self.steps_per_epoch
+        A rank that has a batch fewer than rank 0 halves its last, in case each holds a collective.
+        """
+        share = Job("val", 0, np.arange(self.rank, self.val_size, self.world_size))
+        jobs = share.parts(self.batch_size // self.world_size)
+        if 0 < len(jobs) < math.ceil(self.val_size / self.batch_size):
+            jobs[-1:] = jobs[-1].parts(math.ceil(len(jobs[-1].indices) / 2))
+        return jobs
 
     def validates_after(self, step: int) -> bool:
-        return step > 0 and (step % self.validate_every == 0 or step == self.last_step)
+        return step % self.validate_every == 0 or step == self.last_step
 
-    def jobs_from(self, place: BatchId) -> Iterator[tuple[BatchId, Job]]:
-        """Every batch from that one to the end of the run, in the order that the loop asks."""
-        start, first_val = place
-        if first_val is None:
-            start -= 1
-        else:
-            yield from self.validation(start)[first_val:]
-        for step, job in enumerate(self.train_jobs(start, self.last_step), start + 1):
+    def jobs_from(self, first: BatchId) -> Iterator[tuple[BatchId, Job]]:
+        """Yield every batch from that one on, in the order that the loop is expected to ask."""
+        if first.val is not None:
+            again = not self.train_size and self.last_step  # a validation loader on its own
+            validation = self.validation(first.step)
+            yield from islice(cycle(validation) if again else validation, first.val, None)
+        start = first.step - (first.val is None)
+        stop = self.last_step if first.step <= self.last_step else sys.maxsize
+        for step, job in enumerate(self.train_jobs(start, stop), start + 1):
             yield BatchId(step), job
-            if self.validates_after(step):
+            if self.val_size and self.validates_after(step):
                 yield from self.validation(step)
 
     def validation(self, step: int) -> list[tuple[BatchId, Job]]:
         return [(BatchId(step, number), job) for number, job in enumerate(self.val_jobs())]
+
+
+@dataclass(frozen=True, eq=False)
+class BalancedPlan(Plan):
+    """The plan of balance=sampling, under which every class comes equally often."""
+
+    labels: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        if self.labels.ndim != 1:
+            raise UserError("balance=sampling needs one class for each image. Try balance=loss.")
+
+    def order(self, epoch: int) -> np.ndarray:
+        """Fill an equal part of the epoch from each class, repeating its samples as needed."""
+        samples = super().order(epoch)
+        samples = samples[self.labels[samples] >= 0]  # a bad sample may have no class
+        samples = samples[np.argsort(self.labels[samples], kind="stable")]
+        _, starts, counts = np.unique(self.labels[samples], return_index=True, return_counts=True)
+        turn, which = np.divmod(shuffled(self.train_size, "balance", self.seed, epoch), len(counts))
+        return samples[starts[which] + turn % counts[which]]
+
+    def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
+        """Yield jobs whose draws the step seeds, since a rare sample repeats in an epoch."""
+        for step, job in enumerate(super().train_jobs(start, stop), start):
+            yield Job("train", step, job.indices)

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
-from omegaconf import DictConfig
 
 from feedline import machine, world
 from feedline.distributed import devices
-from feedline.distributed.devices import under_srun
 from feedline.errors import UserError
 from feedline.logs import log
+
+SPECIAL_STEPS = 0xFFFF_FFF0  # SLURM gives these numbers to a batch script and to salloc's shell
 
 
 class Resources(NamedTuple):
@@ -31,8 +31,23 @@ class Resources(NamedTuple):
     gpus: list[str]
 
 
+def under_srun() -> bool:
+    """Return whether this process is one of several tasks that srun started."""
+    env = os.environ
+    step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
+    ordinary = step.isdigit() and int(step) < SPECIAL_STEPS and "SLURM_PTY_PORT" not in env
+    return ordinary and tasks > 1 and not dist.is_torchelastic_launched()
+
+
+def is_launched() -> bool:
+    """Return whether torchrun or srun started this process as a rank."""
+    return dist.is_torchelastic_launched() or under_srun()
+
+
 @cache
 def common_store() -> dist.Store:
+    """Connect to the key-value store that the launcher's variables name."""
     if under_srun():  # give it the variables that torchrun would
         env = os.environ
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
@@ -46,7 +61,7 @@ def common_store() -> dist.Store:
 
 
 def meet() -> dist.Store:
-    """A part of the common store that no earlier attempt, or job of a sweep, has used.
+    """Return a part of the common store that no earlier attempt, or job of a sweep, has used.
 
     After a restart, the store still holds the addresses of the ranks that died. torchrun's agents
     may disagree on the number of restarts, so rank 0 draws a name, and tells it to each rank.
@@ -63,15 +78,6 @@ def meet() -> dist.Store:
     fresh = dist.PrefixStore(store.get(f"answer/{mine}").decode(), store)
     fresh.set(f"here/{rank}", "")
     return fresh
-
-
-def check_restarts(cfg: DictConfig) -> None:
-    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
-    if restarts and cfg.mode == "train" and not cfg.run_dir:
-        raise UserError(
-            f"With --max-restarts={restarts} and no run_dir, each restart would train from the "
-            "start, in a new folder. Add run_dir=FOLDER, on storage that every machine sees."
-        )
 
 
 def survey_machines(store: dist.Store, gpu_count: int = 0) -> int:
@@ -104,6 +110,7 @@ def survey_machines(store: dist.Store, gpu_count: int = 0) -> int:
 
 
 def check_reachable(host: str) -> None:
+    """Refuse a host name at which other machines could not reach this one."""
     if "GLOO_SOCKET_IFNAME" not in os.environ and resolves_to_loopback(host):
         raise UserError(
             f"The name {host} resolves to a loopback address, at which the other machines cannot "

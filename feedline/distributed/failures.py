@@ -1,4 +1,7 @@
-"""How a run that fails, or is stopped, tells the user."""
+"""How a run that fails, or is stopped, tells the user.
+
+Of several ranks that fail, only the first says why. The others only saw it vanish.
+"""
 
 import os
 import signal
@@ -11,17 +14,16 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from feedline.config.secrets import KNOWN, WITHHELD
-from feedline.data.urls import without_credentials
+from feedline.censor import censored
 from feedline.distributed.signals import Stopped
 from feedline.errors import Diverged, UserError, message_of
 from feedline.processes import leave
 
 
 def exit_code(error: BaseException) -> str | int | None:
-    """For sys.exit: a report, or a status if there is nothing to say."""
-    if isinstance(error, Stopped | KeyboardInterrupt):
-        return stop_status(error)
+    """Return what to give sys.exit: a report, or a status if there is nothing to say."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
     if isinstance(error, SystemExit):  # it may hold the report of a spawned rank
         return censored(error.code) if isinstance(error.code, str) else error.code
     if isinstance(error, Diverged) and not is_first():  # all ranks diverge together
@@ -29,23 +31,13 @@ def exit_code(error: BaseException) -> str | int | None:
     return censored(describe(error))
 
 
-def censored(report: str) -> str:
-    """An error from anyone's code may quote a secret that the command gave it."""
-    report = without_credentials(report)
-    for secret in sorted(KNOWN, key=len, reverse=True):
-        # A message needs its paths, and a short text could be part of any word.
-        if len(secret) > 7 and not (secret.startswith("/") or os.path.exists(secret)):
-            report = report.replace(secret, WITHHELD)
-    return report
-
-
 def is_first() -> bool:
-    """Whether this is rank 0, or the launcher. It needs no process group."""
+    """Return whether this is rank 0, or the launcher. It needs no process group."""
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
 def describe(error: BaseException, heading: str = "") -> str:
-    """A few lines for a user's mistake; a traceback for anything else."""
+    """Return a few lines for a user's mistake, and a traceback for anything else."""
     if isinstance(error, UserError):
         return f"Error: {message_of(error)}"
     if isinstance(error, torch.OutOfMemoryError):
@@ -53,17 +45,13 @@ def describe(error: BaseException, heading: str = "") -> str:
     return heading + "".join(traceback.format_exception(error)).strip()
 
 
-def stop_status(stop: BaseException) -> int:
-    return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
-
-
 @contextmanager
 def reporting_to(store: dist.Store, print_report: bool) -> Iterator[None]:
-    """Ends this rank if the block fails. Only the first rank to fail leaves a report."""
+    """End this rank if the block fails. Only the first rank to fail leaves a report."""
     try:
         yield
     except (Stopped, KeyboardInterrupt) as stop:
-        leave(stop_status(stop))
+        leave(int(exit_code(stop) or 0))
     except Diverged:
         raise  # the ranks have left their group in good order
     except Exception as error:
@@ -71,6 +59,7 @@ def reporting_to(store: dist.Store, print_report: bool) -> Iterator[None]:
 
 
 def fail(store: dist.Store, report: str, print_report: bool) -> NoReturn:
+    """Put the report in the store, unless another rank was first, and exit with status 1."""
     try:
         if store.add("failures", 1) == 1:
             if print_report:

@@ -1,4 +1,4 @@
-"""Runs a job on several ranks, in a process group."""
+"""feedline.launch: runs a function on every rank, under spawn, torchrun or srun."""
 
 import os
 import signal
@@ -7,48 +7,72 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from omegaconf import DictConfig
 
-from feedline.checkpoints.storage import Checkpoint
-from feedline.commands import Setup
-from feedline.config import command_line
-from feedline.distributed import cluster, failures, watchdog
-from feedline.distributed.devices import usable_gpus
+from feedline import keys
+from feedline.distributed import cluster, watchdog
+from feedline.distributed.devices import select_device, usable_gpus
 from feedline.distributed.failures import reporting_to
 from feedline.distributed.signals import REPEAT_WINDOW, STOP_SIGNALS, Stopped
 from feedline.errors import Diverged, UserError
+from feedline.graphs import release_graphs
+from feedline.logs import start_logging
 from feedline.processes import exit_with_parent
-from feedline.training.acceleration import release_graphs
 
-Job = Callable[[DictConfig, Checkpoint | None], None]
-
-
-def join(job: Job, ddp_setup: Setup, cfg: DictConfig, sweep: Any) -> None:
-    """This process is one of the ranks that torchrun or srun has started."""
-    with failures.reporting_to(store := cluster.meet(), print_report=True):
-        run_in_group(job, ddp_setup, *command_line.checked(cfg, sweep), store)
+GRACE = 15  # seconds for the other ranks to end, once one has
 
 
-def start(job: Job, ddp_setup: Setup, cfg: DictConfig, ranks: int) -> None:
-    """This process starts the ranks, and is none of them."""
-    check_gpus(cfg, ranks)
-    spawn(partial(run_in_group, job, ddp_setup, cfg, None), ranks)
-
-
-def run_in_group(
-    job: Job, ddp_setup: Setup, cfg: DictConfig, last: Checkpoint | None, store: dist.Store
+def launch(
+    function: Callable[..., None],
+    *args: Any,
+    nproc: int | None = None,
+    device: str = "auto",
+    backend: str = "auto",
 ) -> None:
-    cluster.check_restarts(cfg)
-    check_gpus(cfg, cluster.survey_machines(store, usable_gpus(cfg)))
-    ddp_setup(cfg, store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    """Call `function(*args, device)` on every rank, each with its own device.
+
+    Under torchrun or srun, this process is one of the ranks. Otherwise it spawns `nproc` of them,
+    by default one for each GPU. A single rank runs in this process, with no process group.
+    """
+    keys.check(Options, {"nproc": nproc, "device": device, "backend": backend})
+    job = partial(on_device, partial(function, *args), device)
+    if cluster.is_launched():
+        with reporting_to(store := cluster.meet(), print_report=True):
+            in_group(job, device, backend, store)
+    elif (ranks := nproc or usable_gpus(device)) > 1:
+        check_gpus(ranks, device, backend)
+        spawn(partial(in_group, job, device, backend), ranks)
+    else:
+        job()
+
+
+class Options(keys.Keys):
+    nproc: keys.Count | None
+    device: Literal["auto", "cuda", "cpu"]
+    backend: Literal["auto", "gloo"]
+
+
+def on_device(function: Callable[[torch.device], None], device: str) -> None:
+    start_logging()
+    function(select_device(device))
+
+
+def in_group(job: Callable[[], None], device: str, backend: str, store: dist.Store) -> None:
+    """Join the process group, run the job, and leave the group."""
+    gpus = usable_gpus(device)
+    check_gpus(cluster.survey_machines(store, gpus), device, backend)
+    # Gradients go over NCCL. Flags and metrics go over gloo, and so never wait for a GPU.
+    backends = "cpu:gloo,cuda:nccl" if gpus and backend == "auto" else "gloo"
+    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backends, store=store, rank=rank, world_size=world_size)
     try:
         with watchdog.watched(store):
-            job(cfg, last)
-    except Diverged:
+            job()
+    except Diverged:  # all ranks raise it together, so a sweep can go on to its next job
         leave_group()
         raise
     leave_group()
@@ -59,19 +83,17 @@ def leave_group() -> None:
     dist.destroy_process_group()
 
 
-def check_gpus(cfg: DictConfig, ranks: int) -> None:
-    if 0 < (gpus := usable_gpus(cfg)) < ranks and cfg.backend != "gloo":
+def check_gpus(ranks: int, device: str, backend: str) -> None:
+    """Refuse more NCCL ranks than there are GPUs."""
+    if 0 < (gpus := usable_gpus(device)) < ranks and backend != "gloo":
         raise UserError(
             f"{ranks} ranks need a GPU each, and this machine shows {gpus}. "
             f"Start {gpus} on it (nproc={gpus}), or use device=cpu, or backend=gloo to share."
         )
 
 
-GRACE = 15  # seconds for the other ranks to end, once one has
-
-
 def spawn(function: Callable[[dist.Store], None], count: int) -> None:
-    """Call `function(store)` in each. If one fails, end the others and show the first cause."""
+    """Call `function(store)` in `count` new ranks. If one fails, end the rest and show why."""
     listener = socket.create_server(("127.0.0.1", 0))  # the store's own would take any caller
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -114,7 +136,7 @@ def spawn(function: Callable[[dist.Store], None], count: int) -> None:
 
 
 def supervise(ranks: list[Any], received: list[tuple[int, float]]) -> list[int | None]:
-    """Pass signals on, until the ranks have ended. None stands for one that had to be killed."""
+    """Pass signals on until the ranks end, and return their statuses: None for one killed here."""
     fine, forwarded, deadline = {None, 0, *(128 + n for n in STOP_SIGNALS)}, 0, float("inf")
     while None in (statuses := [rank.exitcode for rank in ranks]) and fine.issuperset(statuses):
         for number, when in received[forwarded:]:
@@ -135,6 +157,7 @@ def supervise(ranks: list[Any], received: list[tuple[int, float]]) -> list[int |
 
 
 def spawned_rank(rank: int, function: Callable[[dist.Store], None], count: int, port: int) -> None:
+    """Run one rank, with the variables that torchrun would have set."""
     exit_with_parent()
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(count)

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from feedline import world
@@ -15,14 +15,19 @@ REPEAT_WINDOW = 5  # seconds. One Ctrl-C can come twice: from the terminal and t
 received: dict[int, float] = {}  # the signals that came, and when
 
 
-class Stopped(Exception):
+class Stopped(SystemExit):
+    """Ends a rank with the status that a shell gives for this signal."""
+
     def __init__(self, number: int) -> None:
-        self.signal = number
+        super().__init__(128 + number)
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """Inside this block a stop signal is only noted. A second Ctrl-C, later, is not deferred."""
+def deferred(on_stop: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Only note a stop signal inside this block, and leave it to `stop_if_asked`.
+
+    `on_stop` runs on every rank before it exits. A second Ctrl-C, later, is not deferred.
+    """
 
     def note(number: int, _frame: object) -> None:
         waited = time.monotonic() - received.setdefault(number, time.monotonic())
@@ -32,6 +37,9 @@ def deferred() -> Iterator[None]:
     handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
     try:
         yield
+    except Stopped:
+        on_stop()
+        raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

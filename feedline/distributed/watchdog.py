@@ -33,7 +33,7 @@ PROGRESS_BYTES = 64 << 10  # in a tick. A rank that only waits writes far less
 
 @contextmanager
 def watched(store: dist.Store) -> Iterator[None]:
-    """If any rank leaves this block by dying or failing, the others exit with status 1."""
+    """Make the other ranks exit with status 1 if any leaves this block by dying or failing."""
     if world.size() == 1:
         yield
         return
@@ -70,6 +70,7 @@ def watched(store: dist.Store) -> Iterator[None]:
 
 
 def watch_progress(store: dist.Store, done: threading.Event) -> None:
+    """End this rank if it has waited for long, and no rank has written to a file meanwhile."""
     written, seen, idle = bytes_written(), 0, 0
     while not done.wait(TICK):
         before, written = written, bytes_written()
@@ -90,7 +91,7 @@ def watch_progress(store: dist.Store, done: threading.Event) -> None:
 
 
 def bytes_written() -> int:
-    """By this rank and its workers."""
+    """Return the bytes that this rank and its workers have written so far."""
     total = 0
     for process in psutil.Process(), *psutil.Process().children():
         with suppress(psutil.Error, AttributeError):  # it has ended, or the system does not count
@@ -99,7 +100,7 @@ def bytes_written() -> int:
 
 
 def is_waiting() -> bool:
-    """Whether the main thread is in a collective that `world` has called."""
+    """Return whether the main thread is in a collective that `world` has called."""
     top = sys._current_frames()[threading.main_thread().ident or 0]
     modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(top)]
     return modules[0] == dist.distributed_c10d.__name__ and world.__name__ in modules

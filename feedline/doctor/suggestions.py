@@ -1,6 +1,7 @@
 """Suggests a feedline.Loader to try: in place of an ImageFolder, or of one with slow settings."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -88,16 +89,17 @@ def keywords_for(step: Any) -> dict[str, Any] | None:
 
 def for_feedline_loader(loader: Loader, cores: int) -> tuple[Suggestion, Loader | None]:
     """Return a change, and a copy of the loader with it if its gain would show at once."""
-    other, dataset = copy.copy(loader), loader._dataset
-    slow_strategy = loader.strategy not in (None, "auto", *FASTEST) and loader.device.type == "cuda"
-    few_workers = loader.workers is not None and loader.workers < min(cores, MOST_WORKERS)
+    feed = loader.feed
+    slow_strategy = feed.strategy not in (None, "auto", *FASTEST) and loader.device.type == "cuda"
+    few_workers = feed.workers is not None and feed.workers < min(cores, MOST_WORKERS)
     if keywords := ["strategy"] * slow_strategy + ["workers"] * few_workers:
-        vars(other).update(dict.fromkeys(keywords))
+        unset: dict[str, Any] = dict.fromkeys(keywords)
+        other = Loader.from_feed(replace(feed, **unset), loader.split)
         words = f"Leave out the loader's {' and '.join(keywords)}, so that it chooses."
         return Suggestion("loader_settings", words, "ladder"), other
-    if dataset.transform is not None:
-        other._dataset = copy.copy(dataset)
-        other._dataset.transform = None
+    if feed.dataset.transform is not None:
+        (dataset := copy.copy(feed.dataset)).transform = None
+        other = Loader.from_feed(replace(feed, dataset=dataset), loader.split)
         words = "transform= runs on the CPU, one image at a time. Use keywords such as jitter=."
         return Suggestion("slow_transform", words, "transform"), other
     return without_a_trial(loader), None
@@ -105,17 +107,17 @@ def for_feedline_loader(loader: Loader, cores: int) -> tuple[Suggestion, Loader 
 
 def without_a_trial(loader: Any) -> Suggestion:
     """Return advice whose gain cannot be measured here, such as a larger cache."""
-    dataset = loader._dataset
+    dataset = loader.feed.dataset
     if (megapixels := dataset.decoded_bytes / 3e6) > LARGE_PHOTO:
         side = round(2.5 * max(dataset.shape[1:]))
         words = (
             f'The photos have {megapixels:.1f} megapixels. Pass max_side={side}, strategy="cached".'
         )
         return Suggestion("large_photos", words, "slow_files")
-    if loader._chosen in FASTEST[1:] and not loader.state_dict()["epoch"]:
+    if loader.feed.name in FASTEST[1:] and not loader.state_dict()["epoch"]:
         words = "None, perhaps: the loader's cache was still filling, so later epochs are faster."
         return Suggestion("first_epoch", words, "slow_files")
-    if loader._chosen in FASTEST[1:]:
+    if loader.feed.name in FASTEST[1:]:
         words = (
             "If the loader's cache cannot hold all the images, raise budget_gb or pass max_side."
         )

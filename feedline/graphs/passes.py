@@ -17,10 +17,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from feedline.errors import UserError
-from feedline.graphs.recording import Pace, host_effects, recording
+from feedline.graphs import EAGER_RUNS, Pace, host_effects, own_code_in, recording
 from feedline.logs import log
-from feedline.training.acceleration import EAGER_RUNS
-from feedline.training.networks import own_code_in
 
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 

@@ -19,16 +19,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from feedline import world
-from feedline.checkpoints.state import is_plain, module_of
+from feedline.checkpoints.state import is_plain, module_of, settings_of
 from feedline.errors import UserError
-from feedline.graphs.recording import Pace, host_effects, recording
+from feedline.graphs import Pace, host_effects, recording, warm_up_steps
 from feedline.logs import log
-from feedline.training.acceleration import warm_up_steps
-from feedline.training.optim import settings_of
-from feedline.training.tasks import Scalars
 
 # SyncBatchNorm reads from the GPU here, but leaves that out while it is being recorded.
 HARMLESS_READ = torch.nn.modules._functions.__file__  # type: ignore[attr-defined]
+Scalars = dict[str, Tensor]
 Step = Callable[..., Scalars]
 
 
@@ -37,6 +35,7 @@ def refusal(obstacle: str) -> UserError:
 
 
 def replayed(train_step: Step, cfg: DictConfig) -> Step:
+    """Wrap the step so that it is recorded and replayed, or refuse one that cannot be."""
     if not (cfg.optim.get("fused") or cfg.optim.get("capturable")):
         raise refusal("it needs optim.fused=true, or optim.capturable=true")
     if dist.is_initialized() and cfg.backend == "gloo" and cfg.device != "cpu":
@@ -47,12 +46,15 @@ def replayed(train_step: Step, cfg: DictConfig) -> Step:
 
 
 def uses_the_step(train_step: Step) -> bool:
+    """Return whether the function reads its `step` argument."""
     loads = (each for each in dis.get_instructions(train_step) if "LOAD" in each.opname)
     local = (each.argrepr for each in loads if each.opcode in (*dis.haslocal, *dis.hasfree))
     return any("step" in names.split(", ") for names in local)
 
 
 class WholeStep:
+    """Runs the step eagerly during the warm-up, then records it, and then replays it."""
+
     def __init__(self, train_step: Step) -> None:
         self.train_step, self.signature = train_step, inspect.signature(train_step)
         self.runs, self.rates = 0, list[Tensor]()
@@ -76,7 +78,10 @@ class WholeStep:
 
     @contextmanager
     def rates_on_device(self, optimizer: Optimizer, device: torch.device) -> Iterator[None]:
-        """A graph would record a float. The eager steps get tensors too, so as to round alike."""
+        """Put the learning rates in tensors while the block runs.
+
+        A graph would record a float. The eager steps get tensors too, so as to round alike.
+        """
         groups = optimizer.param_groups
         self.rates = self.rates or [torch.zeros((), device=device) for _ in groups]
         before = [{"lr": group["lr"], "capturable": group.get("capturable")} for group in groups]
@@ -89,6 +94,7 @@ class WholeStep:
             group.update(settings)
 
     def inspected(self, given: dict[str, Any]) -> Scalars:
+        """Take an eager step, and refuse if it did anything that a replay would miss."""
         before = python_state(self.train_step, given)
         with host_effects(HARMLESS_READ) as effects:
             scalars = self.train_step(**given)
@@ -108,7 +114,7 @@ class WholeStep:
         self.recorded = self.conditions(given)
 
     def conditions(self, given: dict[str, Any]) -> dict[str, Any]:
-        """What the loop may change between two steps, and a replay would not notice."""
+        """Return what the loop may change between two steps, and a replay would not notice."""
         found = {name: each for name, each in given.items() if name != "step" and is_plain(each)}
         found |= {f"task.{name}": each for name, each in vars(given["task"]).items()}
         for group in settings_of(given["optimizer"])[:1]:
@@ -126,7 +132,7 @@ class WholeStep:
 
 
 def python_state(train_step: Step, given: dict[str, Any]) -> dict[str, Any]:
-    """What lives on the host, by name: the script's variables, and the modules' attributes."""
+    """Return what lives on the host: the script's variables, and the modules' attributes."""
     state = {name: each for name, each in train_step.__globals__.items() if name[:2] != "__"}
     state |= {f"task.{name}": each for name, each in vars(given["task"]).items()}
     network = getattr(given["model"], "module", given["model"])  # DDP counts its own steps
@@ -141,7 +147,7 @@ def python_state(train_step: Step, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def marker_of(value: Any) -> Any:
-    """It changes if a replay would miss the value's change. One in place on the GPU is fine."""
+    """Return a token that changes whenever a replay would miss a change of the value."""
     if isinstance(value, Tensor):
         return value.data_ptr(), value.is_cuda or value._version
     if type(value) in (list, tuple, dict):
@@ -150,5 +156,6 @@ def marker_of(value: Any) -> Any:
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Return a sentence for each name whose marker differs."""
     names = sorted((name for name in after if after[name] != before.get(name)), key=len)
     return [f"it changes {name}, which a replay would not follow" for name in names]

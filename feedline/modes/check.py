@@ -26,10 +26,9 @@ from feedline.data.samples import pixels_of, record_of
 from feedline.data.workers import job_options
 from feedline.errors import MissingLibrary, UserError
 from feedline.logs import log
-from feedline.run.final_score import add_test_split
+from feedline.run.test_split import add_test_split
 from feedline.stall import StallTimer
-from feedline.training.batches import workers_of
-from feedline.training.inputs import make_dataset
+from feedline.training.inputs import make_dataset, workers_of
 
 NARROW = 32  # levels of 255, between an image's darkest and brightest pixels
 LISTED = 20  # examples of each warning
@@ -77,12 +76,13 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
 
 
 def inspect_all(dataset: Dataset, job: Job) -> list[Finding]:
-    """Runs in a worker."""
+    """Inspect a job's samples, in a worker."""
     with captured_stderr() as complaints:
         return [inspect(dataset, job.split, index, complaints) for index in job.indices.tolist()]
 
 
 def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> Finding:
+    """Decode one sample, and return what is wrong with it, or else its label and digest."""
     name, earlier = dataset.sources[split].name(index), complaints.seek(0, os.SEEK_END)
     try:
         sample = dataset.read(split, index)
@@ -118,7 +118,7 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
 
 @contextmanager
 def captured_stderr() -> Iterator[IO[bytes]]:
-    """libjpeg forgives damage in the middle of a file, and only prints that it found some."""
+    """Collect standard error in a file: libjpeg forgives some damage, and only prints it there."""
     original = os.dup(2)
     with tempfile.TemporaryFile(buffering=0) as file:
         os.dup2(file.fileno(), 2)
@@ -130,6 +130,7 @@ def captured_stderr() -> Iterator[IO[bytes]]:
 
 
 def show_counts(findings: list[Finding], dataset: Dataset) -> None:
+    """Print a table of the readable samples, by class and split."""
     by_class = isinstance(dataset.example_target, int)
     counts = Counter((each.split, each.label if by_class else "all") for each in findings)
     names = dataset.classes if by_class else ["all"]
@@ -140,7 +141,7 @@ def show_counts(findings: list[Finding], dataset: Dataset) -> None:
 
 
 def show_warnings(findings: list[Finding], dataset: Dataset) -> int:
-    """What can be read, but would make a result mislead. Returns the number of cases."""
+    """Print what can be read but would make a result mislead, and count those cases."""
     alike = defaultdict(list)
     for each in findings:
         alike[each.digest].append(each)

@@ -5,6 +5,7 @@ the model was trained on, only the samples that its run held out are scored. See
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,8 @@ from feedline.config.nodes import updated
 from feedline.config.start import StartingPoint
 from feedline.data.fingerprint import relative_name
 from feedline.data.info import checksum
-from feedline.data.sources import Source
 from feedline.data.sources.index import Files, few
-from feedline.data.sources.splits import WHOLE, NoLabels, role_of
+from feedline.data.sources.splits import WHOLE, NoLabels, Splits, role_of
 from feedline.errors import UserError
 from feedline.logs import log
 from feedline.modes import predict
@@ -29,33 +29,36 @@ from feedline.training.inputs import make_sources
 SPLIT_KEYS = "train_split", "val_split", "test_split", "split_column"
 
 
-def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
+def run(
+    cfg: DictConfig, start: StartingPoint, device: torch.device, validate: Callable[..., Any]
+) -> None:
+    """Choose the samples to score, and run mode=predict on them."""
     typed = set(cfg.given.typed) & {"data.val_split", "data.val_labels"}
     if typed == {"data.val_split"} and cfg.data.get("val_labels"):
         cfg = updated(cfg, {"data.val_labels": None})  # the run's labels may be another folder's
     sources, saved = open_data(cfg, start), start.trained
     if saved and not saved["classes"]:
         compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
-    role = getattr(sources, "scored", None)  # A source of the user's own names no parts.
-    if names := getattr(sources, "parts", {}).get(role):
+    role = sources.scored  # None if the data names no parts
+    if names := sources.parts.get(role or ""):
         log.info(f"Scoring the split {few(names)}. data.val_split=NAME scores another.")
     if "val_split" in cfg.data:  # for summary.json and the report
         cfg = updated(cfg, {"data.val_split": names[0] if names and not names[1:] else names})
     files: Any = sources["val"]
     is_chosen = bool(typed or role in ("val", "test") or role_of(Path(cfg.data.root).name))
     is_chosen |= "val_split" not in cfg.data  # Such a source returns its own validation split.
-    if saved and getattr(files, "folder", None) and hasattr(files, "subset"):
+    if saved and files.folder:
         if saved["data"]:
             sources["val"] = unseen(files, saved, is_chosen)
         elif files.folder == cfg.data.root:
             from feedline.checkpoints.migrations import held_out_in_format_1
 
             sources["val"] = held_out_in_format_1(files, saved)
-    predict.run(cfg, start, device, sources)
+    predict.run(cfg, start, device, validate, sources)
 
 
-def open_data(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
-    """The run's names for its splits serve on any data that has them, such as a moved copy."""
+def open_data(cfg: DictConfig, start: StartingPoint) -> Splits:
+    """Open the data by the run's names for its splits if it has those, as a moved copy does."""
     saved = start.trained
     then = saved["config"]["data"] if saved else {}
     keys = {f"data.{k}": then[k] for k in SPLIT_KEYS if k in cfg.data and then.get(k) is not None}
@@ -63,14 +66,14 @@ def open_data(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
     if saved and keys:
         with suppress(UserError):
             sources = labelled(updated(cfg, keys), start)
-            is_stated = getattr(sources, "scored", None) in ("val", "test")
+            is_stated = sources.scored in ("val", "test")
             if is_stated or not saved["data"] or Finder(sources["val"]).is_the_runs(saved["data"]):
                 return sources
     return labelled(updated(cfg, dict.fromkeys(keys)), start)
 
 
-def labelled(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
-    """A test split with no labels is passed over, unless it was asked for."""
+def labelled(cfg: DictConfig, start: StartingPoint) -> Splits:
+    """Open the data, and pass over a test split that has no labels, unless it was asked for."""
     try:
         return make_sources(cfg, start)
     except NoLabels as error:
@@ -85,7 +88,7 @@ def labelled(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
 
 
 def compare_columns(trained_on: Any, given: Any) -> None:
-    """A regression's outputs have no names, so they meet the columns by their order alone."""
+    """Refuse a regression's columns in another order: outputs meet them by position alone."""
     if trained_on is None or given is None:
         return
     then, now = (
@@ -104,10 +107,11 @@ class Finder:
     def __init__(self, files: Any) -> None:
         self.files, self.by_name = files, defaultdict(list)
         for index in range(len(files)):
-            name = relative_name(files, index, getattr(files, "folder", ""))
+            name = relative_name(files, index, files.folder)
             self.by_name[name.rpartition("/")[2]].append((f"/{name}", index))
 
     def places(self, name: str) -> list[int]:
+        """Return the indices of the samples that may be the one of this name."""
         alike = self.by_name.get(name.rpartition("/")[2], [])
         exact = [index for own, index in alike if own == f"/{name}"]
         return exact or [
@@ -115,6 +119,7 @@ class Finder:
         ]
 
     def count(self, probes: list[tuple[str, Any]]) -> int:
+        """Count the probes, each a name and a checksum, that are found among the samples."""
         found = 0
         for name, content in probes:
             with suppress(OSError, ValueError):
@@ -122,14 +127,14 @@ class Finder:
         return found
 
     def is_the_runs(self, data: dict[str, Any]) -> bool:
-        """Whether the run trained on these. A source that reads at random is known by its size."""
+        """Return whether the run trained on these. A random source is known by its size."""
         if probes := data["train"]["probes"]:
             return self.count(probes) > len(probes) / 2
         return len(self.files) == data["train"]["size"] + data["val"]["size"]
 
 
 def unseen(files: Files, saved: Checkpoint, is_chosen: bool) -> Files:
-    """`is_chosen` says that the user or the data named these samples as a split."""
+    """Leave out or refuse the model's training files. With `is_chosen`, warn of them instead."""
     finder, data = Finder(files), saved["data"]
     held_out, probes = data["held_out"], data["train"]["probes"]
     if finder.count(data["val"]["probes"]) > len(data["val"]["probes"]) / 2:

@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from pydantic import Field
 from torch import Tensor, nn
 
-from feedline import keys, world
+from feedline import keys, tasks, world
 from feedline.checkpoints.state import module_of
 from feedline.config.nodes import plain, updated
 from feedline.config.schema import files_in
@@ -26,9 +26,8 @@ from feedline.exports import Export
 from feedline.files import atomic, writing
 from feedline.logs import log
 from feedline.run.folder import claim_for_results
-from feedline.training import tasks
-from feedline.training.inputs import make_dataset
-from feedline.training.tasks import Task
+from feedline.tasks import Task
+from feedline.training.inputs import augmented, make_dataset
 from feedline.training.trained import Trained, without_data
 
 TOLERANCE = 1e-4  # of the largest output
@@ -41,13 +40,13 @@ class ExportKeys(keys.Keys):
 
 
 def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
-    """In float32 and on the CPU, so that the file loads anywhere."""
+    """Export the model in float32 and on the CPU, so that the files load anywhere."""
     keys.check(ExportKeys, plain(cfg)["export"], "export")
     if unknown := set(cfg.export.formats) - set(known := files_in("exports")):
         raise UserError(f"export.formats has {min(unknown)}. Choose from: {', '.join(known)}.")
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
     dataset = make_dataset(cfg, start, without_data(start))
-    trained = Trained(cfg, start, dataset, torch.device("cpu"))
+    trained = Trained(cfg, start, augmented(cfg, dataset, torch.device("cpu")))
     export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
     files = world.from_rank_zero(lambda: converted(export))
     earlier = world.from_rank_zero(lambda: earlier_export(Path(cfg.run_dir), files))
@@ -57,6 +56,7 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
 
 
 def converted(export: Export) -> dict[str, bytes]:
+    """Convert the model to each format, check each against it, and return the files by name."""
     files = {"model.json": json.dumps(export.about, indent=2).encode()}
     if export.about["channels"] == 3 and export.about["divide_by"] == 255:  # it takes photos
         files["preprocess.py"] = PREPROCESS.read_bytes()
@@ -68,7 +68,7 @@ def converted(export: Export) -> dict[str, bytes]:
 
 
 def earlier_export(folder: Path, files: dict[str, bytes]) -> list[Path]:
-    """The files that the new ones replace. Any that may be the user's work is refused."""
+    """Return the files that the new ones replace, and refuse if any may be the user's work."""
     if (folder / MANIFEST).exists():
         written = json.loads((folder / MANIFEST).read_text())
         earlier = [path for path in folder.iterdir() if path.name in written]
@@ -88,7 +88,7 @@ def earlier_export(folder: Path, files: dict[str, bytes]) -> list[Path]:
 
 
 def replace_export(folder: Path, earlier: list[Path], files: dict[str, bytes]) -> None:
-    """All the new files are written before any old one goes, in case the disk is full."""
+    """Write all the new files, and only then remove the old ones, in case the disk is full."""
     manifest = json.dumps({name: sha256(content) for name, content in files.items()}).encode()
     with writing(folder), ExitStack() as pending:
         for name, content in (files | {MANIFEST: manifest}).items():
@@ -115,7 +115,7 @@ class CalledByTask(nn.Module):
 
 
 def whole_network(trained: Trained) -> nn.Module:
-    """The model, with any frozen network before it, and a return to the targets' units after it."""
+    """Return the model, with any frozen network before it, and the targets' units after it."""
     network, task, frozen = trained.network, trained.task, trained.augment.last_stages.get("model")
     if tasks.has_forward(task):
         network = CalledByTask(task, network)
@@ -125,7 +125,7 @@ def whole_network(trained: Trained) -> nn.Module:
                 "Its preprocessing takes random draws, so the model cannot be exported."
             )
         network = nn.Sequential(frozen.network, network)  # type: ignore[attr-defined]
-    if hasattr(task, "in_own_units") and (scale := vars(task)["scale"]) is not None:
+    if (scale := task.output_scale()) is not None:
         units = nn.Linear(task.outputs, task.outputs)
         units.load_state_dict({"bias": scale[0], "weight": scale[1].diag()})
         network = nn.Sequential(network, units)
@@ -133,7 +133,7 @@ def whole_network(trained: Trained) -> nn.Module:
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
-    """The classes, and how to make the program's input from an image."""
+    """Describe the classes, and how to make the model's input from an image, for model.json."""
     crop, (channels, *size) = dataset.crops["val"], dataset.shapes["val"]
     if not isinstance(crop, CentreCrop | Fit):
         raise UserError("Only a CentreCrop or a Fit in augment.val can be described in model.json.")
@@ -155,7 +155,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
 
 @torch.no_grad()
 def compare(loaded: Callable[[Tensor], Tensor], export: Export) -> float:
-    """At other lengths of batch than the one that was traced."""
+    """Return how far an export's outputs are from the model's, and refuse if that is too far."""
     module, shape, worst = export.network, export.shape, 0.0
     for length in 1, 5:
         expected = module(images := torch.randn(length, *shape))

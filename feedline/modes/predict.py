@@ -1,33 +1,32 @@
 """mode=predict: runs the model over the images, and writes down what it says, as it goes."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from feedline import keys, world
 from feedline.config.nodes import plain
 from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
-from feedline.data.plan import Job, Plan
 from feedline.data.sources import Source, unlabelled
 from feedline.errors import UserError
-from feedline.logger import MetricsWriter, Progress
+from feedline.logger import Logger, describe, progress_bar
 from feedline.logs import log
 from feedline.run import folder
 from feedline.run.folder import claim_for_results
-from feedline.run.history import History, write_summary
-from feedline.run.summary import Outcome, shown, write_report
-from feedline.run.tables import Columns, Tables
-from feedline.training.batches import Batches
-from feedline.training.inputs import make_dataset, make_plan, with_data_defaults
+from feedline.run.summary import write_report, write_summary
+from feedline.run.tables import Tables
+from feedline.training.inputs import make_dataset, make_feed, with_inferred_keys
 from feedline.training.networks import head_of
 from feedline.training.tasks import Scores
 from feedline.training.trained import Trained, placeholder
@@ -55,39 +54,40 @@ def run(
     cfg: DictConfig,
     start: StartingPoint,
     device: torch.device,
+    validate: Callable[..., Any],
     sources: dict[str, Source] | None = None,
 ) -> None:
+    """Run the model over the files, or over `sources`, through train.py's `validate`."""
     keys.check(PredictKeys, plain(cfg)["predict"], "predict")
     dataset = make_dataset(cfg, start, sources or {"val": files_to_label(cfg, start)})
-    cfg = with_data_defaults(cfg, dataset, device)
-    plan, trained = make_plan(cfg, dataset), Trained(cfg, start, dataset, device)
+    trained = Trained(cfg, start, make_feed(cfg, dataset, device))
+    cfg, loader = with_inferred_keys(cfg, trained.loader), trained.loader
     needs_classes = cfg.predict.top_k > 1 or cfg.predict.probabilities
     if needs_classes and isinstance(dataset.example_target, Tensor | None):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
 
     with claim_for_results(cfg, *FILES, *RECORDS) as run_dir:
-        scores, first = Scores(trained.task, None, cfg.data.max_skipped), list[Tensor | None]()
         writer = Tables(run_dir, dataset, cfg.data.root) if world.rank() == 0 else nullcontext()
-        with Batches(cfg, plan, trained.augment) as batches, writer as tables:
-            for columns in run_over(cfg, trained, plan, batches.val(), scores, first):
-                if tables:
-                    tables.add(columns)
-            scores.join_ranks()
-        val = scores.means
+        with loader, writer as tables, closing(Predictions(cfg, trained, tables)) as scores:
+            validate(trained.network, trained.task, trained.amp, loader.batches(), scores, cfg)
 
         if cfg.mode == "eval" and world.rank() == 0:
-            log.info(f"Validation: {scores}")
+            log.info(f"Validation: {describe(scores.means)}")
             folder.write_command(run_dir, keep=False)
-            with closing(MetricsWriter(run_dir, 0, validated=False)) as metrics:
-                metrics.write(0, 0, {f"val/{name}": value for name, value in val.items()})
-        write_summary(cfg, dataset.classes, History(val=val, skipped=sorted(scores.skipped)))
+            with Logger(run_dir, start=0, stop=0, steps_per_epoch=1) as logger:
+                logger.write(0, "val", scores.means)
+        split = {"split": plain(cfg.data).get("val_split")} if cfg.mode == "eval" else {}
+        write_summary(
+            cfg, dataset.classes, skipped=sorted(scores.skipped), val=scores.means, **split
+        )
         if cfg.mode == "eval":
-            write_report(Outcome(cfg, dataset, scores.rows, first[0] if first else None, []))
+            write_report(cfg, loader, scores.rows, advice=[])
         else:
             log.info("predictions.csv there has a row for each image.")
 
 
 def files_to_label(cfg: DictConfig, start: StartingPoint) -> Source:
+    """Return a source of the files under data.root, which need no labels."""
     if "://" in cfg.data.root:
         raise UserError("For mode=predict, data.root must be a folder or a file, not a URL.")
     tensors, key = "image_key" in cfg.data, cfg.data.get("image_key")
@@ -98,75 +98,94 @@ def files_to_label(cfg: DictConfig, start: StartingPoint) -> Source:
         raise UserError(f"Cannot open the data: {error}") from error
 
 
-def run_over(
-    cfg: DictConfig,
-    trained: Trained,
-    plan: Plan,
-    batches: Iterator[Batch],
-    scores: Scores,
-    first: list[Tensor | None],
-) -> Iterator[Columns]:
-    """The rows of all ranks, a few batches at a time, in the source's order."""
-    work = zip(jobs := plan.val_jobs(), batches)
-    with torch.no_grad(), Progress(0, len(jobs)).bar as bar:
-        for _ in range(0, plan.val_size, AT_ONCE * plan.batch_size):
-            pieces, kept = defaultdict[str, list[Tensor]](list), []
-            for job, batch in islice(work, AT_ONCE):
-                for name, values in rows_of(cfg, trained, job, batch, scores).items():
-                    pieces[name].append(values)
-                kept += [row not in batch.skipped for row in range(len(job.indices))]
-                first[:] = first or [shown(batch)]
-                bar.update()
-            mine = {name: torch.cat(each).cpu().numpy()[kept] for name, each in pieces.items()}
-            shares = [share for share in world.gather(mine) if share]  # a rank may have had none
-            order = np.concatenate([share["index"] for share in shares]).argsort()
-            yield {name: np.concatenate([s[name] for s in shares])[order] for name in shares[0]}
+class Predictions(Scores):
+    """Scores that also write each sample's row to the tables, which only rank 0 has."""
 
+    def __init__(self, cfg: DictConfig, trained: Trained, tables: Tables | None) -> None:
+        super().__init__(trained.task, cfg)
+        self.trained, self.tables, self.wanted = trained, tables, cfg.predict
+        self.has_targets = cfg.mode == "eval"
+        plan = trained.loader.feed.plan
+        self.jobs, self.done = plan.val_jobs(), 0
+        self.most_batches = math.ceil(plan.val_size / plan.batch_size)  # of any rank
+        self.unwritten: dict[str, list[Tensor]] = defaultdict(list)  # columns, on the device
+        self.readable: list[bool] = []  # for each of those rows
+        self.head_inputs: list[Tensor] = []
+        self.hook = self.watch_head() if self.wanted.embeddings else None
+        self.bar = progress_bar(0, len(self.jobs))
 
-def rows_of(
-    cfg: DictConfig, trained: Trained, job: Job, batch: Batch, scores: Scores
-) -> dict[str, Tensor]:
-    wanted, task = cfg.predict, trained.task
-    outputs, embeddings = forward(trained, batch, wanted)
-    found = {"index": torch.from_numpy(job.indices), **task.predictions(outputs)}
-    each = task.scores(outputs, batch.targets) if cfg.mode == "eval" else {}
-    scores.add(each, batch)
-    if each and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
-        found["target"] = batch.targets
-    if "loss" in each:
-        found["loss"] = each["loss"]
-    if (wanted.top_k > 1 or wanted.probabilities) and "predicted" not in found:
-        raise UserError("predict.top_k and predict.probabilities are for classification only.")
-    if wanted.top_k > 1:
-        chances, classes = outputs.softmax(dim=1).topk(min(wanted.top_k, task.outputs))
-        for place in range(1, classes.shape[1]):
-            found[f"predicted_{place + 1}"] = classes[:, place]
-            found[f"confidence_{place + 1}"] = chances[:, place]
-    if wanted.probabilities:
-        found["probability"] = outputs.softmax(dim=1)
-    if embeddings is not None:
-        found.setdefault("embedding", embeddings)  # unless the task predicts its own
-    return found
+    def watch_head(self) -> RemovableHandle:
+        head = head_of(self.trained.network)
+        first = head[0] if isinstance(head, torch.nn.ModuleList) else head
+        return first.register_forward_pre_hook(lambda _, given: self.head_inputs.append(given[0]))
 
+    def add(self, outputs: Tensor, batch: Batch, **further: Tensor) -> None:
+        if self.wanted.flip:
+            mirrored = self.trained(replace(batch, images=batch.images.flip(3)))
+            outputs = (outputs + (mirrored.flip(3) if mirrored.ndim == 4 else mirrored)) / 2
+        figures = self.task.scores(outputs, batch.targets) | further if self.has_targets else {}
+        self.add_figures(figures, batch)
 
-def forward(trained: Trained, batch: Batch, wanted: DictConfig) -> tuple[Tensor, Tensor | None]:
-    """The outputs and, if they are wanted, the head's inputs."""
-    images, seen = batch.images, list[Tensor]()
-    views = [images, images.flip(3)] if wanted.flip else [images]
-    with ExitStack() as stack:
+        for name, values in self.columns(outputs, batch, figures).items():
+            self.unwritten[name].append(values)
+        self.readable += [row not in batch.skipped for row in range(batch.size)]
+        self.done += 1
+        self.bar.update()
+        # Only in the last two batches do the ranks differ in how far they have come.
+        if self.done % AT_ONCE == 0 and self.done <= self.most_batches - 2:
+            self.write_rows()
+
+    def columns(
+        self, outputs: Tensor, batch: Batch, figures: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Return a batch's columns for the tables."""
+        wanted, indices = self.wanted, torch.from_numpy(self.jobs[self.done].indices)
+        found = {"index": indices, **self.task.predictions(outputs)}
+        if figures and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
+            found["target"] = batch.targets
+        if "loss" in figures:
+            found["loss"] = figures["loss"]
+        if (wanted.top_k > 1 or wanted.probabilities) and "predicted" not in found:
+            raise UserError("predict.top_k and predict.probabilities are for classification only.")
+        if wanted.top_k > 1:
+            chances, classes = outputs.softmax(dim=1).topk(min(wanted.top_k, self.task.outputs))
+            for place in range(1, classes.shape[1]):
+                found[f"predicted_{place + 1}"] = classes[:, place]
+                found[f"confidence_{place + 1}"] = chances[:, place]
+        if wanted.probabilities:
+            found["probability"] = outputs.softmax(dim=1)
         if wanted.embeddings:
-            head = head_of(trained.network)
-            first = head[0] if isinstance(head, torch.nn.ModuleList) else head
-            hook = first.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-            stack.callback(hook.remove)
-        each = [trained(replace(batch, images=view)) for view in views]
-    if wanted.flip and each[1].ndim == 4:  # a map of the mirror image is mirrored too
-        each[1] = each[1].flip(3)
-    outputs = torch.stack(each).mean(dim=0)
-    if not wanted.embeddings:
-        return outputs, None
-    if outputs.ndim == 4:
-        raise UserError("predict.embeddings needs a model that gives one vector for each image.")
-    if not seen:
-        raise UserError("This model never calls its get_classifier(), so it has no embeddings.")
-    return outputs, torch.cat(seen).float().reshape(len(views), batch.size, -1).mean(dim=0)
+            found.setdefault("embedding", self.embeddings(outputs))  # unless the task has its own
+        return found
+
+    def embeddings(self, outputs: Tensor) -> Tensor:
+        """Return what the head got for this batch, averaged over the times that it saw it."""
+        seen, self.head_inputs = self.head_inputs, []
+        if outputs.ndim == 4:
+            raise UserError(
+                "predict.embeddings needs a model that gives one vector for each image."
+            )
+        if not seen:
+            raise UserError("This model never calls its get_classifier(), so it has no embeddings.")
+        return torch.cat(seen).float().flatten(1).unflatten(0, (-1, len(outputs))).mean(dim=0)
+
+    def write_rows(self) -> None:
+        """Gather the rows that all ranks have so far, and write them in the source's order."""
+        own = {
+            k: torch.cat(each).cpu().numpy()[self.readable] for k, each in self.unwritten.items()
+        }
+        self.unwritten.clear()
+        self.readable.clear()
+        shares = [share for share in world.gather(own) if share]  # a rank may have had none
+        if self.tables:
+            order = np.concatenate([share["index"] for share in shares]).argsort()
+            self.tables.add({k: np.concatenate([s[k] for s in shares])[order] for k in shares[0]})
+
+    def join_ranks(self) -> None:
+        self.write_rows()
+        super().join_ranks()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.hook:
+            self.hook.remove()

@@ -1,29 +1,129 @@
-"""Holding the run folder, so that no job writes over the results of another."""
+"""The run folder: its lock, its settings, and the rule that a job replaces only its own results."""
 
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
 
 from feedline import world
 from feedline.checkpoints import storage
 from feedline.checkpoints.storage import recovery_advice
 from feedline.config.command_line import COMMAND
+from feedline.config.nodes import flatten
 from feedline.config.secrets import for_saving
+from feedline.config.start import StartingPoint
+from feedline.data.dataset import Dataset
+from feedline.data.fingerprint import describe_data
+from feedline.data.loader import Loader
 from feedline.errors import UserError
 from feedline.files import write_atomically, writing
+from feedline.logs import log
+from feedline.run import resume
+from feedline.run.history import History
+from feedline.run.summary import write_report, write_summary
+from feedline.speed import Meter
+from feedline.training.inputs import with_inferred_keys
 
 FIRST_OUTPUTS = "config.yaml", "command.txt", "metrics.jsonl", "trace.json"
 OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", *FIRST_OUTPUTS
+WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
+WHICH_SPLIT = "val_split", "test_split"
+
+
+class RunFolder(ExitStack):
+    """A training run's folder, but for its checkpoints and its curves. Every rank makes each call.
+
+    The `with` block locks the folder, and refuses one that holds another run.
+    """
+
+    def __init__(self, cfg: DictConfig, start: StartingPoint, train_loader: Loader) -> None:
+        super().__init__()
+        self.cfg = with_inferred_keys(cfg, train_loader)
+        self.path, self.start, self.loader = Path(cfg.run_dir), start, train_loader
+        dataset, config = train_loader.feed.dataset, for_saving(self.cfg)
+        data = describe_data(dataset, cfg.data.root) if world.rank() == 0 else {}
+        self.trace = self.path / "trace.json" if cfg.profile else None  # for the profiler
+        self.about = {"config": config, "data": data, **describe_samples(dataset)}
+        self.settings = {key: value for key, value in flatten(config).items() if value != "set"}
+
+    def __enter__(self) -> Self:
+        with ExitStack() as lock:
+            lock.enter_context(claim(self.cfg))
+            world.from_rank_zero(self.check)
+            self.enter_context(lock.pop_all())
+        return self
+
+    def check(self) -> None:
+        """Refuse if the folder has another job's results, or has changed since it was read."""
+        resumed = self.start.resumed
+        if storage.stamp_of(self.path / "last.pt") != (resumed and resumed["stamp"]):
+            raise UserError(
+                f"Another run is using {self.path}. Stop it, or choose another run_dir."
+            )
+        check_replaceable(self.path, continues=bool(resumed))
+        if resumed:
+            resume.check(self.cfg, self.loader.feed.dataset, self.about["data"], resumed)
+
+    def write_settings(self, step: int) -> None:
+        """Write config.yaml and command.txt for a run that goes on from this step."""
+        if world.rank() == 0:
+            write_config(self.path, self.cfg)
+            write_command(self.path, keep=step > 0)
+            (self.path / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
+        if step:
+            log.info(f"Continuing from step {step}.")
+
+    def write_results(self, step: int, history: History, meter: Meter) -> None:
+        """Write summary.json and the report, and say where the time went."""
+        if history.out_of_patience(step):
+            patience = self.cfg.patience
+            log.info(f"Stopped early: patience={patience} epoch(s) brought no improvement.")
+        self.write_summary(step, history, meter)
+        advice = meter.advice(self.cfg.loader.name)
+        write_report(self.cfg, self.loader, history.rows, advice)
+        for line in advice:
+            log.info(line)
+
+    def report_finished(self, step: int, history: History, meter: Meter) -> None:
+        """Say that there is nothing left to do, and write summary.json if a kill prevented that."""
+        limit = "patience" if history.out_of_patience(step) else "epochs or max_steps"
+        log.info(f"This run is finished, at step {step}. Raise {limit} to go on.")
+        if not (self.path / "summary.json").exists():
+            self.write_summary(step, history, meter)
+
+    def write_summary(self, step: int, history: History, meter: Meter) -> None:
+        results = {"steps": step, **meter.summary(), "skipped": history.skipped, "val": history.val}
+        if history.best_val:
+            results["best"] = history.about_best(self.cfg.monitor)
+        if history.test:
+            results["test"] = history.test
+        write_summary(self.cfg, self.loader.classes, **results)
+
+
+def describe_samples(dataset: Dataset) -> dict[str, Any]:
+    """Describe the data well enough for the model to be built again without it."""
+    target = dataset.example_target
+    sample = {
+        "shape": dataset.shapes["val"] if dataset.has_image else (),
+        "dtype": str(dataset.dtype).removeprefix("torch."),
+        "float_targets": len(target) if isinstance(target, Tensor) and target.ndim == 1 else 0,
+        "target_scale": dataset.target_scale,
+    }
+    return {
+        "classes": dataset.classes,
+        "train_size": len(dataset.sources["train"]),
+        "sample": sample,
+    }
 
 
 @contextmanager
 def claim(cfg: DictConfig) -> Iterator[Path]:
-    """Rank 0 creates and locks the folder."""
+    """Create the folder, and lock it while the block runs. Only rank 0 touches it."""
     folder = Path(cfg.run_dir)
 
     def create() -> None:
@@ -48,26 +148,14 @@ def write_config(folder: Path | str, cfg: DictConfig, name: str = "config.yaml")
 
 
 def write_command(folder: Path, keep: bool) -> None:
-    """`keep` is for a run that continues, whose first command says more than this one."""
+    """Write command.txt. With `keep`, one that is there stays: the first command says more."""
     if (command := os.environ.get(COMMAND)) and not (keep and (folder / "command.txt").exists()):
         write_atomically(folder / "command.txt", os.fsencode(f"{command}\n"))
 
 
-def check_unchanged(folder: Path, saved: storage.Checkpoint | None) -> None:
-    """`saved` is its last.pt, if it had one, as that was read before the folder was locked."""
-    if storage.stamp_of(folder / "last.pt") != (saved and saved["stamp"]):
-        raise UserError(f"Another run is using {folder}. Stop it, or choose another run_dir.")
-    if found := [name for name in OUTPUTS if (folder / name).exists()]:
-        check_replaceable(folder, found, continues=bool(saved))
-
-
-WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
-WHICH_SPLIT = "val_split", "test_split"
-
-
 @contextmanager
 def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
-    """`claim`, for a job that trains nothing, and will write the files with these names."""
+    """Claim the folder for a job that trains nothing, and will write files with these names."""
 
     def begin() -> None:
         first, job = job_in(folder / "config.yaml"), job_of(for_saving(cfg))
@@ -85,8 +173,9 @@ def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
         yield folder
 
 
-def check_replaceable(folder: Path, found: list[str], continues: bool) -> None:
-    """For a training run, whose folder already has files with the names in `found`."""
+def check_replaceable(folder: Path, continues: bool) -> None:
+    """Refuse to train in a folder where that would overwrite files of another job's."""
+    found = [name for name in OUTPUTS if (folder / name).exists()]
     if "best.pt" in found and not continues:
         raise UserError(f"{folder} has best.pt, but no last.pt. {recovery_advice(folder)}")
     if job_in(folder / "config.yaml")[0] != "train":  # nothing says that a run wrote them
@@ -103,13 +192,14 @@ def check_replaceable(folder: Path, found: list[str], continues: bool) -> None:
 
 
 def job_of(cfg: Any) -> tuple[Any, ...]:
-    """What must be the same for a command to replace the results of an earlier one."""
+    """Return what must be the same for a command to replace the results of an earlier one."""
     kind = "bench" if "loaders" in cfg else cfg["mode"]
     data = [cfg["data"].get(key) for key in WHICH_DATA + WHICH_SPLIT]
     return kind, cfg["weights"], cfg["model"].get("name"), *data
 
 
 def job_in(file: Path) -> tuple[Any, ...]:
+    """Return `job_of` the settings in this file."""
     with suppress(Exception):  # it may be missing, or a file of the user's own
         return job_of(OmegaConf.to_container(OmegaConf.load(file)))
     return (None,)

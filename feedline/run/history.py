@@ -1,107 +1,79 @@
-"""What a run has seen so far, which checkpoints carry, and summary.json, which is made from it."""
+"""What a run's validations have shown so far. It decides best.pt, patience and the test score."""
 
-import json
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from omegaconf import DictConfig
 
-from feedline import speed, world
-from feedline.config.nodes import plain
-from feedline.errors import Diverged
-from feedline.files import write_atomically
-from feedline.logs import log
-from feedline.speed import Reading
+from feedline import world
+from feedline.data.loader import Loader
+from feedline.training.tasks import Scores
 
 
-@dataclass
+@dataclass(init=False)
 class History:
-    UNSAVED: ClassVar = "last_step", "patience", "step"  # a checkpoint has these in other places
+    """The fields are saved in checkpoints. They are the same on every rank."""
 
-    last_step: int = 0
-    patience: int | None = None  # in steps
-    step: int = 0  # the steps that have been taken and logged
-    val: dict[str, float] = field(default_factory=dict)  # the latest validation's scores
-    val_step: int | None = None
-    best: float | None = None  # the highest merit
-    best_val: dict[str, float] = field(default_factory=dict)  # the scores that had that merit
-    best_step: int = 0
-    improved_step: int | None = None  # when the merit last rose; best.pt also follows a tie
-    test: dict[str, float] = field(default_factory=dict)  # best.pt's scores on the test split
-    test_due: int | None = None  # the step at which that is to be scored, until it has been
-    skipped: list[str] = field(default_factory=list)  # the files that could not be read
-    images: int = 0  # in the steps that were timed
-    seconds: float = 0.0
-    waited: float = 0.0  # the seconds that the worst rank waited for data
-    spent: dict[str, float] = field(default_factory=dict)  # seconds by cause: see shortfall.py
+    val: dict[str, float]  # the latest validation's scores
+    val_step: int | None
+    best: float | None  # the highest merit
+    best_val: dict[str, float]  # the scores that had that merit
+    best_step: int
+    improved_step: int | None  # when the merit last rose; best.pt also follows a tie
+    test: dict[str, float] | None  # best.pt's scores on the test split; None until that is tried
+    skipped: list[str]  # the files that could not be read
 
-    @property
-    def validated(self) -> bool:
-        return self.val_step == self.step
+    def __init__(self, cfg: DictConfig, train_loader: Loader) -> None:
+        self.val, self.val_step, self.test, self.skipped = {}, None, None, []
+        self.best, self.best_val, self.best_step, self.improved_step = None, {}, 0, None
+        self.rows: dict[str, Any] = {}  # of the latest validation, for the report
+        self.patience = cfg.patience and cfg.patience * len(train_loader)  # in steps
+        self.all_steps = cfg.epochs * len(train_loader)
+        self.has_test = all(world.gather(has_test_split(train_loader.feed.dataset.sources)))
 
-    @property
-    def out_of_patience(self) -> bool:
-        if not self.patience or self.improved_step is None or not self.validated:
-            return False
-        return self.step - self.improved_step >= self.patience
-
-    @property
-    def owes_test(self) -> bool:
-        return self.test_due is not None and (self.step >= self.test_due or self.out_of_patience)
-
-    @property
-    def finished(self) -> bool:
-        ended = (self.validated and self.step >= self.last_step) or self.out_of_patience
-        return ended and not self.owes_test
-
-    def add(self, reading: Reading) -> None:
-        self.images += reading.images
-        self.seconds += reading.seconds
-        self.waited += reading.wait_share * reading.seconds
-        self.spent = speed.total([self.spent, reading.spent])
-
-    def note_validation(self, val: dict[str, float], merit: float) -> bool:
-        """Whether it is the best so far."""
-        self.val, self.val_step = val, self.step
+    def add_validation(self, step: int, scores: Scores) -> bool:
+        """Note a validation, and return whether it is the best so far."""
+        self.val, self.val_step, self.rows, self.test = scores.means, step, scores.rows, None
+        merit = scores.merit
         if self.best is None or merit > self.best or self.improved_step is None:
-            self.improved_step = self.step
+            self.improved_step = step
         if is_best := self.best is None or merit >= self.best:
-            self.best, self.best_val, self.best_step = merit, val, self.step
+            self.best, self.best_val, self.best_step = merit, scores.means, step
         return is_best
 
+    def add_skipped(self, names: set[str]) -> None:
+        """Note the files that each rank could not read."""
+        self.skipped = sorted(set(self.skipped).union(*world.gather(names)))
+
+    def out_of_patience(self, step: int) -> bool:
+        """Return whether this step's validation is `patience` epochs past the last improvement."""
+        if not self.patience or self.improved_step is None or self.val_step != step:
+            return False
+        return step - self.improved_step >= self.patience
+
+    def test_is_due(self, step: int) -> bool:
+        """Return whether training is complete, and there is a test split still to score."""
+        is_complete = step >= self.all_steps or self.out_of_patience(step)
+        return is_complete and self.has_test and self.test is None
+
+    def is_finished(self, step: int, last_step: int) -> bool:
+        """Return whether nothing is left to train, validate or test."""
+        has_ended = (self.val_step == step and step >= last_step) or self.out_of_patience(step)
+        return has_ended and not self.test_is_due(step)
+
     def about_best(self, monitor: str | None) -> dict[str, Any]:
-        """The monitored score and its name. A task's merit is usually a score, or its negative."""
+        """Describe best.pt by its monitored score. A merit is usually a score, or its negative."""
         same = (name for name, value in self.best_val.items() if self.best in (value, -value))
         name = monitor or next(same, "merit")
         score = self.best_val.get(name, self.best)
         return {"monitor": name, "score": score, "merit": self.best, "step": self.best_step}
 
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
-def write_summary(cfg: DictConfig, classes: list[str], history: History) -> None:
-    summary = {
-        "steps": history.step,
-        "loader": cfg.loader.name,
-        "world_size": world.size(),
-        "classes": classes,
-        "images_per_s": history.images / history.seconds if history.seconds else None,
-        "data_wait": history.waited / history.seconds if history.seconds else None,
-        **(speed.shares(history.spent) if history.spent else {}),
-        "skipped": history.skipped,
-        "val": history.val,
-        **({"best": history.about_best(cfg.monitor)} if history.best_val else {}),
-        **({"test": history.test} if history.test else {}),
-        **({"split": plain(cfg.data).get("val_split")} if cfg.mode == "eval" else {}),
-    }
-    if world.rank() == 0:
-        write_atomically(Path(cfg.run_dir, "summary.json"), json.dumps(summary, indent=2).encode())
-    if history.skipped:
-        log.info(f"{len(history.skipped)} unreadable file(s) were skipped: see summary.json.")
-    log.info(f"Results are in {cfg.run_dir}")
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
-def diverged(what: str, step: int, folder: Path) -> Diverged:
-    return Diverged(
-        f"{what} by step {step}, so the run stopped. Any checkpoint in {folder} is from before "
-        "that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
-    )
+def has_test_split(sources: Any) -> bool:
+    return "test" in sources or "test" in sources.parts

@@ -1,17 +1,11 @@
-"""Decides whether a command may continue the run that a folder holds, and puts its state back."""
+"""Decides whether a command may continue the run that a folder holds."""
 
-from collections.abc import Callable
-from itertools import chain, repeat
 from os.path import relpath
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import DictConfig, OmegaConf
-from torch import Tensor
-from torch.optim import Optimizer
 
-from feedline.checkpoints.state import SHARED, put_back, saved_entry
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import flatten
 from feedline.config.secrets import for_saving
@@ -20,7 +14,6 @@ from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.files import write_atomically
 from feedline.logs import log
-from feedline.training.optim import Settings, weights_of
 
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
@@ -38,7 +31,7 @@ HARMLESS = (
 
 
 def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkpoint) -> None:
-    """`data` is from `describe_data`."""
+    """Refuse a change that the run cannot take, and note any other. `data` is `describe_data`'s."""
     folder = Path(cfg.run_dir)
     earlier = for_saving(cfg, saved["config"])
     before, now = flatten(earlier), flatten(for_saving(cfg))
@@ -76,7 +69,7 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
 
 
 def same_weights(before: dict[str, Any], now: dict[str, Any]) -> bool:
-    """They may have moved together with the run's folder."""
+    """Return whether both began with the same weights file, which may have moved with the run."""
     if not before["weights"] or not now["weights"] or before["weights"] == now["weights"]:
         return before["weights"] == now["weights"]
     return relpath(before["weights"], before["run_dir"]) == relpath(now["weights"], now["run_dir"])
@@ -85,7 +78,7 @@ def same_weights(before: dict[str, Any], now: dict[str, Any]) -> bool:
 def data_conflicts(
     dataset: Dataset, data: dict[str, Any], saved: Checkpoint, same_kind: bool
 ) -> list[str]:
-    """Names are compared only for the same kind of source, since shards have other names."""
+    """Describe how the data differs from the run's. Other kinds of source have other names."""
     conflicts = []
     if saved["train_size"] != (size := len(dataset.sources["train"])):
         conflicts.append(f"there were {saved['train_size']} training samples, and now {size}")
@@ -102,7 +95,7 @@ def data_conflicts(
 def data_changes(
     split: str, before: dict[str, Any], now: dict[str, Any], same_kind: bool
 ) -> list[str]:
-    """From two fingerprints. A few files may have been mended."""
+    """Describe how a split's two fingerprints differ. A few files may have been mended."""
     if before["size"] != now["size"]:
         return [f"there were {before['size']} {split} samples, and now {now['size']}"]
     if same_kind and before["names"] != now["names"]:
@@ -117,7 +110,7 @@ def data_changes(
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """A sentence for each key that differs."""
+    """Return a sentence for each key that differs."""
     return {
         key: f"{key} was {before.get(key, 'not set')}, and is now {now.get(key, 'not set')}"
         for key in before | now
@@ -127,39 +120,3 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 
 def is_under(key: str, sections: tuple[str, ...]) -> bool:
     return key in sections or key.split(".")[0] in sections
-
-
-def restore(state: dict[str, Any], entry_of: Callable[[str], Any], saved: Checkpoint) -> None:
-    """The large parts are taken out of `saved`, which frees their memory."""
-    before, now = saved.get("scheduler_class", "WarmupThenDecay"), type(state.get("scheduler"))
-    if before != now.__name__:  # PyTorch's schedulers take each other's state without a word
-        raise UserError(
-            f"The run's scheduler was {before}, and is now {now.__name__}. Choose another run_dir."
-        )
-    state["model"].load_state_dict(saved.pop("model"))
-    put_back(state.get("ema"), saved.pop("ema"))
-    restore_optimizer(state["optimizer"], saved.pop("optimizer"), saved["param_groups"])
-    device = next(state["model"].parameters()).device
-    for name in [name for name in state if name not in SHARED]:
-        entry = entry_of(name)
-        if name not in saved:
-            log.info(f'Note: the checkpoint has no state["{name}"], so that starts afresh.')
-        elif (found := put_back(entry, saved_entry(saved, name, device))) is not entry:
-            state[name] = found
-
-
-def restore_optimizer(optimizer: Optimizer, state: dict[int, Any], changed: Settings) -> None:
-    """The other settings stay as they are configured now."""
-    present, weights = optimizer.state_dict(), weights_of(optimizer)
-    if max(state, default=0) >= len(weights) or len(changed) > len(optimizer.param_groups):
-        raise UserError("The checkpoint's optimiser had other weights. Choose another run_dir.")
-    for number, values in state.items():
-        for name, value in values.items():  # a fused kernel needs them laid out as the weight is
-            if (
-                isinstance(value, Tensor)
-                and value.ndim > 1
-                and value.shape == weights[number].shape
-            ):
-                values[name] = torch.empty_like(weights[number], device="cpu").copy_(value)
-    groups = [now | old for now, old in zip(present["param_groups"], chain(changed, repeat({})))]
-    optimizer.load_state_dict({"state": present["state"] | state, "param_groups": groups})

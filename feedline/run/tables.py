@@ -1,4 +1,4 @@
-"""predictions.csv and embeddings.npy, which are written as the rows come."""
+"""The tables and the masks that mode=predict writes. The CSV files are safe in a spreadsheet."""
 
 import csv
 import io
@@ -18,10 +18,12 @@ from feedline.data.samples import read
 from feedline.files import atomic, write_atomically, writing
 
 Columns = dict[str, np.ndarray]  # [N] or [N, K] each
+COLOURS = (64 + 191 * uniform(np.arange(256), 3, "colours")).astype(np.uint8)
+COLOURS[0], COLOURS[IGNORE] = 0, 255
 
 
 class Tables(ExitStack):
-    """The files appear when the `with` block ends well."""
+    """Writes predictions.csv and embeddings.npy, which appear if the block ends well."""
 
     def __init__(self, folder: Path, dataset: Dataset, root: str) -> None:
         super().__init__()
@@ -33,6 +35,7 @@ class Tables(ExitStack):
         self.push(self.finish)
 
     def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
+        """Return the open, unfinished file of that name."""
         if name not in self.files:
             partial = self.enter_context(atomic(self.folder / name))
             self.files[name] = file = open(partial, mode, **options)  # noqa: SIM115
@@ -61,7 +64,7 @@ class Tables(ExitStack):
             np.add.at(self.counts[1], targets, targets == predicted)
 
     def spelt_out(self, columns: Columns) -> dict[str, Any]:
-        """With names in place of numbers, and a column for each number of a row."""
+        """Return the columns with names in place of numbers, and one for each number of a row."""
         source, classes, table = self.dataset.sources["val"], self.dataset.classes, dict[str, Any]()
         for name, values in columns.items():
             if name == "index":
@@ -77,6 +80,7 @@ class Tables(ExitStack):
         return table
 
     def finish(self, failure: object, *_: object) -> None:
+        """Write per_class.csv, and remove embeddings that an earlier job left."""
         if failure:
             return
         if "embeddings.npy" not in self.files:  # an earlier one would not match these rows
@@ -88,13 +92,13 @@ class Tables(ExitStack):
 
 
 def close_quietly(file: IO[Any]) -> None:
-    """Each write was flushed, so a full disk has already been reported."""
+    """Close a file. Each write was flushed, so a full disk has already been reported."""
     with suppress(OSError):
         file.close()
 
 
 def append_to_npy(file: IO[bytes], rows: np.ndarray, total: int) -> None:
-    """NumPy pads its header, so that the number of rows can grow in place."""
+    """Append rows to a .npy file. NumPy pads its header, so the count can grow in place."""
     header: Any = {"descr": "<f4", "fortran_order": False, "shape": (total, rows.shape[1])}
     file.seek(0)
     np.lib.format.write_array_header_1_0(file, header)
@@ -113,21 +117,19 @@ def write_rows(file: IO[str], rows: Iterable[Iterable[Any]]) -> None:
 
 
 def as_text(cell: Any) -> Any:
-    """A spreadsheet would take a name that begins with one of these for a formula."""
+    """Quote a cell that a spreadsheet would take for a formula."""
     risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if risky else cell
 
 
-COLOURS = (64 + 191 * uniform(np.arange(256), 3, "colours")).astype(np.uint8)
-COLOURS[0], COLOURS[IGNORE] = 0, 255
-
-
 class MaskFiles:
+    """Writes predicted masks as palette PNG files of each image's own size."""
+
     def __init__(self, folder: Path, dataset: Dataset) -> None:
         self.folder, self.dataset, self.taken = folder, dataset, set[PurePath]()
 
     def write(self, index: int, name: str, mask: np.ndarray) -> str:
-        """`mask` is as the model gave it, for the image called `name`. Returns the file's name."""
+        """Write the model's mask for the image called `name`, and return the file's name."""
         path = PurePath("masks", name).with_suffix(".png")
         if path.is_absolute() or ".." in path.parts or path in self.taken:
             path = PurePath("masks", f"{PurePath(name).stem}.{index}.png")
@@ -142,7 +144,7 @@ class MaskFiles:
 
 
 def at_own_size(dataset: Dataset, index: int, mask: np.ndarray) -> np.ndarray:
-    """Undoes the validation crop. What that left out of the upright image becomes IGNORE."""
+    """Undo the validation crop of a mask. What the crop left out of the image becomes IGNORE."""
     height, width, orientation = geometry_of(read(dataset.sources["val"], index)["image"])
     size = (width, height) if orientation >= 5 else (height, width)
     (params,) = dataset.crop_params(Job("val", 0, np.array([index])), np.array([size]))[0]

@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feedline.tasks import metrics
+from feedline.tasks import Task, metrics
 
 
 @dataclass(eq=False)
-class Classification:
+class Classification(Task):
     outputs: int
     label_smoothing: float = 0.0
     weights: Tensor | None = None  # by class
 
     @property
-    def score_names(self) -> list[str]:
+    def score_names(self) -> list[str]:  # type: ignore[override]
         return ["top1", "top5", "loss", "f1", "balanced_accuracy", *["auroc"] * (self.outputs == 2)]
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class Classification:
         return (self.weights[targets] * each).mean()
 
     def balance(self, labels: np.ndarray, device: torch.device) -> None:
-        """balance=loss: every class gets the same total weight."""
+        """Give every class the same total weight in the loss."""
         counts = np.bincount(labels[labels >= 0], minlength=self.outputs)
         weights = counts.sum() / np.count_nonzero(counts) / counts.clip(1)
         self.weights = torch.tensor(weights, dtype=torch.float32, device=device)

@@ -8,17 +8,19 @@ Counts = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each class: hits, actu
 
 
 def class_counts(target: np.ndarray, predicted: np.ndarray, classes: int) -> Counts:
+    """Count, for each class, the hits, the actual samples and the predictions."""
     count = partial(np.bincount, minlength=classes)
     return count(target[target == predicted]), count(target), count(predicted)
 
 
 def label_counts(present: np.ndarray, outputs: np.ndarray) -> Counts:
+    """Count, for each label, the hits, the actual samples and the predictions."""
     said = outputs > 0
     return (present & said).sum(axis=0), present.sum(axis=0), said.sum(axis=0)
 
 
 def macro_f1(hits: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> float:
-    """From counts by class. A class that neither occurs nor is predicted is left out."""
+    """Average F1 over the classes, leaving out any that neither occurs nor is predicted."""
     seen = actual + predicted > 0
     return 100 * float(np.mean(2 * hits[seen] / (actual + predicted)[seen])) if seen.any() else 0.0
 
@@ -28,7 +30,7 @@ def balanced_accuracy(hits: np.ndarray, actual: np.ndarray) -> float:
 
 
 def at_each_threshold(scores: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The true and the false positives, as the threshold falls past each distinct score."""
+    """Count the true and the false positives, as the threshold falls past each distinct score."""
     _, step = np.unique(-scores, return_inverse=True)
     return np.bincount(step, positive).cumsum(), np.bincount(step, ~positive).cumsum()
 

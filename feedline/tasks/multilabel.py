@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feedline.tasks import metrics
+from feedline.tasks import Task, metrics
 
 
 @dataclass
-class MultiLabel:
+class MultiLabel(Task):
     outputs: int
     label_smoothing: float = 0.0
     weights: Tensor | None = None  # of each label's positives
@@ -22,7 +22,7 @@ class MultiLabel:
         return F.binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=self.weights)
 
     def balance(self, labels: np.ndarray, device: torch.device) -> None:
-        """balance=loss: a label's positives together weigh as much as its negatives."""
+        """Make each label's positives together weigh as much as its negatives."""
         positives = labels.sum(axis=0, dtype=float)
         weights = (len(labels) - positives).clip(1) / positives.clip(1)
         self.weights = torch.tensor(weights, dtype=torch.float32, device=device)

@@ -6,18 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feedline.tasks import Task
+
 
 @dataclass
-class Regression:
+class Regression(Task):
     outputs: int
     scale: Tensor | None = None  # [2, K]: the targets' means and deviations, which the loss removes
 
     @property
-    def score_names(self) -> list[str]:
+    def score_names(self) -> list[str]:  # type: ignore[override]
         return ["mae", "loss", *["mse"] * (self.scale is not None)]
 
     def to(self, device: torch.device) -> None:
         self.scale = None if self.scale is None else self.scale.to(device)
+
+    def output_scale(self) -> Tensor | None:
+        return self.scale
 
     def in_own_units(self, outputs: Tensor) -> Tensor:
         return outputs if self.scale is None else self.scale[0] + self.scale[1] * outputs

@@ -11,13 +11,14 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.masks import IGNORE
 from feedline.errors import UserError
+from feedline.tasks import Task
 
 PREVIEW = 64  # the side of the predictions that are kept for the report
 
 
-class Segmentation:
+class Segmentation(Task):
     def __init__(self, dataset: Dataset) -> None:
-        has_mask = getattr(dataset, "has_mask", False)
+        has_mask = dataset.has_mask
         if not dataset.classes or ("train" in dataset.sources and not has_mask):
             raise UserError("task=segmentation needs masks, and their classes: see data=masks.")
         if has_mask and "target" in dataset.names:
@@ -25,7 +26,7 @@ class Segmentation:
         self.outputs = len(dataset.classes)
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        """[N, classes, H, W]. torchvision's models return a dict, and many others a smaller map."""
+        """Return [N, classes, H, W]. torchvision's models give a dict, and many a smaller map."""
         if isinstance(batch.images, list):
             raise UserError("task=segmentation takes one view. Leave augment.views out.")
         outputs: Any = model(batch.images)
@@ -42,7 +43,7 @@ class Segmentation:
         return losses(outputs, masks).mean()
 
     def scores(self, outputs: Tensor, masks: Tensor) -> dict[str, Tensor]:
-        """Each image's counts of pixels by class, which add up exactly over batches and ranks."""
+        """Count each image's pixels by class. The counts add up exactly over batches and ranks."""
         predicted, labelled = outputs.argmax(dim=1), masks != IGNORE
 
         def count(classes: Tensor, where: Tensor) -> Tensor:
@@ -61,7 +62,7 @@ class Segmentation:
         }
 
     def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
-        """A class that is neither labelled nor predicted anywhere is left out of the mean."""
+        """Return mIoU and pixel accuracy. A class never labelled or predicted is left out."""
         hits, actual, said = (kept[name].sum(axis=0) for name in ("_hits", "_actual", "_said"))
         if not (union := actual + said - hits).any():
             raise UserError(f"Every pixel of the validation masks is {IGNORE}, which is ignored.")
@@ -78,6 +79,6 @@ class Segmentation:
 
 
 def losses(outputs: Tensor, masks: Tensor) -> Tensor:
-    """[N]: each image's mean over its labelled pixels, so that no rank's share weighs more."""
+    """Return [N]: each image's mean over its labelled pixels, so that no rank weighs more."""
     each = F.cross_entropy(outputs, masks, ignore_index=IGNORE, reduction="none")
     return each.sum(dim=(1, 2)) / (masks != IGNORE).sum(dim=(1, 2)).clamp(min=1)

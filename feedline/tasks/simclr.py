@@ -16,6 +16,7 @@ from feedline import keys, world
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.errors import UserError
+from feedline.tasks import Task
 
 AT_ONCE = 1024  # validation samples to compare with all the others
 
@@ -26,7 +27,7 @@ def layer(inputs: int, outputs: int) -> list[nn.Module]:
 
 
 @keys.checked
-class SimCLR(nn.Module):
+class SimCLR(Task, nn.Module):
     def __init__(
         self,
         dataset: Dataset,
@@ -70,7 +71,7 @@ class SimCLR(nn.Module):
         return {"_embedding": outputs, "_class": targets}
 
     def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
-        """Each validation sample is compared with all the others.
+        """Score the embeddings by comparing each validation sample with all the others.
 
         `knn` is how often its nearest neighbours vote for its class. `loss` is the negatives' part
         of the training loss, which falls as the embeddings spread out.

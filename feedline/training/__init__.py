@@ -1,1 +1,1 @@
-"""What a training step works on: the model, the optimiser, the task and the CUDA graph."""
+"""From the settings to what train.py works on: loaders, a task, a network and an optimiser."""

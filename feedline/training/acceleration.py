@@ -1,4 +1,4 @@
-"""Chooses how the step runs: compiled or not, and how much of it a CUDA graph replays.
+"""Chooses how the step runs: its precision, whether it is compiled, and what a CUDA graph replays.
 
 An eager step launches hundreds of kernels from Python. That takes the host almost as long as a
 fast GPU takes to run them, and longer beside a loader. The GPU then idles between kernels, with its
@@ -7,59 +7,40 @@ batch ready. A CUDA graph records the kernels once, and replays them with a sing
 
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
+from feedline.graphs.passes import ReplayedPasses
+from feedline.graphs.whole_step import replayed
 from feedline.logs import log
 
 Step = TypeVar("Step", bound=Callable[..., Any])
-EAGER_RUNS = 2  # before a recording: cuDNN searches in the first, and the second is inspected
-DDP_TIMED_STEPS = 10  # DDP times its first steps, and waits for the GPU in each
-GRAPHS: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # all that have been recorded
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def accelerate_model(network: nn.Module, cfg: DictConfig) -> nn.Module:
+    """Return the network compiled, and with its two passes replayed, as far as the keys ask."""
     if cfg.compile:
         log.info("The first step compiles the model, which can take a minute or two.")
     on_gpu = next(network.parameters()).is_cuda
     if on_gpu and cfg.cuda_graph == "auto" and cfg.model.get("static") is not False:
-        from feedline.graphs.passes import ReplayedPasses
-
         network.forward = ReplayedPasses(network, cfg.compile, bool(cfg.model.get("static")))
         return network
     return torch.compile(network) if cfg.compile else network  # type: ignore[return-value]
 
 
 def accelerate_step(train_step: Step, cfg: DictConfig) -> Step:
+    """Return `train_step` itself or, with cuda_graph=true, a function that replays all of it."""
     if cfg.cuda_graph is not True:
         return train_step
-    from feedline.graphs.whole_step import replayed
-
     return replayed(train_step, cfg)  # type: ignore[return-value]
 
 
-def warm_up_steps(device: torch.device) -> int:
-    """Those that are slow for reasons that pass. Any graph has been recorded by the last."""
-    if device.type != "cuda":
-        return 1
-    return EAGER_RUNS + DDP_TIMED_STEPS * torch.distributed.is_initialized() + 1
-
-
-def release_graphs() -> None:
-    """NCCL will not shut down while a graph still holds one of its collectives."""
-    for graph in GRAPHS:
-        torch.cuda.synchronize()
-        graph.reset()
-    GRAPHS.clear()
-
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
 class MixedPrecision:
+    """Holds autocast's settings, and the gradient scaler that fp16 needs."""
+
     def __init__(self, precision: str, device: torch.device) -> None:
         self.name = default_precision(device) if precision == "auto" else precision
         self.device = device

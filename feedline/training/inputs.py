@@ -1,8 +1,9 @@
-"""From the configuration to the data set, its augmentation and the plan."""
+"""From the `data`, `augment` and `loader` keys to the loaders."""
 
 import inspect
 import traceback
 from dataclasses import replace
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Annotated
@@ -12,17 +13,23 @@ import torch
 from omegaconf import DictConfig
 from pydantic import Field
 
-from feedline import keys, world
+from feedline import keys, machine, world
 from feedline.checkpoints import storage
-from feedline.config.nodes import instantiate, plain, target_of, updated
-from feedline.config.start import INFERENCE, StartingPoint
-from feedline.data.augment import Augment, AugmentOptions
-from feedline.data.augment.frozen import Frozen
+from feedline.config.nodes import instantiate, loader_named, plain, target_of, updated
+from feedline.config.schema import INFERENCE
+from feedline.config.start import StartingPoint
+from feedline.data.augment import AugmentOptions, Stage
 from feedline.data.batch import Batch
+from feedline.data.cache import HostMemory
 from feedline.data.dataset import Dataset
-from feedline.data.plan import Plan
-from feedline.data.sources import Source, as_source
+from feedline.data.feed import Feed, Load, cache_room, choose_strategy
+from feedline.data.loader import Loader
+from feedline.data.plan import BalancedPlan, Plan
+from feedline.data.sources import Source
+from feedline.data.sources.classes import read_classes
 from feedline.data.sources.index import few
+from feedline.data.sources.splits import Splits, as_splits
+from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError, message_of
 from feedline.logs import log
 from feedline.training import inventory
@@ -31,26 +38,55 @@ from feedline.training.acceleration import MixedPrecision
 NOT_FOR_THE_SOURCE = "on_error", "image_size", "max_side", "background", "max_value", "max_skipped"
 
 
+def make_loaders(
+    cfg: DictConfig, start: StartingPoint, device: torch.device
+) -> tuple[Loader, Loader]:
+    """Make the training and the validation loader, which share their workers and any cache.
+
+    All ranks call this together. The loaders themselves never wait for another rank.
+    """
+    feed = make_feed(cfg, make_dataset(cfg, start), device)
+    feed.step = start.resumed["step"] if start.resumed else 0
+    return Loader.from_feed(feed, "train"), Loader.from_feed(feed, "val")
+
+
+def make_feed(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Feed:
+    """Make the feed for a data set, on all ranks together."""
+    loader = chosen_loader(cfg, cfg.loader, dataset, device)
+    return replace(
+        augmented(cfg, dataset, device),
+        rank_plan=make_plan(cfg, dataset),
+        strategy=make_strategy(loader),
+        name=loader.name,
+        workers=workers_of(loader),
+        stall_timeout=cfg.stall_timeout,
+        max_skipped=cfg.data.max_skipped,
+    )
+
+
 def make_dataset(
     cfg: DictConfig, start: StartingPoint, sources: dict[str, Source] | None = None
 ) -> Dataset:
-    keys, sources = cfg.augment, sources or make_sources(cfg, start)
+    """Open the data, or take these sources, with the crops and the decoding of the keys."""
+    augment, sources = cfg.augment, sources or make_sources(cfg, start)
     dataset = Dataset(
         sources,
-        crops={"train": instantiate(keys.train), "val": instantiate(keys.val)},
+        crops={"train": instantiate(augment.train), "val": instantiate(augment.val)},
         image_size=cfg.image_size,
         val_image_size=cfg.val_image_size,
-        interpolation=keys.interpolation,
+        interpolation=augment.interpolation,
         seed=cfg.seed,
         on_error=cfg.data.on_error,
-        mean=plain(keys)["mean"],
-        std=plain(keys)["std"],
+        mean=plain(augment)["mean"],
+        std=plain(augment)["std"],
         rgb_statistics=start.statistics,
         max_side=cfg.data.max_side,
         background=plain(cfg.data)["background"],
         max_value=cfg.data.max_value,
-        transform=instantiate(keys.transform) if keys.transform and cfg.mode == "train" else None,
-        views=plain(keys).get("views") if cfg.mode == "train" else None,
+        transform=instantiate(augment.transform)
+        if augment.transform and cfg.mode == "train"
+        else None,
+        views=plain(augment).get("views") if cfg.mode == "train" else None,
         target_scale=start.target_scale or target_scale(sources.get("train")),
         strict_scale=not (start.trained or start.resumed),  # those keep what they had
         scoring=cfg.mode != "train",
@@ -58,72 +94,87 @@ def make_dataset(
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
         inventory.announce(dataset, cfg.balance)
-    if cfg.mode != "export" and not start.settles_range:
+    if cfg.mode != "export" and not (start.resumed or start.any_range):
         inventory.check_range(dataset)
     return dataset
 
 
-def with_data_defaults(cfg: DictConfig, dataset: Dataset, device: torch.device) -> DictConfig:
-    """The keys that only the data can settle: how it is read, its normalisation, loader=auto."""
-    inferred = getattr(dataset.info.source, "inferred", {})
-    changes = {f"data.{key}": value for key, value in inferred.items() if key in cfg.data}
+def with_inferred_keys(cfg: DictConfig, loader: Loader) -> DictConfig:
+    """Fill in the keys that the data decided: how it is read, its normalisation and the loader."""
+    dataset = loader.feed.dataset
+    changes = {f"data.{k}": value for k, value in loader.dataset.inferred.items() if k in cfg.data}
     changes |= {"augment.mean": dataset.mean, "augment.std": dataset.std}
-    return updated(
-        cfg, changes | {"loader": plain(chosen_loader(cfg, cfg.loader, dataset, device))}
-    )
+    if not cfg.loader._target_:
+        changes["loader"] = plain(keys_of_strategy(cfg, cfg.loader, loader.feed.name))
+    return updated(cfg, changes)
 
 
 def chosen_loader(
     cfg: DictConfig, loader: DictConfig, dataset: Dataset, device: torch.device
 ) -> DictConfig:
+    """Return the `loader` keys as they are or, for loader=auto, those of rank 0's choice."""
     if loader.get("_target_"):
         return loader
-    from feedline.config.nodes import loader_named
-    from feedline.data import stream
-
-    room = stream.cache_room(world.local_size()) if cfg.mode == "train" else 0  # a single pass
-    name = world.from_rank_zero(lambda: stream.suited(dataset, device, room))
+    room = cache_room(world.local_size()) if "train" in dataset.sources else 0  # a single pass
+    name = world.from_rank_zero(lambda: choose_strategy(dataset, device, room))
     log.info(f"Chose loader={name}.")
-    keys = {key: value for key, value in plain(loader).items() if key != "_target_"} | {
-        "name": name
-    }
-    return loader_named(DictConfig(keys), cfg)
+    return keys_of_strategy(cfg, loader, name)
 
 
-def make_augment(cfg: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Augment:
-    keys = plain(cfg.augment)
-    options = AugmentOptions(
-        **{name: keys[name] for name in keys.keys() & AugmentOptions.model_fields}
-    )
+def keys_of_strategy(cfg: DictConfig, auto: DictConfig, name: str | None) -> DictConfig:
+    """Return the keys of conf/loader/`name`.yaml, under those that loader=auto was given."""
+    given = {key: value for key, value in plain(auto).items() if key != "_target_"}
+    return loader_named(DictConfig(given | {"name": name}), cfg)
+
+
+def make_strategy(loader: DictConfig) -> Load:
+    """Bind a strategy's `load` to its keys. With a cache, all ranks must call this together."""
+    shares_memory = "host_memory" in signature(target_of(loader)).parameters
+    memory = {"host_memory": HostMemory.shared()} if shares_memory else {}
+    return partial(instantiate, loader, without=("name",), workers=workers_of(loader), **memory)
+
+
+def workers_of(loader: DictConfig) -> int:
+    return min(machine.cores_per_rank(), MOST_WORKERS) if loader.workers is None else loader.workers
+
+
+def augmented(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Feed:
+    """Make a feed that has the `augment` keys, and defaults for how it loads."""
+    given = plain(cfg.augment)
+    options = AugmentOptions(**{k: given[k] for k in given.keys() & AugmentOptions.model_fields})
     layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
-    frozen = cfg.augment.model
-    last_stages = {"model": make_frozen(frozen, dataset.shape, amp)} if frozen else {}
-    return Augment(dataset, amp.device, options, layout, last_stages)
+    stages = {}
+    if cfg.augment.model:
+        amp = MixedPrecision(cfg.precision, device)
+        stages["model"] = make_frozen(cfg.augment.model, dataset.shape, amp)
+    plan = Plan(0, len(dataset.sources["val"]), cfg.batch_size, cfg.seed)
+    return Feed(dataset, plan, options, layout, stages, given_device=device)
 
 
 def target_scale(source: Source | None) -> tuple[list[float], list[float]] | None:
-    """The mean and the standard deviation of a table's numbers, which may be in any unit."""
-    values = getattr(source, "labels", None)
+    """Return the mean and the standard deviation of a table's numbers, which may be in any unit."""
+    values = source and source.labels
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
         return None
     deviations = values.std(axis=0, dtype=float)
     return values.mean(axis=0, dtype=float).tolist(), np.where(deviations, deviations, 1).tolist()
 
 
-def make_sources(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
+def make_sources(cfg: DictConfig, start: StartingPoint) -> Splits:
+    """Call data._target_, and check that each split has samples and the same classes."""
     classes = classes_of(cfg, start)
     if (is_url := "://" in cfg.data.root) and "cache_dir" not in cfg.data:
         raise UserError("data.root may be a URL only for data=shards and data=parquet.")
     root = cfg.data.root if is_url else Path(cfg.data.root)
-    options = {"root": root, "classes": classes, "training": cfg.mode not in INFERENCE}
+    training = cfg.mode not in INFERENCE
+    options = {"root": root, "classes": classes, "training": training}
     takes_encoding = "encoding" in signature(target_of(cfg.data)).parameters
     without = NOT_FOR_THE_SOURCE if takes_encoding else (*NOT_FOR_THE_SOURCE, "encoding")
     try:
-        sources = instantiate(cfg.data, without=without, **options)
+        sources = as_splits(instantiate(cfg.data, without=without, **options), training)
     except OSError as error:
         raise UserError(f"Cannot open the data: {error}") from error
     for split, source in sources.items():  # a source of the user's own may have overlooked these
-        sources[split] = source = as_source(source)
         classes = classes or source.classes
         if not len(source):
             raise UserError(f"{cfg.data._target_} found no {split} samples in {root}.")
@@ -136,36 +187,40 @@ def make_sources(cfg: DictConfig, start: StartingPoint) -> dict[str, Source]:
 
 
 def classes_of(cfg: DictConfig, start: StartingPoint) -> list[str] | None:
-    """Those that the data must follow, if any."""
+    """Return the classes that the data must follow, or None if it may choose its own."""
     if start.classes is not None or not cfg.data.classes:
         return start.classes
-    from feedline.data.sources.classes import read_classes
-
     return read_classes(Path(cfg.data.classes), cfg.data.get("encoding"))
 
 
 def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
-    world_size = world.size()
-    sizes = {split: len(source) for split, source in dataset.sources.items()}
-    if cfg.batch_size % (parts := world_size * cfg.accumulate):
+    """Make the plan, with one rank's batch size. Without training samples it has no steps."""
+    if cfg.batch_size % (parts := world.size() * cfg.accumulate):
         raise UserError(
-            f"batch_size={cfg.batch_size} cannot be shared equally by {world_size} rank(s) with "
+            f"batch_size={cfg.batch_size} cannot be shared equally by {world.size()} rank(s) with "
             f"accumulate={cfg.accumulate}. Use a multiple of {parts}."
         )
-    if "train" in sizes and sizes["train"] < cfg.batch_size:
+    share, val_size = cfg.batch_size // world.size(), len(dataset.sources["val"])
+    if "train" not in dataset.sources:
+        return Plan(0, val_size, share, cfg.seed, last_step=0)
+    if (train_size := len(dataset.sources["train"])) < cfg.batch_size:
         raise UserError(
-            f"There are {sizes['train']} training samples, fewer than one batch of "
+            f"There are {train_size} training samples, fewer than one batch of "
             f"{cfg.batch_size}. Lower batch_size."
         )
-    fields = sizes.get("train", 0), sizes["val"], cfg.batch_size, cfg.seed, world.rank(), world_size
-    plan = Plan(*fields)
-    if cfg.balance == "sampling" and "train" in sizes:
-        from feedline.data.balance import BalancedPlan, labels_of
-
-        plan = BalancedPlan(*fields, labels=labels_of(dataset))
-    steps = cfg.epochs * plan.steps_per_epoch
-    every = cfg.validate_every or max(plan.steps_per_epoch, 1)
-    return replace(plan, last_step=min(steps, cfg.max_steps or steps), validate_every=every)
+    steps_per_epoch = train_size // cfg.batch_size
+    steps = cfg.epochs * steps_per_epoch
+    plan = Plan(
+        train_size,
+        val_size,
+        share,
+        cfg.seed,
+        last_step=min(steps, cfg.max_steps or steps),
+        validate_every=cfg.validate_every or steps_per_epoch,
+    )
+    if cfg.balance == "sampling":
+        return BalancedPlan(**vars(plan), labels=inventory.labels_of(dataset))
+    return plan
 
 
 class FrozenKeys(keys.Keys):
@@ -174,7 +229,10 @@ class FrozenKeys(keys.Keys):
     on_validation: bool = Field(False, alias="validate")
 
 
-def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -> Frozen:
+def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -> Stage:
+    """Build the stage that runs the frozen network of the `augment.model` keys."""
+    from feedline.data.augment.frozen import Frozen  # here: a fork may have deleted it
+
     keys.check(FrozenKeys, plain(node), "augment.model")
     draws = node.get("draws", 0)
     torch.default_generator.manual_seed(0)  # so that, without weights, it is the same in every run
@@ -196,7 +254,8 @@ def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -
     return stage
 
 
-def try_out(stage: Frozen, shape: tuple[int, ...], device: torch.device) -> None:
+def try_out(stage: Stage, shape: tuple[int, ...], device: torch.device) -> None:
+    """Run the frozen network on two blank images, so that a misfit shows now."""
     images = torch.zeros(2, *shape, device=device)
     try:
         stage(Batch(images, images.new_zeros(2), {}), np.zeros((2, stage.draws)))

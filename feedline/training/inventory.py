@@ -1,4 +1,6 @@
-"""What a run says about its data before it starts, and when it gives up on unreadable files."""
+"""What a run says about its data before it starts, and what it refuses then."""
+
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +15,13 @@ LOPSIDED = 5  # the largest class over the smallest
 
 
 def announce(dataset: Dataset, balance: str | None) -> None:
+    """Say what the data holds, and warn of what could make its scores mislead."""
     sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
     task = "no targets" if dataset.example_target is None else "float targets"
     if dataset.classes:
         task = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
     log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
-    labels = getattr(dataset.sources.get("train"), "labels", None)
+    labels = dataset.sources["train"].labels if "train" in dataset.sources else None
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and not balance:
         counts = np.unique(labels[labels >= 0], return_counts=True)[1]
         if counts.max() >= LOPSIDED * counts.min():
@@ -33,6 +36,7 @@ def announce(dataset: Dataset, balance: str | None) -> None:
 
 
 def check_range(dataset: Dataset) -> None:
+    """Refuse 16-bit files that would decode to dark images, unless data.max_value is set."""
     words = (
         "16-bit images here use little of their range, and would be dark. Set data.max_value to "
         "the value that stands for white: 4095 for 12 bits, or 65535 if they really are dark."
@@ -44,16 +48,16 @@ def check_range(dataset: Dataset) -> None:
 
 
 def not_validated(dataset: Dataset) -> list[str]:
-    """The classes that no validation sample has, if the source lists its labels."""
-    labels = getattr(dataset.sources["val"], "labels", np.zeros(0))
-    if not isinstance(getattr(labels, "dtype", None), np.dtype) or labels.dtype.kind == "f":
+    """Return the classes that no validation sample has, if the source lists its labels."""
+    labels = dataset.sources["val"].labels
+    if labels is None or labels.dtype.kind == "f":
         return []
     present = set(np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0)))
     return [name for number, name in enumerate(dataset.classes) if number not in present]
 
 
 def compare_ranks(dataset: Dataset, root: str) -> None:
-    """Ranks with different data would take different numbers of steps, and hang."""
+    """Refuse ranks that see different data, since they would take unequal steps, and hang."""
     if world.size() == 1:
         return
     sizes = ", ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
@@ -67,9 +71,20 @@ def compare_ranks(dataset: Dataset, root: str) -> None:
             )
 
 
-def check_skipped(skipped: int, samples: int, split: str, most: float) -> None:
-    if skipped > most * samples:
-        raise UserError(
-            f"{skipped:,} of {samples:,} {split} samples could not be read, which is more than "
-            f"data.max_skipped={most} allows. mode=check lists the files, with the reasons."
-        )
+def labels_of(dataset: Dataset) -> Any:
+    """Return the training targets: [N] classes, with -1 for a bad file; or [N, K] without any."""
+    if dataset.example_target is None or np.ndim(dataset.example_target) > 1:
+        raise UserError("balance needs a class, or labels, for each whole sample. Leave it out.")
+    source, targets = dataset.sources["train"], {}
+    if source.labels is not None:
+        return np.asarray(source.labels) if source.labels.ndim == 1 else source.labels
+    log.info("Reading all the training samples, to count their classes.")
+    for index in range(len(source)):
+        try:
+            sample = source.read(index)
+            targets[index] = np.asarray(sample["target"] if isinstance(sample, dict) else sample[1])
+        except Exception:
+            dataset.decode("train", index)  # which names the file, unless bad ones are skipped
+    if np.ndim(dataset.example_target):
+        return np.array(list(targets.values()))
+    return np.array([targets.get(index, -1) for index in range(len(source))])

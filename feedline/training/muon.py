@@ -33,7 +33,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """In a CUDA graph, the rate is a tensor."""
+        """Update the weights. In a CUDA graph, the rate is a tensor."""
         for group in self.param_groups:
             for weight in (each for each in group["params"] if each.grad is not None):
                 if weight.ndim == 4:
@@ -48,6 +48,7 @@ class Muon(torch.optim.Optimizer):
                     weight.sub_(update * (group["lr"] * group["sgd_scale"]))
 
     def nesterov(self, weight: Any, momentum: float) -> Tensor:
+        """Update the weight's velocity, and return its gradient with Nesterov's momentum added."""
         if "velocity" not in (state := self.state[weight]):
             state["velocity"] = torch.zeros_like(weight)
         velocity = state["velocity"].mul_(momentum).add_(weight.grad)
@@ -55,7 +56,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonal(update: Tensor, rounds: int) -> Tensor:
-    """The same directions with singular values near 1, by a Newton-Schulz iteration."""
+    """Bring the update's singular values near 1, by a Newton-Schulz iteration."""
     (a, b, c), x = QUINTIC, update.flatten(1)
     x = x.bfloat16() if x.is_cuda else x  # which is precise enough, and faster there
     x = x / (x.norm() + 1e-7)

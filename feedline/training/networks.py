@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,18 +14,17 @@ from feedline.checkpoints.state import module_of
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import instantiate
 from feedline.config.start import StartingPoint
-from feedline.data.augment import Augment
+from feedline.data.loader import Loader
 from feedline.errors import UserError, message_of
+from feedline.graphs import own_code_in
 from feedline.logs import log, without_gpu
+from feedline.tasks import Task, has_forward
 from feedline.training.acceleration import MixedPrecision
-from feedline.training.tasks import Task, has_forward
-
-LIBRARIES = "torch", "timm", "torchvision", "builtins"
 
 
-def make_network(
-    cfg: DictConfig, start: StartingPoint, task: Task, augment: Augment, amp: MixedPrecision
-) -> nn.Module:
+def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Loader) -> nn.Module:
+    """Build the model for the loader's images and the task's outputs, with its first weights."""
+    amp, augment = MixedPrecision(cfg.precision, loader.device), loader.feed.make_augment()
     log.info(f"{world.size()} rank(s) on {machine.name_of(amp.device)}, in {amp.name}.")
     images = augment.blank()  # not the data set's shape, since augment.model may change that
     saved = start.initial or start.trained
@@ -79,7 +77,7 @@ def check_fit(cfg: DictConfig, network: nn.Module, task: Task, images: Tensor) -
             raise
         raise UserError(f"{advice}\n{message_of(error).splitlines()[0]}") from error
     shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-    if hasattr(task, "score_names") and shape != [2, task.outputs]:  # other tasks may want others
+    if task.score_names and shape != [2, task.outputs]:  # other tasks may want others
         raise UserError(
             f"For two images, the model gives {shape}, and the task needs {[2, task.outputs]}. "
             "Check the keys of model: it must use `outputs`."
@@ -87,6 +85,7 @@ def check_fit(cfg: DictConfig, network: nn.Module, task: Task, images: Tensor) -
 
 
 def keys_to_check(cfg: DictConfig, network: nn.Module) -> str:
+    """Return advice on which keys may have made the model fail."""
     if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
         size = str(cfg.image_size).replace(" ", "")
         return f"It takes one size only: add '+model.img_size={size}', and give no val_image_size."
@@ -94,20 +93,9 @@ def keys_to_check(cfg: DictConfig, network: nn.Module) -> str:
     return f"Check model and task against {', '.join(f'{key}={cfg[key]}' for key in keys)}."
 
 
-def own_code_in(network: nn.Module, besides: Any = None) -> str | None:
-    """The name of a class or function in it that is not a library's, if there is one."""
-    for module in network.modules():
-        held = (each for each in vars(module).values() if callable(each) and each is not besides)
-        for code in type(module), type(module).forward, *held:
-            code = code.func if isinstance(code, partial) else code
-            if (getattr(code, "__module__", None) or "torch").split(".")[0] not in LIBRARIES:
-                return getattr(code, "__name__", type(code).__name__)
-    return None
-
-
 @contextmanager
 def evaluating(*holders: Any) -> Iterator[None]:
-    """Eval mode and no gradients. Afterwards, each part is in the mode that it was in before."""
+    """Use eval mode and no gradients in the block. Each part then gets its earlier mode back."""
     modules = [module_of(holder) for holder in holders]
     modes = {part: part.training for module in modules for part in module.modules()}
     for module in modules:
@@ -121,6 +109,7 @@ def evaluating(*holders: Any) -> Iterator[None]:
 
 
 def head_of(module: nn.Module) -> nn.Module:
+    """Return the model's classifier, or refuse if it does not say which part that is."""
     if not callable(find := getattr(module, "get_classifier", None)):
         if isinstance(head := getattr(module, "classifier", None), nn.Module):  # torchvision's name
             return head
@@ -132,8 +121,8 @@ def head_of(module: nn.Module) -> nn.Module:
 
 
 def load_weights(module: nn.Module, saved: Checkpoint, path: str, new_head: bool) -> None:
-    """The weights that were scored. With `new_head`, a head of another size is left as it is."""
-    state, own = copy.copy(saved["ema"] or saved["model"]), module.state_dict(keep_vars=True)
+    """Load the weights that were scored. With `new_head`, a head of another size stays new."""
+    state, own = copy.copy(saved.get("ema") or saved["model"]), module.state_dict(keep_vars=True)
     unfit = [name for name in own if name in state and state[name].shape != own[name].shape]
     if new_head and unfit and state.keys() == own.keys():
         head = list(head_of(module).parameters())

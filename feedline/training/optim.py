@@ -1,10 +1,9 @@
-"""The optimiser: building it, and reading its rate and its other settings."""
+"""What moves the weights: the optimiser, its learning rate's schedule, and their moving average."""
 
 import copy
 import inspect
 import math
 from collections import defaultdict
-from itertools import chain, repeat
 from typing import Annotated, Any
 
 import torch
@@ -20,14 +19,14 @@ from feedline.config.nodes import instantiate, plain, target_of
 from feedline.errors import UserError, message_of
 from feedline.keys import Amount, ShareBelow1
 from feedline.logs import log
+from feedline.tasks import Task
 from feedline.training.networks import head_of
-from feedline.training.tasks import Task
 
-Settings = list[dict[str, Any]]  # for each group of parameters
+RATES = "max_lr", "base_lr", "min_lr"  # arguments that may have a value for each group
 
 
 class TorchKeys(keys.Keys):
-    """PyTorch's optimisers take some wrong values, and fail only in their first step."""
+    """Checks the keys that PyTorch's optimisers would take, and fail on in their first step."""
 
     momentum: Amount = 0
     nesterov: bool = False
@@ -37,7 +36,7 @@ class TorchKeys(keys.Keys):
 
 
 def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer:
-    """For the weights of both that need gradients."""
+    """Build the optimiser for those weights of the network and the task that need gradients."""
     scales = dict.fromkeys(module_of(task).parameters(), 1.0)
     members = defaultdict(list)
     for weight, scale in (rate_scales(cfg, network) | scales).items():
@@ -63,7 +62,7 @@ def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer
 
 
 def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]:
-    """Each parameter's learning rate, as a multiple of optim.lr."""
+    """Return each parameter's learning rate, as a multiple of optim.lr."""
     scales = dict.fromkeys(module.parameters(), 1.0)
     if cfg.layer_decay != 1:
         for depth, layer in enumerate(reversed(layers_of(module))):
@@ -76,7 +75,7 @@ def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]
 
 
 def layers_of(module: nn.Module) -> list[list[nn.Parameter]]:
-    """From the input to the output: a timm model's blocks, or any other's modules."""
+    """List the parameters by layer from the input on: timm's blocks, or any other's modules."""
     if not callable(matcher := getattr(module, "group_matcher", None)):
         return [own for part in module.modules() if (own := list(part.parameters(False)))]
     from timm.models import group_parameters  # here: timm is slow to import
@@ -89,32 +88,21 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def learning_rate(optimizer: Optimizer) -> float:
-    """Where the groups' rates differ, that of the group which is nearest to optim.lr."""
+    """Return the current rate, of the group whose rate is nearest to optim.lr."""
     group = min(optimizer.param_groups, key=lambda group: abs(group.get("lr_scale", 1) - 1))
     return float(group["lr"])
 
 
-def settings_of(optimizer: Optimizer) -> Settings:
-    return [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-
-
-def changed_settings(optimizer: Optimizer, configured: Settings) -> Settings:
-    """Schedulers, and some optimisers, keep a part of their state among the groups' settings."""
-    return [
-        {k: v for k, v in now.items() if isinstance(v, Tensor) or k not in first or v != first[k]}
-        for first, now in zip(chain(configured, repeat({})), settings_of(optimizer))
-    ]
-
-
 def make_scheduler(cfg: DictConfig, optimizer: Optimizer, steps_per_epoch: int) -> LRScheduler:
+    """Build the built-in `schedule`, or the one of PyTorch's schedulers that `scheduler` names."""
     if cfg.scheduler is None:
         return WarmupThenDecay(optimizer, cfg.schedule, cfg.epochs, steps_per_epoch)
 
-    return configured(cfg, optimizer, cfg.epochs * steps_per_epoch)
+    return torch_scheduler(cfg, optimizer, cfg.epochs * steps_per_epoch)
 
 
 class WarmupThenDecay(LRScheduler):
-    """The rate is a function of the step, so a resumed run follows changed keys at once."""
+    """The built-in schedule: a function of the step, so a resumed run follows changed keys."""
 
     def __init__(
         self, optimizer: Optimizer, keys: DictConfig, epochs: int, steps_per_epoch: int
@@ -126,7 +114,7 @@ class WarmupThenDecay(LRScheduler):
         super().__init__(optimizer)
 
     def factor(self, step: int) -> float:
-        """A step's share of the peak rate. The first is step 1."""
+        """Return a step's share of the peak rate. The first is step 1."""
         if step <= self.warmup:
             return step / self.warmup
         if self.decay == "step":
@@ -146,10 +134,8 @@ class WarmupThenDecay(LRScheduler):
             group["lr"] = rate
 
 
-RATES = "max_lr", "base_lr", "min_lr"  # arguments that may have a value for each group
-
-
-def configured(cfg: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
+def torch_scheduler(cfg: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
+    """Build the scheduler of the `scheduler` keys, and check that it lasts for the run."""
     try:
         scheduler = from_keys(cfg.scheduler, optimizer, steps)
     except (TypeError, ValueError, KeyError) as error:
@@ -160,6 +146,7 @@ def configured(cfg: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler
 
 
 def from_keys(node: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
+    """Build one scheduler, with any that are nested in it."""
     given: dict[str, Any] = {}
     if "schedulers" in node:  # of a SequentialLR or a ChainedScheduler
         given["schedulers"] = [from_keys(each, optimizer, steps) for each in node.schedulers]
@@ -176,26 +163,31 @@ def from_keys(node: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler
 
 
 class ModelEma:
-    module: nn.Module  # a copy of the network that holds the average
+    """An exponential moving average of the weights, in `module`, which often scores better.
 
-    def __init__(self, network: nn.Module, decay: float) -> None:
-        self.module, self.decay = copy.deepcopy(network).requires_grad_(False), decay
-        self.network = network
+    With no decay it is switched off, and `module` is the network itself.
+    """
+
+    def __init__(self, network: nn.Module, decay: float | None) -> None:
+        self.network, self.decay = network, decay
+        self.module = copy.deepcopy(network).requires_grad_(False) if decay else network
 
     def update(self, step: int) -> None:
-        """Early steps count for more, or the first, random weights would linger."""
-        share = max(1 - self.decay, 9 / (9 + step))
-        torch._foreach_lerp_(floats_of(self.module), floats_of(self.network), share)
+        """Move the average towards the weights: faster at first, or random ones would linger."""
+        if self.decay:
+            share = max(1 - self.decay, 9 / (9 + step))
+            torch._foreach_lerp_(floats_of(self.module), floats_of(self.network), share)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.module.state_dict()
+    def state_dict(self) -> dict[str, Any] | None:
+        return self.module.state_dict() if self.decay else None
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """A run that has had no average so far begins one from its weights."""
-        self.module.load_state_dict(state or self.network.state_dict())
+        """Restore the average. A run that has had none so far begins one from its weights."""
+        if self.decay:
+            self.module.load_state_dict(state or self.network.state_dict())
 
 
 def floats_of(network: nn.Module) -> list[Tensor]:
-    """Its weights, and also its batch norm statistics."""
+    """Return the network's weights, and also its batch norm statistics."""
     tensors = *network.parameters(), *network.buffers()
     return [tensor.data for tensor in tensors if tensor.is_floating_point()]

@@ -12,11 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from feedline import world
 from feedline.checkpoints.state import module_of
 from feedline.data.plan import random_bits
-from feedline.training.tasks import Task
+from feedline.errors import Diverged
+from feedline.tasks import Task
 
 
 def seed_step(seed: int, step: int, device: torch.device) -> None:
-    """Every global generator follows from the step and the rank, so none needs saving."""
+    """Seed every global generator from the step and the rank, so that none needs saving."""
     number = random_bits(np.array([step]), "model", seed, world.rank()).item()
     random.seed(number)
     np.random.seed(number % 2**32)
@@ -25,15 +26,29 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
         torch.cuda.manual_seed(number)
 
 
+def check_finite(value: nn.Module | Tensor | float, name: str, step: int) -> None:
+    """Stop all ranks if a number, or a module's weights, have become NaN or infinite on any."""
+    if isinstance(value, nn.Module):  # a buffer may be infinite on purpose, as a mask is
+        sound = [weight.isfinite().all() for weight in value.parameters()]
+        sound += [~buffer.isnan().any() for buffer in value.buffers()]
+    else:
+        sound = [torch.as_tensor(value).isfinite()]
+    if world.largest(int(not torch.stack(sound).all())):
+        raise Diverged(
+            f"The {name} became NaN or infinite by step {step}, so the run stopped. Any checkpoint "
+            "is from before that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
+        )
+
+
 def synchronise(model: nn.Module, task: Task) -> None:
-    """After the backward pass. All ranks must call it."""
+    """Average the task's gradients over the ranks, and give them all rank 0's model buffers."""
     if world.size() > 1:
         average_gradients([each for each in module_of(task).parameters() if each.requires_grad])
         share_buffers(model)
 
 
 def average_gradients(weights: list[nn.Parameter]) -> None:
-    """As DDP does for the model's. A weight may take no part in a step, on some ranks or on all."""
+    """Average these gradients as DDP would. A weight may take no part in a step, on any rank."""
     if not weights:
         return
     users = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32)
@@ -46,7 +61,7 @@ def average_gradients(weights: list[nn.Parameter]) -> None:
 
 @torch.no_grad()
 def share_buffers(model: nn.Module) -> None:
-    """Every rank takes rank 0's, which are those saved.
+    """Give every rank the buffers of rank 0, which are those saved.
 
     DDP would do this before each forward pass, and so break a step that makes two of them.
     """
@@ -60,6 +75,8 @@ def share_buffers(model: nn.Module) -> None:
 
 
 class SumOfWeights(nn.Module):
+    """Gives every weight of a network a gradient, without running it."""
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.weights = [each for each in network.parameters() if each.requires_grad]
@@ -69,7 +86,7 @@ class SumOfWeights(nn.Module):
 
 
 def warm_up_buckets(model: DistributedDataParallel) -> None:
-    """DDP regroups its gradients after its first backward pass, so give it one that runs no model.
+    """Give DDP a backward pass that runs no model, since it regroups its gradients after the first.
 
     A resumed run would otherwise add up its first gradients in another order than an unbroken one.
     """

@@ -22,10 +22,10 @@ import numpy as np
 from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
+from feedline.censor import without_credentials
 from feedline.data.sources import MOST, Storage, remote, tar_index
 from feedline.data.sources.index import few, files_in, read_file
 from feedline.data.sources.tar_index import Shards
-from feedline.data.urls import without_credentials
 from feedline.errors import UserError
 from feedline.files import create_once, write_atomically, writing
 from feedline.logs import log

@@ -21,8 +21,8 @@ from urllib.parse import unquote
 from fsspec.core import url_to_fs
 from tqdm import tqdm
 
+from feedline.censor import LOGIN, without_credentials
 from feedline.data.sources.index import is_clutter, require_folder
-from feedline.data.urls import LOGIN, without_credentials
 from feedline.errors import UserError, needs
 from feedline.files import atomic, create_once, lock_for, writing
 from feedline.logs import log

@@ -1,0 +1,110 @@
+"""Scores best.pt on the test split, once, when a run has finished. See docs/splits.md."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from omegaconf import DictConfig
+
+from feedline import world
+from feedline.checkpoints import Checkpoints
+from feedline.config.nodes import has_cache, updated
+from feedline.config.start import StartingPoint
+from feedline.data.batch import Batch
+from feedline.data.loader import Loader
+from feedline.data.sources import Source
+from feedline.distributed import signals
+from feedline.errors import UserError, message_of
+from feedline.logger import describe
+from feedline.logs import log, silenced
+from feedline.training import inventory
+from feedline.training.inputs import make_feed, make_sources
+from feedline.training.tasks import Scores
+
+Score = Callable[[Iterator[Batch]], Scores]
+
+
+def score_test_split(
+    cfg: DictConfig, val_loader: Loader, checkpoints: Checkpoints, score: Score
+) -> dict[str, float]:
+    """Return best.pt's scores on the test split or, if that cannot be scored, say why.
+
+    Files that are skipped join `val_loader.skipped`.
+    """
+    try:
+        with signals.deferred(), checkpoints.best() as step:
+            means = score_on_all_ranks(cfg, val_loader, score).means
+    except UserError as error:
+        log.info(f"The test split was not scored, but the run is whole. {error}")
+        return {}
+    log.info(f"Test, with best.pt from step {step}: {describe(means)}")
+    return means
+
+
+def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Scores:
+    """Score the test split. A rank's fault is raised on all, once none waits for another."""
+    dataset, faults = copy.copy(val_loader.feed.dataset), list[str]()
+    with noted(faults):  # the copy has the training data's shapes and normalisation
+        dataset.sources = {"val": open_test(cfg, val_loader.feed.dataset.sources)}
+    raise_any(faults)
+    inventory.compare_ranks(dataset, cfg.data.root)
+
+    def until_a_fault(loader: Loader) -> Iterator[Batch]:
+        with noted(faults):
+            yield from loader.batches()
+
+    if has_cache(cfg.loader) or not cfg.loader._target_:  # a single pass gains nothing from a cache
+        cfg = updated(cfg, {"loader": {"name": "auto", "workers": cfg.loader.workers}})
+    with silenced():
+        feed = make_feed(cfg, dataset, val_loader.device)
+    try:
+        with Loader.from_feed(feed, "val") as loader:
+            scores = score(until_a_fault(loader))
+    except UserError as error:  # all ranks raise it, as when none could read a file
+        faults.append(str(error))
+    raise_any(faults)
+    val_loader.skipped |= loader.skipped
+    return scores
+
+
+def add_test_split(cfg: DictConfig, sources: Any) -> None:
+    """Add the test split to `sources`, for mode=check and pack.py, which learn from none."""
+    if "test" in sources.parts:
+        try:
+            sources["test"] = open_test(cfg, sources)
+        except UserError as error:
+            log.info(f"The test split is left out. {error}")
+
+
+def open_test(cfg: DictConfig, sources: Any) -> Source:
+    """Open the test split of the data that gave `sources`, as mode=eval would."""
+    if "test" in sources:  # a source of the user's own may simply return one
+        return sources["test"]
+    parts, train = sources.parts, sources["train"]
+    keys = {"val_split": parts["test"], **train.inferred}
+    if "val" in parts:
+        keys["val_labels"] = None  # they are another folder's
+    changes = {f"data.{key}": value for key, value in keys.items() if key in cfg.data}
+    with silenced(), world.alone():  # a rank that fails here leaves no other waiting
+        found = make_sources(
+            updated(cfg, changes | {"mode": "eval"}), StartingPoint(classes=train.classes)
+        )
+    if found.wanted.get("val") != parts["test"]:
+        raise UserError(f"{cfg.data._target_} takes no val_split, by which to ask for it.")
+    return found["val"]
+
+
+@contextmanager
+def noted(faults: list[str]) -> Iterator[None]:
+    """Add any error of the block to `faults`, in place of raising it."""
+    try:
+        yield
+    except Exception as error:
+        faults.append(message_of(error))
+
+
+def raise_any(faults: list[str]) -> None:
+    """Raise the first of the ranks' faults on every rank."""
+    for own in filter(None, world.gather(faults)):
+        raise UserError(own[0])
