@@ -376,7 +376,7 @@ def test_under_srun_a_loader_takes_its_tasks_share_of_the_node(photos, monkeypat
     loader = Loader(photos, rank=7, world_size=11, device="cuda", workers=None, strategy="cached")
     assert loader.device.index == 2
     pretend_gpus(monkeypatch, 1)  # as with --gpus-per-task=1
-    assert loader._load(loader.device).keywords == {"workers": 8, "on_gpu": False, "budget_gb": 1}
+    assert loader.feed.load().keywords == {"workers": 8, "on_gpu": False, "budget_gb": 1}
 
 
 def test_without_a_launchers_word_the_ranks_count_themselves(monkeypatch):

@@ -80,7 +80,7 @@ def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
 def test_a_sample_is_kept_once_though_epochs_overlap(tiny):
     with loading(*tiny) as (dataset, (job, *_), _):
         store, decoded = (
-            cache.Cache(dataset, torch.device("cpu"), 10**7),
+            cache.Cache(dataset, torch.device("cpu"), 10**7, cache.HostMemory()),
             uncropped.decode_all(dataset, job),
         )
     store.keep("train", decoded, cores=None)
@@ -102,7 +102,7 @@ def test_a_cache_stops_filling_when_something_else_takes_the_memory(tiny, monkey
     monkeypatch.setattr("feedline.machine.free_memory", lambda: free[0])
     monkeypatch.setattr("feedline.machine.free_at_peak", lambda: free[0])
     dataset = assemble(*tiny).dataset
-    store = cache.Cache(dataset, torch.device("cpu"), 10**8)
+    store = cache.Cache(dataset, torch.device("cpu"), 10**8, cache.HostMemory())
     for job in every.parts(8):
         store.keep("train", uncropped.decode_all(dataset, job), cores=None)
         free[0] = 4 * 10**8

@@ -248,7 +248,7 @@ def test_a_root_alone_means_a_folder_of_ones_own(photos):
 
 def test_another_scheduler_in_the_script_is_refused_on_a_resume(tiny):
     run(*tiny, "max_steps=1")
-    built = "make_scheduler(cfg, optimizer, plan.steps_per_epoch)"
+    built = "optim.make_scheduler(cfg, optimizer, steps_per_epoch)"
     script = edited(built, "torch.optim.lr_scheduler.StepLR(optimizer, 2)")
     assert "WarmupThenDecay, and is now StepLR" in refusal(*tiny, script=script)
 

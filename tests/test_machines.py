@@ -41,7 +41,7 @@ from test_nccl import SCRIPT
 from feedline import machine, world
 from feedline.data import cache
 from feedline.data.images import nvjpeg
-from feedline.distributed import cluster
+from feedline.distributed import cluster, devices
 from feedline.errors import UserError
 
 
@@ -156,7 +156,7 @@ def surveyed(monkeypatch, rank, hosts, cores=None, gpus=None):
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(socket, "gethostname", lambda: hosts[rank])
     monkeypatch.setattr(cluster, "resolves_to_loopback", lambda host: host == "localhost")
-    monkeypatch.setattr(cluster.gpus, "identities", lambda _: gpus[rank])
+    monkeypatch.setattr(devices, "identities", lambda _: gpus[rank])
     monkeypatch.setattr(machine, "allowed_cores", lambda: set(cores[rank]))
     monkeypatch.setattr(machine, "Sharing", type("Sharing", (machine.Sharing,), {}))
     monkeypatch.setattr(world.Peers, "on_machine", ())
@@ -187,17 +187,19 @@ def test_ranks_in_cyclic_order_learn_their_gpu(visible, gpu, ranks_on_gpu, monke
     surveyed(monkeypatch, 2, "abab", gpus=list(map(list, visible.split())))
     assert (world.local_ranks(), world.local_rank(), machine.Sharing.gpu) == ([0, 2], 1, gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (ranks_on_gpu * 7 * 10**9, 0))
-    assert cache.budget(torch.device("cuda", gpu), None, 10**12) == 3 * 10**9
+    assert cache.budget(torch.device("cuda", gpu), None, 10**12, cache.HostMemory()) == 3 * 10**9
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only there do ranks share a cache")
 def test_ranks_in_cyclic_order_share_a_cache_with_their_own_node(monkeypatch):
     surveyed(monkeypatch, 2, "abab")
     Path("rank 0").write_bytes(b"ours")
-    monkeypatch.setattr(world, "gather", lambda mine: ["rank 0", "elsewhere", mine, "elsewhere"])
-    assert cache.shared_by_machine(4)[:] == b"ours"
-    monkeypatch.setattr(world, "gather", lambda _: [800, 2, 600, 2])  # bytes of free memory
-    assert cache.budget(torch.device("cpu"), None, 10**12) == 300
+    offers = [("rank 0", 800), ("elsewhere", 2), ("mine", 600), ("elsewhere", 2)]  # free bytes
+    monkeypatch.setattr(world, "gather", lambda _: offers)
+    monkeypatch.setattr(world, "size", lambda: 4)
+    host = cache.HostMemory.shared()
+    assert host.allocate(4)[:] == b"ours"
+    assert cache.budget(torch.device("cpu"), None, 10**12, host) == 300
 
 
 def test_restarts_that_would_begin_afresh_are_refused(tiny):
@@ -208,8 +210,9 @@ def test_restarts_that_would_begin_afresh_are_refused(tiny):
 
 IMPATIENT = """
 import datetime, os, time, torch.distributed as dist
-from feedline import world
-from feedline.launch import launcher, watchdog
+from functools import partial
+from feedline import launch, world
+from feedline.distributed import watchdog
 
 def copy_slowly(*_):
     for _ in range(30 * world.rank()):
@@ -218,22 +221,20 @@ def copy_slowly(*_):
             file.write(bytes(1 << 17))
     print(world.gather("here"))
 
-def setup(cfg, store, rank, size):
-    dist.init_process_group("gloo", None, datetime.timedelta(seconds=2), size, rank, store)
-
+dist.init_process_group = partial(dist.init_process_group, timeout=datetime.timedelta(seconds=2))
 watchdog.TICK, watchdog.IDLE_TICKS = 0.1, 15
 if __name__ == "__main__":
-    launcher.launch(copy_slowly, setup)
+    launch(copy_slowly, nproc=2, device="cpu")
 """
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts what a process writes")
 @pytest.mark.parametrize("flowing", [True, False])
-def test_ranks_wait_for_a_copy_while_it_makes_progress(flowing, tiny):
+def test_ranks_wait_for_a_copy_while_it_makes_progress(flowing):
     (script := Path("impatient.py").absolute()).write_text(IMPATIENT)
     if flowing:
         Path("flowing").touch()
-    output = command(*tiny, "nproc=2", script=script, status=int(not flowing))
+    output = command(script=script, status=int(not flowing))
     assert ("['here', 'here']" if flowing else "none has made progress") in output
 
 
@@ -248,7 +249,7 @@ def test_ranks_wait_for_a_copy_while_it_makes_progress(flowing, tiny):
 def test_a_gpu_that_pytorch_cannot_use_is_explained(function, error, fix, tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", Mock())
-    monkeypatch.setattr(cluster.gpus, "training_stream", Mock())
+    monkeypatch.setattr(devices, "training_stream", Mock())
     monkeypatch.setattr(torch.cuda, function, Mock(side_effect=RuntimeError(error)))
     monkeypatch.setattr(torch, "set_num_threads", Mock())
     first, second = refusal(*tiny, "device=auto").splitlines()

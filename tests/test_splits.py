@@ -17,7 +17,7 @@ from torchvision.datasets import ImageFolder
 import pack
 from feedline import Loader
 from feedline.errors import UserError
-from feedline.run import final_score
+from feedline.run import test_split
 
 KINDS = {
     "folder": folder,
@@ -174,7 +174,7 @@ def test_the_test_score_is_of_best_pt_at_any_number_of_ranks():
 
 def test_it_is_scored_only_when_the_run_finishes_and_a_stop_only_puts_it_off():
     keys = *folder(dealt(train=16, val=5, test=9)), *SMALL, "epochs=2"
-    with patch.object(final_score, "open_test", wraps=final_score.open_test) as opened:
+    with patch.object(test_split, "open_test", wraps=test_split.open_test) as opened:
         assert "test" not in summary(run(*keys, "max_steps=4")) and not opened.called
         opened.side_effect = lambda *_: signal.raise_signal(signal.SIGTERM) or DEFAULT
         with pytest.raises(SystemExit):

@@ -86,8 +86,8 @@ def forbid_waiting(monkeypatch):
     """From the last step of the ceiling to the last of the run, a wait for the GPU is an error."""
     add = Logger.add
 
-    def add_and_switch(self, step, *args):
-        add(self, step, *args)
+    def add_and_switch(self, step, *args, **latest):
+        add(self, step, *args, **latest)
         torch.cuda.set_sync_debug_mode("error" if 11 <= step < 22 else "default")
 
     monkeypatch.setattr(Logger, "add", add_and_switch)

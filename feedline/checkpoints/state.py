@@ -9,7 +9,6 @@ import hashlib
 import pickle
 import random
 from collections import Counter, OrderedDict
-from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -108,9 +107,9 @@ class OptimizerState:
             ) in values.items():  # a fused kernel needs them laid out as the weight is
                 if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
                     values[name] = torch.empty_like(weight, device="cpu").copy_(value)
-        groups = [
-            now | old for now, old in zip(present["param_groups"], chain(changed, repeat({})))
-        ]
+        groups = present["param_groups"]
+        for group, settings in zip(groups, changed):
+            group.update(settings)
         self.optimizer.load_state_dict({"state": present["state"] | state, "param_groups": groups})
 
 
