@@ -220,7 +220,9 @@ def test_the_advice_continues_a_run_with_a_scheduler_in_one_round(scheduler, tin
 def test_a_teacher_of_ones_own_class_is_trusted_only_by_the_command(tiny):
     run(*tiny, *OWN_MODEL, "max_steps=1", run_dir="teacher")
     keys = *tiny, "task=distill", "task.teacher=teacher/last.pt", "max_steps=1"
-    run(*keys, *advice_in(refusal(*keys)))
+    (advice,) = advice_in(message := refusal(*keys))
+    assert advice in message.split()  # it has no quotes, so it works without a shell too
+    run(*keys, advice)
     assert summary(run(*advice_in(refusal())))["steps"] == 8
     run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="out")  # which needs no teacher
 

@@ -32,7 +32,7 @@ class Distill(Classification, nn.Module):
         temperature: keys.Positive,
         share: keys.Share,
         label_smoothing: keys.Share,
-        trust: list[keys.Text] | None = None,
+        trust: keys.Text | list[keys.Text] | None = None,
     ) -> None:
         nn.Module.__init__(self)
         if isinstance(dataset.example_target, Tensor):
@@ -40,7 +40,8 @@ class Distill(Classification, nn.Module):
         Classification.__init__(self, len(dataset.classes), label_smoothing)
         self.temperature, self.share = temperature, share
         if "train" in dataset.sources:  # scoring and exporting need no teacher
-            network, self.head, affine = load_teacher(teacher, dataset, trust or [])
+            trusted = [trust] if isinstance(trust, str) else trust or []
+            network, self.head, affine = load_teacher(teacher, dataset, trusted)
             self.teacher = network.requires_grad_(False).eval()
             scale = affine[0] / dataset.affine[0]  # from the student's normalisation to its own
             self.scale = nn.Buffer(scale[:, None, None])
@@ -69,9 +70,11 @@ def load_teacher(
         except Untrusted as error:
             if not error.targets:
                 raise
+            names = [*trust, *error.targets]
+            advice = override_for(TRUST, names[0] if len(names) == 1 else names)
             raise UserError(
                 f"task.teacher={name} calls code that conf/ does not name. If you trust it, add "
-                f"this to the command: {override_for(TRUST, [*trust, *error.targets])}"
+                f"this to the command: {advice}"
             ) from None
         if run.classes != dataset.classes:
             raise UserError(f"task.teacher={name} has other classes than this data.")
