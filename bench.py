@@ -12,9 +12,8 @@ import torch
 from omegaconf import DictConfig
 
 from feedline import machine, world
-from feedline.benchmark import report
+from feedline.benchmark import race, report
 from feedline.benchmark.handicaps import restart_with_slow_open
-from feedline.benchmark.race import Race, entrants
 from feedline.benchmark.timing import Workload
 from feedline.commands import run_command
 from feedline.config.start import StartingPoint
@@ -26,7 +25,7 @@ from train import train_step, wrap
 
 def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     """Time the ceiling and each loader, on this rank."""
-    loaders = entrants(cfg)
+    loaders = race.entrants(cfg)
     workload = Workload(cfg, start, device, wrap, train_step)
     workload.warm_up()
     model = cfg.model.get("name", type(workload.network).__name__)
@@ -45,17 +44,16 @@ def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
             report.save(results, run_dir)
 
     with claim_for_results(workload.cfg, "bench.json", "bench.png") as run_dir:
-        race = Race(cfg, workload)
         log.info("Timing the ceiling.")
-        ceilings = race.ceiling()
+        ceilings = race.time_ceiling(workload)
         for name, loader in loaders.items():
             log.info(f"Timing {name}.")
-            results["rows"][name] = race.row(loader)
+            results["rows"][name] = race.row_for(workload, loader)
             record(ceilings)  # after each row, so that a crash loses only the rest
-        record(ceilings + race.ceiling())  # again: a GPU slows down as it warms up
+        record(ceilings + race.time_ceiling(workload))  # again: a GPU slows down as it warms up
 
         if world.rank() == 0:
-            report.chart(results, run_dir / "bench.png")
+            report.save_chart(results, run_dir / "bench.png")
             log.info(f"\n{title}\n{report.table(results)}\n\nResults are in {run_dir}")
 
 

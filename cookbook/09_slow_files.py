@@ -14,7 +14,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from cookbook import lab, rig
-from feedline.benchmark.usage import cpu_seconds
+from feedline.benchmark.race import cpu_seconds
 from feedline.data.background import thread_pool
 
 PHOTOS, FILES, BATCH = lab.size((32, 2048, 64), (2, 16, 4))

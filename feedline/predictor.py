@@ -15,8 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from feedline import world
-from feedline.config.nodes import updated
-from feedline.config.saved import trained_settings, trusted
+from feedline.config.nodes import selected, updated
+from feedline.config.saved import TRAINED_MODEL, TRUST, trusted
 from feedline.config.start import StartingPoint, as_trained, load_run
 from feedline.data.batch import Target
 from feedline.data.plan import Job
@@ -134,7 +134,7 @@ def load(
     """Open a checkpoint as a `Predictor`. It may call the `_target_`s listed in `trust`."""
     path = Path(path).expanduser().absolute()
     content = load_run(path, "model")
-    kept = trained_settings(content["config"])
+    kept = selected(content["config"], TRAINED_MODEL, without=[TRUST])
     trusted(kept, DictConfig({}), path, also={trust} if isinstance(trust, str) else set(trust))
     rest = {"mode": "export", "weights": str(path), "run_dir": None, "seed": 0, "balance": None}
     rest |= {"freeze_backbone": False, "sync_batchnorm": False, "precision": "auto"}

@@ -14,7 +14,7 @@ from probes import leave_all_to_the_gpu
 from running import LOADERS, REPO, assemble, assert_same_weights, command, refusal, run, summary
 
 import bench
-from feedline.benchmark import race, report, usage
+from feedline.benchmark import race, report
 from feedline.config.nodes import plain
 from feedline.data.bulk import Bulk
 from feedline.data.images import nvjpeg
@@ -83,12 +83,12 @@ def test_cpu_time_still_counts_once_its_process_has_ended(generation):
     if generation == "grandchild":
         code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {code!r}])"
     child = [sys.executable, "-c", f"{code}\nprint(flush=True); input()"]
-    before = usage.cpu_seconds()
+    before = race.cpu_seconds()
     with subprocess.Popen(child, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
         running.stdout.readline()
-        during = usage.cpu_seconds()
+        during = race.cpu_seconds()
         running.communicate(b"\n")
-    assert during - before > 0.4 and usage.cpu_seconds() - before > 0.4
+    assert during - before > 0.4 and race.cpu_seconds() - before > 0.4
 
 
 def test_an_unknown_loader_is_refused_before_the_race(tiny):

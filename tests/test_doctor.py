@@ -407,9 +407,9 @@ def test_a_hydra_script_gets_its_own_arguments():
 
 @pytest.mark.gpu
 def test_copies_and_waits_are_found_by_their_lines():
-    from feedline.doctor import transfers
+    from feedline.doctor import timing
 
-    stop = transfers.time_transfers(found := {})
+    stop = timing.time_transfers(found := {})
     moved = torch.ones(1000).cuda()
     moved.sum().item()
     stop()

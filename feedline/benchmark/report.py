@@ -62,8 +62,7 @@ def table(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def chart(results: dict[str, Any], path: Path) -> None:
-    """Save a bar chart of the loaders' speeds at `path`."""
+def save_chart(results: dict[str, Any], path: Path) -> None:
     rows = {name: row for name, row in results["rows"].items() if "error" not in row}
     figure = Figure(figsize=(8, 1.4 + 0.32 * len(rows)), dpi=120, layout="constrained")
     axes, ceiling = figure.subplots(), results["ceiling"]

@@ -58,9 +58,8 @@ def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, li
         View(crop, size, **{key: options.get(key, value) for key, value in colour.items()})
         for crop, size, options in dataset.views_of("train")
     ]
-    if not isinstance(files, Files) or not all(
-        isinstance(v.crop, RandomResizedCrop) for v in views
-    ):
+    has_usual_crops = all(isinstance(view.crop, RandomResizedCrop) for view in views)
+    if not (isinstance(files, Files) and has_usual_crops):
         raise UserError("It runs only on a folder of images, with random resized crops.")
     names = set(dataset.names)
     if names - {"image", "target", "mask"} or ("mask" in names and dataset.train_views):
@@ -151,8 +150,6 @@ def timm_prefetcher(
         hflip=view.crop.flip,
         color_jitter=None,  # type: ignore[arg-type]
         interpolation=dataset.interpolation,
-        mean=IMAGENET_MEAN,
-        std=IMAGENET_STD,
         num_workers=workers,
         persistent_workers=workers > 0,
         distributed=world.size() > 1,

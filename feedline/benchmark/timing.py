@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import repeat, tee
 from typing import Any
 
@@ -50,20 +51,21 @@ class Workload:
         self.optimizer = make_optimizer(cfg, self.network, self.task)
         self.scheduler = make_scheduler(cfg, self.optimizer, self.plan.steps_per_epoch)
         self.train_step = acceleration.accelerate_step(train_step, cfg)
-        self.spare: Batch | None = None
+
+    @cached_property
+    def spare(self) -> Batch:
+        """The first batch, made without a loader."""
+        job = next(self.plan.train_jobs(0, 1))
+        return self.augment(self.dataset.make_on_cpu(job).to(self.device), job)
 
     def step(self, batch: Batch, number: int = 1) -> None:
         self.train_step(self.model, self.task, self.optimizer, self.amp, batch, number, self.cfg)
         self.ema.update(number)
 
-    def warm_up(self) -> Batch:
-        """Compile, record any graph, and take the model's memory. Returns the first batch."""
-        if self.spare is None:
-            job = next(self.plan.train_jobs(0, 1))
-            self.spare = self.augment(self.dataset.make_on_cpu(job).to(self.device), job)
+    def warm_up(self) -> None:
+        """Compile, record any graph, and take the model's memory."""
         for _ in range(warm_up_steps(self.device)):
             self.step(self.spare)
-        return self.spare
 
     @contextmanager
     def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
@@ -83,9 +85,8 @@ class Workload:
         self, batches: Iterator[Batch] | None = None, longest: float = math.inf
     ) -> Iterator["Stopwatch"]:
         """Yield a stopwatch for these batches or, without any, for the ceiling."""
-        spare = self.spare or self.warm_up()
         with closing(StallTimer(self.cfg.stall_timeout)) as timer:
-            yield Stopwatch(self, self.step, spare, batches or repeat(spare), timer, longest)
+            yield Stopwatch(self, self.step, batches or repeat(self.spare), timer, longest)
 
 
 @dataclass
@@ -98,7 +99,6 @@ class Stopwatch:
 
     workload: Workload
     step: Callable[[Batch], Any]
-    spare: Batch
     batches: Iterator[Batch]
     timer: StallTimer
     longest: float  # seconds, for one call of `run`
@@ -106,10 +106,10 @@ class Stopwatch:
 
     def next_batch(self) -> Batch:
         try:
-            return self.spare if self.failure else next(self.batches)
+            return self.workload.spare if self.failure else next(self.batches)
         except Exception as error:
             self.failure = message_of(error)
-            return self.spare
+            return self.workload.spare
 
     def run(self, steps: int, train: bool = True, whole: bool = False) -> tuple[float, float]:
         """Take steps. Return images a second, and the worst rank's share of waiting."""

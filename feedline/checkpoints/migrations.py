@@ -30,7 +30,10 @@ def upgrade(checkpoint: Checkpoint) -> Checkpoint:
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
     """Add what format 2 has, with values that give the files and the pixels that the run had."""
-    config = with_moved_targets(checkpoint["config"])
+    config = checkpoint["config"]
+    for section in config["augment"]["train"], config["augment"]["val"], config["task"]:
+        for before, now in MOVED_AFTER_FORMAT_1.items():
+            section["_target_"] = section["_target_"].replace(before, now)
     old = {"max_side": None, "background": None, "max_value": None, "max_skipped": 1.0}
     config["data"] = old | config["data"]
     if config["data"]["_target_"] == "feedline.data.sources.folder.splits":
@@ -174,17 +177,6 @@ def split_keys(keys: dict[str, Any], data: dict[str, Any] | None) -> dict[str, A
         if len(names) > 1 or not {name.lower() for name in names} <= set(USUAL[role]):
             found[f"{role}_split"] = sorted(names)
     return found
-
-
-def with_moved_targets(tree: Any) -> Any:
-    """Return the settings with today's names for the `_target_` paths that have moved."""
-    if not isinstance(tree, dict):
-        return tree
-    tree = {key: with_moved_targets(value) for key, value in tree.items()}
-    for old, new in MOVED_AFTER_FORMAT_1.items():
-        if "_target_" in tree:
-            tree["_target_"] = tree["_target_"].replace(old, new)
-    return tree
 
 
 def held_out_in_format_1(files: Files, saved: Checkpoint) -> Files:

@@ -91,9 +91,8 @@ def outdated_keys(cfg: DictConfig, job: str, saved: Tree, chosen: set[str]) -> I
     is_resized = cfg.image_size not in (None, saved["image_size"])
 
     if job == "resume":
-        if (
-            "data" in typed and "://" not in root and not Path(root).exists()
-        ):  # the project has moved
+        has_moved = "://" not in root and not Path(root).exists()
+        if "data" in typed and has_moved:
             yield "data.root"
         stays_auto = cfg.loader.name == saved["choices"].get("loader") == "auto"  # it chooses again
         if stays_auto or is_under("loader", chosen):
@@ -128,10 +127,8 @@ def merge(ours: Tree, theirs: Tree, typed: set[str], chosen: set[str], prefix: s
     """
     # The arguments of one `_target_` do not suit another, so the side that loses drops its own.
     if "_target_" in theirs:
-        is_other, is_typed = (
-            ours.get("_target_") != theirs["_target_"],
-            f"{prefix}_target_" in typed,
-        )
+        is_other = ours.get("_target_") != theirs["_target_"]
+        is_typed = f"{prefix}_target_" in typed
         if is_other and is_typed:
             chosen = chosen | {prefix.removesuffix(".")}
         if is_under(f"{prefix}_target_", chosen):
@@ -163,10 +160,7 @@ def inherited_choices(saved: Tree, theirs: Tree, chosen: set[str]) -> Tree:
     """Return the saved run's options for the groups whose code comes from the checkpoint."""
     with_code = {key.partition(".")[0] for key in flatten(theirs) if key.endswith("._target_")}
     groups = theirs.get("choices", with_code)  # only a resumed run takes them all
-    options = saved["choices"].items()
-    return {
-        group: name for group, name in options if group in groups and not is_under(group, chosen)
-    }
+    return selected(saved["choices"], groups, without=chosen)
 
 
 def log_inherited(ours: Tree, merged: Tree, path: Path | str) -> None:

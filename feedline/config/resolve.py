@@ -13,7 +13,7 @@ from feedline import world
 from feedline.config.inherit import inherit
 from feedline.config.nodes import instantiate, updated
 from feedline.config.schema import INFERENCE
-from feedline.config.start import StartingPoint
+from feedline.config.start import StartingPoint, bare_model
 from feedline.data.images.rgb import WHITE
 from feedline.data.sources.classes import read_classes
 from feedline.data.sources.index import few
@@ -108,12 +108,22 @@ def kind_of_targets(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
 
 
 def model_size(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Tell a pretrained transformer the image's size. A checkpoint's model knows it already."""
+    """Tell a pretrained transformer the image's size. A checkpoint's model knows it already.
+
+    It has a weight for each position, which timm then resamples.
+    """
     if not cfg.model.get("pretrained") or start.resumed or start.initial or start.trained:
         return {}
-    from feedline.config.pretrained import size_keys  # it imports timm
-
-    return size_keys(cfg)
+    about = getattr(model := bare_model(cfg), "pretrained_cfg", {})
+    if not about.get("fixed_input_size") or not cfg.image_size:
+        return {}
+    size, found = np.broadcast_to(cfg.image_size, 2), dict[str, Any]()
+    if hasattr(model, "dynamic_img_size"):  # it can also take other sizes later, and pad to a patch
+        size = size + -size % model.patch_embed.patch_size
+        found = {"dynamic_img_size": True, "dynamic_img_pad": True}
+    if size.tolist() != list(about["input_size"][1:]):
+        found["img_size"] = size.tolist()
+    return {f"model.{key}": value for key, value in found.items() if key not in cfg.model}
 
 
 def rates(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:

@@ -14,27 +14,19 @@ from typing import Any
 from omegaconf import DictConfig
 
 from feedline.censor import WITHHELD
-from feedline.config.nodes import Tree, flatten, is_under, leaves, leaves_in_conf, plain, selected
+from feedline.config.nodes import Tree, flatten, is_under, leaves, leaves_in_conf, plain
 from feedline.errors import UserError
 
-KEPT_BY_WEIGHTS = "model", "task", "image_size", "val_image_size", "augment"
-PIXEL_KEYS = "max_side", "background", "max_value"
-DECODING = tuple(f"data.{name}" for name in PIXEL_KEYS)
-TRAINED_MODEL = *KEPT_BY_WEIGHTS, *DECODING  # the keys that describe a model and its input
-TRUST = (
-    "task.trust"  # it lets a teacher's checkpoint call code, so it is checked as a `_target_` is
-)
+DECODING = "data.max_side", "data.background", "data.max_value"
+# The keys that describe a model and its input.
+TRAINED_MODEL = "model", "task", "image_size", "val_image_size", "augment", *DECODING
+TRUST = "task.trust"  # it lets a teacher's checkpoint call code, so it is checked like a `_target_`
 
 
 class Untrusted(UserError):
     """A checkpoint has settings that the user must repeat. `targets` is the code among them."""
 
     targets: list[str]
-
-
-def trained_settings(saved: Tree) -> Tree:
-    """Return the part of a checkpoint's settings that is needed to use its model."""
-    return selected(saved, TRAINED_MODEL, [TRUST])
 
 
 def trusted(settings: Tree, cfg: DictConfig, path: Path | str, also: Container[str] = ()) -> None:

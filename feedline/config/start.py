@@ -1,17 +1,21 @@
 """Where a job's weights come from, and what they expect: their classes and their preprocessing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
 from feedline import world
 from feedline.checkpoints import storage
 from feedline.checkpoints.storage import Checkpoint
+from feedline.config.nodes import instantiate
 from feedline.config.schema import INFERENCE
 from feedline.data.images.crops import CentreCrop
 from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD, Statistics
+from feedline.data.sources.classes import read_classes
 from feedline.errors import UserError
+from feedline.logs import log
 
 ABOUT_RUN = "step", "config", "data", "classes", "train_size", "sample"
 
@@ -60,13 +64,55 @@ def find_starting_point(cfg: DictConfig, last: Checkpoint | None) -> StartingPoi
         initial = world.from_rank_zero(lambda: load_run(Path(cfg.weights), "model"))
         if cfg.mode in INFERENCE:
             return as_trained(initial)
-    if not cfg.model.get("pretrained"):
-        return StartingPoint(resumed, initial)
-    from feedline.config.pretrained import expected_by_timm
-
-    return StartingPoint(resumed, initial, **expected_by_timm(cfg))
+    start = StartingPoint(resumed, initial)
+    return as_pretrained(cfg, start) if cfg.model.get("pretrained") else start
 
 
 def as_trained(saved: Checkpoint) -> StartingPoint:
     """Return the starting point for using a checkpoint's weights as they are."""
     return StartingPoint(trained=saved, classes=saved["classes"], **saved["sample"])
+
+
+def as_pretrained(cfg: DictConfig, start: StartingPoint) -> StartingPoint:
+    """Add what timm's pretrained weights expect, without downloading them."""
+    if not (about := getattr(bare_model(cfg), "pretrained_cfg", None)):
+        return start
+    _, height, width = about["input_size"]
+    if height != width or about["crop_pct"] > 1 or about["crop_mode"] == "border":
+        log.info("These weights expect a padded or oblong crop. A plain, square one is used.")
+    return replace(
+        start,
+        classes=pretrained_classes(cfg, about) if cfg.mode in INFERENCE else None,
+        shape=(3, height, height),
+        statistics=(list(about["mean"]), list(about["std"])),
+        interpolation=about["interpolation"],
+        fraction=min(about["crop_pct"], 1.0),
+        squash=about["crop_mode"] == "squash",
+    )
+
+
+def bare_model(cfg: DictConfig) -> Any:
+    """Build the model with random weights, only to read what timm says about it."""
+    return instantiate(cfg.model, without=("static",), channels=3, outputs=1, pretrained=False)
+
+
+def pretrained_classes(cfg: DictConfig, about: dict[str, Any]) -> list[str]:
+    """Return the names of the pretrained head's classes.
+
+    There must be as many as it has outputs, or timm would make a new, random head.
+    """
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if not (outputs := about["num_classes"]):
+        raise UserError("These weights have no head. Train one first: freeze_backbone=true.")
+    if cfg.data.classes:
+        classes = read_classes(Path(cfg.data.classes), cfg.data.get("encoding"))
+    else:
+        subset = infer_imagenet_subset(about)
+        classes = about.get("label_names") or (ImageNetInfo(subset).label_names() if subset else [])
+    if len(classes) != outputs:
+        raise UserError(
+            f"The pretrained head has {outputs:,} classes, and {len(classes):,} are named. List "
+            "them all, in the head's order, in data.classes=FILE; or fine-tune it on yours first."
+        )
+    return list(classes)

@@ -8,7 +8,6 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,8 @@ class Sweep:
 
     def folder(self, run_dir: str | None, number: int, overrides: list[str]) -> Path:
         """Return the next job's folder, named by its overrides that the sweep varies."""
-        varying = [public_override(each).lstrip("+") for each in overrides if not was_typed(each)]
+        same = [parsed(argument) for argument in sys.argv[1:]]  # Hydra writes an override anew
+        varying = [public_override(o).lstrip("+") for o in overrides if parsed(o) not in same]
         name = ",".join(varying) or f"job={number}"
         name += f",job={number}" * (name in self.jobs)
         plain = re.sub(r"[^\w.,=+-]+", "_", name)
@@ -92,12 +92,6 @@ def link(folder: Path, number: int) -> None:
             numbered.symlink_to(folder.name)
 
 
-def was_typed(override: str) -> bool:
-    """Return whether the command has this override. Hydra writes it anew, so both are parsed."""
-    return any(parsed(override) == parsed(argument) for argument in sys.argv[1:])
-
-
-@cache
 def parsed(override: str) -> Any:
     """Return an override's key and value, or None if it is a sweep or no override at all."""
     with suppress(HydraException):

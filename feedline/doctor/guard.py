@@ -134,9 +134,9 @@ def is_device(path: str) -> bool:
 def resolved(name: str, follow: bool) -> Path:
     """Return the path without links. Its last part is only followed with `follow`."""
     path = Path(name)
-    return (
-        Path(os.path.realpath(path)) if follow else Path(os.path.realpath(path.parent), path.name)
-    )
+    if follow:
+        return Path(os.path.realpath(path))
+    return Path(os.path.realpath(path.parent), path.name)
 
 
 def digest(path: Path) -> str:

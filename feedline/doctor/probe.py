@@ -40,7 +40,6 @@ ORIGINALS: dict[type, Any] = {}  # each watched class's own __iter__
 
 @cache
 def the_probe() -> "Probe":
-    """Return this process's one probe."""
     return Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"]))
 
 
@@ -256,7 +255,7 @@ class Probe:
 
     def after_trial(self, iterator: TimedIterator) -> None:
         self.substitutes = iter(())  # which ends the trial's workers
-        if not stages.is_slow(self.notes):
+        if not report.is_slow(self.notes):
             self.finish()
         from feedline.doctor import suggestions  # it imports the whole data engine
 

@@ -63,10 +63,6 @@ class Timings:
     unblocked: float | None
     feedline: float | None
 
-    @property
-    def loader_is_slow(self) -> bool:
-        return self.ceiling < HEALTHY * self.actual
-
 
 def step_seconds(notes: Notes, phase: str) -> float | None:
     """Return the mean time of a step in a phase, or None if too few were timed.
@@ -77,6 +73,12 @@ def step_seconds(notes: Notes, phase: str) -> float | None:
     if phase != "as_is":  # and so is the first batch of each epoch
         times = [(wait, rest, place) for wait, rest, place in times[len(times) // 2 :] if place > 1]
     return fmean(wait + rest for wait, rest, _ in times) if times[1:] else None
+
+
+def is_slow(notes: Notes) -> bool:
+    """Return whether the loader holds the script well below its ceiling."""
+    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    return 0 < ceiling < HEALTHY * actual
 
 
 def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | None:
@@ -151,10 +153,10 @@ def findings(ranks: list[Notes]) -> dict[str, Any]:
 def changes(notes: Notes, times: Timings) -> list[Change]:
     """Return what to change, with the largest gain first."""
     found, unequal = list[Change](), list[Change]()
-    if times.loader_is_slow:
+    if is_slow(notes):
         found += sample_changes(notes, times)
         found += worker_changes(notes, times) if notes["is_torchs"] else ()
-    if times.loader_is_slow and "suggestion" in notes:
+    if is_slow(notes) and "suggestion" in notes:
         cause, words, lesson, is_equal = notes["suggestion"]
         if notes.get("suggestion_failed"):
             words += "\n     The script failed on these batches, which are on the device already."
@@ -200,26 +202,21 @@ def worker_changes(notes: Notes, times: Timings) -> Iterator[Change]:
     if workers and not notes["persistent"]:
         words = "The workers start again in every epoch. Pass persistent_workers=True."
         yield Change("restarting_workers", words, "model", times.actual / steady)
-    if notes["cuda_batches"]:
-        words = "The loader makes CUDA tensors. Have workers make CPU ones, and copy each batch."
-        yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
-    elif times.trial:
-        cause = "too_few_workers" if wanted > workers else "too_many_workers"
-        words = workers_text(notes, wanted)
-        yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
-    elif workers < wanted:  # it ended before the trial
-        gain = gain_without(1 - max(workers, 0.9) / wanted, workers, times)
-        yield Change("too_few_workers", workers_text(notes, wanted), "workers", gain)
-
-
-def workers_text(notes: Notes, wanted: int) -> str:
-    words = f"Pass num_workers={wanted}, in place of {notes['workers']}."
+    words = f"Pass num_workers={wanted}, in place of {workers}."
     if notes["is_stream"] and wanted > 1:
         words += (
             " First make sure that the IterableDataset shares its samples out by "
             "get_worker_info(), or every worker will yield all of them."
         )
-    return words
+    if notes["cuda_batches"]:
+        words = "The loader makes CUDA tensors. Have workers make CPU ones, and copy each batch."
+        yield Change("cuda_in_loader", words, "cuda", times.actual / times.ceiling)
+    elif times.trial:
+        cause = "too_few_workers" if wanted > workers else "too_many_workers"
+        yield Change(cause, words, "workers", steady / max(times.trial, times.ceiling), True)
+    elif workers < wanted:  # it ended before the trial
+        gain = gain_without(1 - max(workers, 0.9) / wanted, workers, times)
+        yield Change("too_few_workers", words, "workers", gain)
 
 
 def copy_changes(notes: Notes, times: Timings) -> Iterator[Change]:
@@ -229,7 +226,7 @@ def copy_changes(notes: Notes, times: Timings) -> Iterator[Change]:
         steps = [f"copy with non_blocking=True at {places}"] if places else []
         if pageable := not all(each["pinned"] for each in copies):
             steps.insert(0, "pass pin_memory=True")
-        words = "once the loader keeps up, " * times.loader_is_slow + ", and ".join(steps)
+        words = "once the loader keeps up, " * is_slow(notes) + ", and ".join(steps)
         cause = "pageable_memory" if pageable else "blocking_copy"
         gain = times.ceiling / times.unblocked
         yield Change(cause, f"{words[0].upper()}{words[1:]}.", "copies", gain, True)
@@ -242,7 +239,6 @@ def slow_copies(notes: Notes) -> list[dict[str, Any]]:
 
 
 def format_findings(found: dict[str, Any]) -> str:
-    """Return the report that the doctor prints."""
     device = "GPU" if found["on_gpu"] else "CPU"
     lines = [
         f"\nYour loop runs at {found['of_ceiling']:.0%} of what the {device} could do.",

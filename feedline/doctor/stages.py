@@ -20,16 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from feedline.data import neighbours
-from feedline.doctor.report import (
-    COLLATING,
-    DECODING,
-    HEALTHY,
-    MODEL,
-    REST,
-    TRANSFORM,
-    WAITING,
-    step_seconds,
-)
+from feedline.doctor import report
 
 MAX_WORKERS, MAX_SAMPLES = 32, 500
 
@@ -45,9 +36,8 @@ def describe(loader: Any, batch: Any) -> dict[str, Any]:
     """Return the facts about a loader and its machine that the advice depends on."""
     tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
     world_size = dist.get_world_size() if dist.is_initialized() else 1
-    ranks = neighbours.count(
-        world_size, torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    )
+    on_gpu = torch.cuda.is_initialized()
+    ranks = neighbours.count(world_size, torch.device("cuda" if on_gpu else "cpu"))
     batch_size = loader.batch_size or (len(tensors[0]) if tensors else 1)
     is_torchs = isinstance(loader, DataLoader)
     return {
@@ -56,7 +46,7 @@ def describe(loader: Any, batch: Any) -> dict[str, Any]:
         "is_stream": isinstance(loader.dataset, IterableDataset),
         "batch_size": batch_size,
         "cuda_batches": is_torchs and any(tensor.is_cuda for tensor in tensors),
-        "on_gpu": torch.cuda.is_initialized(),
+        "on_gpu": on_gpu,
         "cores": neighbours.cores(world_size, ranks),
         "is_torchs": is_torchs,
     }
@@ -73,7 +63,7 @@ class Timer:
         """Return `function`, with its time counted for `stage`."""
 
         def call(*args: Any, **options: Any) -> Any:
-            if stage == DECODING and args[0].tile:
+            if stage == report.DECODING and args[0].tile:
                 self.pixels.append(math.prod(args[0].size))
             began = time.thread_time() - self.seconds.total()
             try:
@@ -88,7 +78,10 @@ class Timer:
 def timing_stages(dataset: Any) -> Iterator[Timer]:
     """Time decoding, each transform and each model inside the block, with torch on one thread."""
     timer, threads, call = Timer(), torch.get_num_threads(), torch.nn.Module.__call__
-    as_model, decode = timer.timed(MODEL, call), timer.timed(DECODING, ImageFile.ImageFile.load)
+    as_model, decode = (
+        timer.timed(report.MODEL, call),
+        timer.timed(report.DECODING, ImageFile.ImageFile.load),
+    )
 
     def call_module(module: torch.nn.Module, *args: Any, **options: Any) -> Any:
         has_weights = next(module.parameters(), None) is not None
@@ -100,7 +93,7 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         stack.enter_context(patch.object(torch.nn.Module, "__call__", call_module))
         stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
         for compose in find_composes(dataset):
-            named = [timer.timed(f"{TRANSFORM} {name_of(t)}", t) for t in compose.transforms]
+            named = [timer.timed(f"{report.TRANSFORM} {name_of(t)}", t) for t in compose.transforms]
             stack.enter_context(patch.object(compose, "transforms", named))
         yield timer
 
@@ -116,7 +109,7 @@ def profile(loader: Any, seconds: float) -> dict[str, Any]:
         return {} if inner is None else profile(DataLoader(inner, None), seconds)
     with timing_stages(loader.dataset) as timer:
         collates = loader.batch_sampler is not None
-        collate = timer.timed(COLLATING, loader.collate_fn) if collates else len
+        collate = timer.timed(report.COLLATING, loader.collate_fn) if collates else len
         try:
             next(samples := samples_of(loader.dataset))  # the first may import things
             timer.seconds.clear()
@@ -125,7 +118,7 @@ def profile(loader: Any, seconds: float) -> dict[str, Any]:
         except Exception as error:  # it may depend on its worker_init_fn
             return {"error": f"{type(error).__name__}: {error}"}
         cpu = time.thread_time() - began
-    spent = {WAITING: waited, **timer.seconds, REST: cpu - timer.seconds.total()}
+    spent = {report.WAITING: waited, **timer.seconds, report.REST: cpu - timer.seconds.total()}
     return {
         "seconds": {stage: max(each, 0) / max(taken, 1) for stage, each in spent.items()},
         "megapixels": fmean(timer.pixels or [0]) / 1e6,
@@ -178,23 +171,17 @@ def find_composes(holder: Any, depth: int = 3) -> list[Any]:
     return list({id(each): each for each in found}.values())
 
 
-def is_slow(notes: dict[str, Any]) -> bool:
-    """Return whether the loader holds the script well below its ceiling."""
-    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
-    return 0 < ceiling < HEALTHY * actual
-
-
 def workers_to_try(notes: dict[str, Any]) -> int | None:
     """Return the number of workers that the profile suggests, if it may help a slow loader."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
-    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
-    if not (spent and is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:
+    actual, ceiling = (report.step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    if not (spent and report.is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:
         return None
     sample = sum(spent.values())
     if (batch := sample * notes["batch_size"]) < (actual - ceiling) / 4:
         wanted = 0  # sending a batch costs more than making it
     else:  # a worker that waits for storage leaves its core to others
-        useful = notes["cores"] * sample / max(sample - spent[WAITING], 1e-9)
+        useful = notes["cores"] * sample / max(sample - spent[report.WAITING], 1e-9)
         wanted = min(math.ceil(1.5 * batch / ceiling), round(useful), MAX_WORKERS)
         wanted = workers if wanted < workers <= 1.5 * useful else wanted
     return None if wanted == workers else wanted

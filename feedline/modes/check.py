@@ -105,15 +105,11 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
     target = sample["target"].tolist() if "target" in sample else None
     pixels = image.contiguous().numpy()
     spread = float(np.ptp(pixels, axis=(1, 2)).max())
-    return Finding(
-        split,
-        index,
-        label=dataset.classes[target]
-        if isinstance(target, int)
-        else str(np.asarray(target).tolist()),
-        digest=hashlib.sha256(pixels.data).digest()[:16],
-        spread=spread if image.dtype == torch.uint8 or not spread else np.inf,
-    )
+    if spread and image.dtype != torch.uint8:  # NARROW is in levels of 255
+        spread = np.inf
+    label = dataset.classes[target] if isinstance(target, int) else str(target)
+    digest = hashlib.sha256(pixels.data).digest()[:16]
+    return Finding(split, index, label=label, digest=digest, spread=spread)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from feedline.checkpoints.migrations import held_out_in_format_1
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import updated
 from feedline.config.start import StartingPoint
@@ -51,8 +52,6 @@ def run(
         if saved["data"]:
             sources["val"] = unseen(files, saved, is_chosen)
         elif files.folder == cfg.data.root:
-            from feedline.checkpoints.migrations import held_out_in_format_1
-
             sources["val"] = held_out_in_format_1(files, saved)
     predict.run(cfg, start, device, validate, sources)
 

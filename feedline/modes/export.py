@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +22,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
 from feedline.errors import UserError
 from feedline.exports import Export
-from feedline.files import atomic, writing
+from feedline.files import write_together
 from feedline.logs import log
 from feedline.run.folder import claim_for_results
 from feedline.tasks import Task
@@ -90,12 +89,10 @@ def earlier_export(folder: Path, files: dict[str, bytes]) -> list[Path]:
 def replace_export(folder: Path, earlier: list[Path], files: dict[str, bytes]) -> None:
     """Write all the new files, and only then remove the old ones, in case the disk is full."""
     manifest = json.dumps({name: sha256(content) for name, content in files.items()}).encode()
-    with writing(folder), ExitStack() as pending:
-        for name, content in (files | {MANIFEST: manifest}).items():
-            pending.enter_context(atomic(folder / name)).write_bytes(content)
-        for path in earlier:
-            path.unlink()
+    write_together({folder / name: each for name, each in (files | {MANIFEST: manifest}).items()})
     if removed := sorted(path.name for path in earlier if path.name not in files):
+        for name in removed:
+            (folder / name).unlink()
         log.info(f"Removed the earlier export's {', '.join(removed)}.")
 
 
