@@ -29,7 +29,7 @@ from feedline.data.bulk import Bulk
 from feedline.data.dataset import Dataset
 from feedline.data.images import decode, nvjpeg
 from feedline.data.images.encoded import BASELINE, PROGRESSIVE
-from feedline.data.images.rgb import Options
+from feedline.data.images.formats import Options
 
 PICTURE = photo(5, 90, 70)
 RGBA = Image.merge("RGBA", [*PICTURE.split(), photo(6, 90, 70).convert("L")])

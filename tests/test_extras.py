@@ -14,9 +14,9 @@ from photos import make_folder, photo
 from PIL import Image
 from running import REPO, refusal
 
-from feedline.data.images import formats, rgb
+from feedline.data.images import formats
 from feedline.data.images.decode import decode_image
-from feedline.data.images.rgb import WHITE, Options
+from feedline.data.images.formats import WHITE, Options
 from feedline.errors import MissingLibrary
 from feedline.exports import onnx
 
@@ -105,7 +105,7 @@ def test_a_tiff_that_is_cut_short_is_still_a_bad_file(without):
 def test_a_16_bit_png_needs_the_extra_only_where_pillow_would_lose_bits(without):
     gray, colour = saved(Image.fromarray(TWELVE[..., 0]), "PNG"), imagecodecs.png_encode(TWELVE)
     options = Options(None, WHITE, 4095)
-    expected = np.array(rgb.from_array(imagecodecs.png_decode(gray), options))
+    expected = np.array(formats.from_array(imagecodecs.png_decode(gray), options))
     without("imagecodecs")
     assert (decode_image(gray, options) == torch.from_numpy(expected)).all()
     with pytest.raises(MissingLibrary, match="pip install imagecodecs"):

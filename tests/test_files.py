@@ -5,6 +5,7 @@ import shutil
 import struct
 import unicodedata
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,8 +25,7 @@ from running import (
     summary,
 )
 
-from feedline.data.images.decode import jpeg_frame
-from feedline.data.images.jpeg import Frame
+from feedline.data.images.jpeg import Frame, ordinary_frame
 
 
 def encoded(image, kind="JPEG", **options):
@@ -122,12 +122,12 @@ def test_only_whole_ordinary_jpegs_go_to_nvjpeg():
     files = {name: data for name, (data, _) in odd_files().items()} | bad_files()
     expected = {"gray.jpg", "trailer.jpg", *(f"turned {k}.jpg" for k in range(2, 9))}
     progressive = {"progressive.JPG", "turned progressive.jpg"}
-    frames = {name: frame for name, data in files.items() if (frame := jpeg_frame(data))}
+    frames = {name: frame for name, data in files.items() if (frame := ordinary_frame(data))}
     assert frames.keys() == expected | progressive
     assert {name for name, frame in frames.items() if frame.progressive} == progressive
     assert frames["turned 7.jpg"] == (64, 96, 7, False)
     for whole in files["turned 6.jpg"], files["progressive.JPG"]:
-        assert not any(jpeg_frame(whole[:length]) for length in range(len(whole)))
+        assert not any(ordinary_frame(whole[:length]) for length in range(len(whole)))
 
 
 @pytest.mark.parametrize("loader", STRATEGIES)
@@ -163,10 +163,11 @@ def test_a_file_that_fails_a_whole_decode_call_is_singled_out(
     device, spoilt, nvjpeg_calls, monkeypatch
 ):
     arguments, _ = spoilt
-    monkeypatch.setattr(
-        "feedline.data.images.encoded.jpeg_frame",
-        lambda data: Frame(1, 1, 1, False) if data == bad_files()["page.jpg"] else jpeg_frame(data),
+    page, frame = bad_files()["page.jpg"], Frame(1, 1, 1, False)
+    headers = SimpleNamespace(
+        ordinary_frame=lambda data: frame if data == page else ordinary_frame(data)
     )
+    monkeypatch.setattr("feedline.data.images.encoded.jpeg", headers)
     batches = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
     assert_same_batches(batches, all_batches(*arguments), ONE_LEVEL)
 

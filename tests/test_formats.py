@@ -21,7 +21,7 @@ from test_files import encoded, sources, turned, write
 from feedline.data import uncropped
 from feedline.data.images import crops
 from feedline.data.images.decode import decode_image
-from feedline.data.images.rgb import WHITE, Options
+from feedline.data.images.formats import WHITE, Options
 
 PICTURE = photo(1, 96, 64)
 RGB, GRAY = np.asarray(PICTURE), np.asarray(PICTURE.convert("L").convert("RGB"))

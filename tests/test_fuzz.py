@@ -13,7 +13,7 @@ from photos import photo, save
 from test_files import encoded, turned
 from test_shards import tar_of
 
-from feedline.data.images import jpeg, png, rare
+from feedline.data.images import jpeg, png
 from feedline.data.sources import flat, tar_index
 from feedline.data.sources.index import Listing
 from feedline.errors import UserError
@@ -48,8 +48,8 @@ def image_headers(rng):
         data = spoil(whole := rng.choice(files), rng, len(whole))
         frame = jpeg.ordinary_frame(data)
         assert frame is None or frame.orientation in range(1, 9)
-        assert len(rare.bare_jpeg(data) or png.without_metadata(data) or b"") <= len(data)
-        yield png.is_plain(data), rare.orientation_of_file(data)
+        assert len(jpeg.without_metadata(data) or png.without_metadata(data) or b"") <= len(data)
+        yield png.is_plain(data), jpeg.orientation_of_file(data)
 
 
 def tar_files(rng):

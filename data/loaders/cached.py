@@ -16,7 +16,7 @@ from torch.profiler import record_function
 
 from feedline import keys
 from feedline.data import bulk, uncropped
-from feedline.data.background import Fetch, thread_pool
+from feedline.data.background import thread_pool
 from feedline.data.batch import Batch
 from feedline.data.cache import GB, Cache, HostMemory, budget, upload
 from feedline.data.dataset import Dataset
@@ -64,7 +64,7 @@ def load(
     host = host_memory or HostMemory()
     home = device if on_gpu else torch.device("cpu")
 
-    def fetch(decode: Fetch, job: Job) -> Decoded:
+    def fetch(decode: uncropped.Fetch, job: Job) -> Decoded:
         with record_function("cache lookup"):
             found, missing = cache.find(job)
         decoded = decode(missing)
@@ -79,7 +79,7 @@ def load(
             yield from batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes, host)
         samples = sum(map(len, dataset.sources.values()))
-        if samples * np.asarray(dataset.info.record).nbytes > max(size, GB):
+        if samples * dataset.info.record.nbytes > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "

@@ -29,12 +29,7 @@ def load(
     options = job_options(partial(decode, dataset), parts, workers, dataset.decoded_bytes)
     decoded = iter(DataLoader(**options, pin_memory=on_gpu))
     for job in jobs:
-        yield uncropped.join(
-            [
-                uncropped.finish(dataset, part, next(decoded).to(device))
-                for part in uncropped.parts(dataset, job)
-            ]
-        )
+        yield uncropped.make_batch(dataset, job, lambda _part: next(decoded).to(device))
 
 
 def decode(dataset: Dataset, job: Job) -> Decoded:

@@ -14,7 +14,7 @@ from feedline.config.inherit import inherit
 from feedline.config.nodes import instantiate, updated
 from feedline.config.schema import INFERENCE
 from feedline.config.start import StartingPoint, bare_model
-from feedline.data.images.rgb import WHITE
+from feedline.data.images.formats import WHITE
 from feedline.data.sources.classes import read_classes
 from feedline.data.sources.index import few
 from feedline.errors import UserError

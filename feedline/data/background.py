@@ -14,13 +14,10 @@ import torch
 from torch import Tensor
 from torch.cuda import Event
 
-from feedline.data import uncropped
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.data.images.decoded import Decoded
 from feedline.data.plan import Job
-
-Fetch = Callable[[Job], Decoded]  # gives a job's uncropped samples, on the device
+from feedline.data.uncropped import Fetch, make_batch
 
 
 def in_background(
@@ -31,13 +28,7 @@ def in_background(
     def make(job: Job, turn: Event | None) -> tuple[Batch, Event | None]:
         if turn:  # the host queues steps long before they run: keep pace with the GPU instead
             turn.synchronize()
-        batch = uncropped.join(
-            [
-                uncropped.finish(dataset, part, fetch(part.distinct()))
-                for part in uncropped.parts(dataset, job)
-            ]
-        )
-        return batch, record_event(device)
+        return make_batch(dataset, job, fetch), record_event(device)
 
     def hand_over(batch: Batch, ready: Event | None) -> Batch:
         use_on_current_stream(batch.tensors(), ready)

@@ -6,6 +6,7 @@ group. The cores decode all of it that they can, largest first, and when the gro
 takes the rest in one call. Under a slow model, nothing is left for it.
 """
 
+import operator
 import shlex
 import sys
 from collections import deque
@@ -23,9 +24,9 @@ import torch
 
 from feedline import machine, world
 from feedline.data import uncropped
-from feedline.data.background import record_event, stream_pool, use_on_current_stream
+from feedline.data.background import in_background, record_event, stream_pool, use_on_current_stream
 from feedline.data.batch import Batch
-from feedline.data.decoding import Decoding, uncached
+from feedline.data.decoding import Decoding, threads_within
 from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import BASELINE, PNG, Encoded
@@ -41,16 +42,23 @@ SLOWER = 8  # the GPU's time for a single file, over a core's
 
 
 def batches(
-    decoding: Decoding, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
+    decoding: Decoding,
+    jobs: Iterator[Job],
+    room: float,
+    fetch: Callable[..., Decoded] = operator.call,
 ) -> Iterator[Batch]:
-    """Yield what `decoding.batches` would, but make the batches in groups where that pays."""
+    """Yield a batch for each job, within `room` bytes of the GPU: in groups, or else in threads.
+
+    `fetch(decode, job)` returns a job's samples. That of a cache decodes only what it lacks.
+    """
     if not (first := next(jobs, None)):
         return
-    jobs = chain([first], jobs)
-    if bulk := bulk_for(decoding, len(first.indices), room):
+    dataset, jobs, batch_size = decoding.dataset, chain([first], jobs), len(first.indices)
+    if bulk := bulk_for(decoding, batch_size, room):
         yield from bulk.batches(jobs, fetch)
     else:
-        yield from decoding.batches(jobs, room, fetch)
+        threads = max(1, int(min(decoding.threads, threads_within(room, dataset, batch_size))))
+        yield from in_background(partial(fetch, decoding), dataset, jobs, decoding.device, threads)
 
 
 def bulk_for(decoding: Decoding, batch_size: int, room: float) -> "Bulk | None":

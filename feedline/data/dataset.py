@@ -20,7 +20,8 @@ from torch.utils.data import default_collate
 from feedline.data import masks, plan, samples
 from feedline.data.batch import Batch
 from feedline.data.images import crops
-from feedline.data.images.decode import decode_any, fast_decoders
+from feedline.data.images.decode import decode_image, fast_decoders
+from feedline.data.images.formats import WHITE, Options
 from feedline.data.images.normalise import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -29,7 +30,6 @@ from feedline.data.images.normalise import (
     normalisation,
     usual_statistics,
 )
-from feedline.data.images.rgb import WHITE, Options
 from feedline.data.info import Size, SourceInfo
 from feedline.data.plan import Job
 from feedline.data.samples import Sample
@@ -58,7 +58,7 @@ class Dataset:
     std: Sequence[float] | None = None
     rgb_statistics: Statistics = IMAGENET_MEAN, IMAGENET_STD  # the default for those two
     max_side: int | None = None  # larger images are shrunk to this as they are decoded
-    background: Sequence[int] | None = WHITE  # these two are explained in images/rgb.py
+    background: Sequence[int] | None = WHITE  # these two are explained in images/formats.py
     max_value: float | None = None
     transform: Any = None  # augment.transform
     target_scale: tuple[list[float], list[float]] | None = None  # float targets' mean and deviation
@@ -134,9 +134,12 @@ class Dataset:
         source = self.sources[job.split]
 
         def attempt(index: int) -> tuple[int, Sample | None]:
-            with samples.ignoring_bad_files():
+            try:  # `ignoring_bad_files` would slow a reader by several per cent
                 return index, samples.read(source, index)
-            return index, None
+            except UserError:
+                raise
+            except Exception:
+                return index, None
 
         return for_each(source, attempt, job.indices.tolist(), READ_BYTES // self.full_bytes)
 
@@ -179,7 +182,7 @@ class Dataset:
             raise ValueError(f"it has {which} mask, unlike {self.info.name}")
         sample = dict(stored)
         if samples.has_image(stored):
-            sample["image"] = decode_any(stored["image"], self.options)
+            sample["image"] = decode_image(stored["image"], self.options)
         if self.has_mask:
             mask = masks.class_numbers(stored["mask"], len(self.classes), self.black_and_white)
             sample["mask"] = masks.aligned(mask, stored["image"], sample["image"].shape[1:])

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from feedline import machine
 from feedline.data import uncropped
-from feedline.data.background import Fetch, in_background, stream_pool, use_on_current_stream
+from feedline.data.background import stream_pool, use_on_current_stream
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images import nvjpeg
@@ -45,11 +45,6 @@ Streams = Annotated[int, Field(ge=1, le=32)]
 Make = Callable[[Iterator[Job], float], Iterator[Batch]]  # takes the jobs, and the bytes to use
 
 
-def uncached(decode: Fetch, job: Job) -> Decoded:
-    """Decode all of a job. A cache has a function of its own in place of this one."""
-    return decode(job)
-
-
 class Decoding(ExitStack):
     """The decoders that suit the data and the device. Its processes end with the `with` block."""
 
@@ -70,20 +65,6 @@ class Decoding(ExitStack):
         everyone = self.threads + max(workers, 1)
         self.readers = self.enter_context(Readers(dataset, everyone))
         self.cores = self.enter_context(stream_pool(device, range(self.threads, everyone)))
-
-    def batches(
-        self, jobs: Iterator[Job], room: float, fetch: Callable[..., Decoded] = uncached
-    ) -> Iterator[Batch]:
-        """Yield a batch for each job, made in as many threads as fit in `room` bytes of the GPU.
-
-        A cache passes a `fetch` that decodes only what it lacks.
-        """
-        if not (first := next(jobs, None)):
-            return
-        jobs, batch_size = chain([first], jobs), len(first.indices)
-        fitting = threads_within(room, self.dataset, batch_size)
-        threads = max(1, int(min(self.threads, fitting)))
-        yield from in_background(partial(fetch, self), self.dataset, jobs, self.device, threads)
 
     def __call__(self, job: Job) -> Decoded:
         """Decode a job's samples, uncropped, onto the device."""

@@ -16,8 +16,7 @@ from feedline.data import masks, plan
 from feedline.data.images import png
 from feedline.data.images.crops import shrunk_size
 from feedline.data.images.decode import decode_image
-from feedline.data.images.formats import TIFF, header_of
-from feedline.data.images.rgb import Options
+from feedline.data.images.formats import TIFF, Options, header_of
 from feedline.data.samples import (
     Sample,
     has_image,

@@ -19,7 +19,7 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.feed import Feed, Load
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
-from feedline.data.images.rgb import WHITE
+from feedline.data.images.formats import WHITE
 from feedline.data.plan import Plan
 from feedline.data.sources.one_split import open_source
 from feedline.errors import UserError

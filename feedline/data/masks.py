@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.images import jpeg
-from feedline.data.images.decode import jpeg_frame, upright
+from feedline.data.images.decode import upright
 from feedline.data.images.formats import header_of, read_header
 
 IGNORE = 255  # for pixels that have no label, and for padding
@@ -107,7 +107,7 @@ def geometry_of(stored: Any) -> tuple[int, int, int]:
     """Return an undecoded image's height and width as it is stored, and its EXIF orientation."""
     if isinstance(stored, Tensor):
         return stored.shape[1], stored.shape[2], 1
-    if isinstance(stored, bytes) and (frame := jpeg_frame(stored)):
+    if isinstance(stored, bytes) and (frame := jpeg.ordinary_frame(stored)):
         return frame.height, frame.width, frame.orientation
     picture, orientation = header_of(stored) if isinstance(stored, bytes) else stored, 1
     with suppress(Exception):  # faulty metadata does not turn the image either

@@ -44,7 +44,7 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
         record = record_of(sample)  # if its type is another, the CPU's decoder names the sample
         if record.dtype == record_type and (found := for_gpu(sample.get("image"), pngs)):
             data, header = found
-            if used + len(data) + ALIGNMENT > len(block) and isinstance(memory, memoryview):
+            if isinstance(memory, memoryview) and used + len(data) + ALIGNMENT > len(memory):
                 memory = bytearray(memory[:used])  # which grows as it is written to
             rows.append((index, 0, used, len(data), *header, record))
             for piece in data, bytes(-len(data) % ALIGNMENT):

@@ -29,6 +29,8 @@ def read(source: Source, index: int) -> Sample:
     item = source.read(index)
     if is_pair := not isinstance(item, Mapping):
         image, target = item
+        if isinstance(image, bytes) and isinstance(target, int):  # the usual case, done quickly
+            return {"image": image, "target": as_array(target, "target", source, index)}
         item = {"image": image, "mask" if is_mask(target) else "target": target}
     sample = {name: value for name, value in item.items() if value is not None}
 

@@ -4,7 +4,7 @@ decode_all  ->  Decoded  ->  finish
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -27,6 +27,8 @@ from feedline.logs import log
 
 PART_BYTES = 256 << 20  # of full-size pixels at once, in each worker or thread
 
+Fetch = Callable[[Job], Decoded]  # gives a job's uncropped samples, on the device
+
 
 def decode_all(dataset: Dataset, job: Job) -> Decoded:
     """Decode a job's samples on the CPU. A mask becomes one more channel of its image."""
@@ -36,6 +38,19 @@ def decode_all(dataset: Dataset, job: Job) -> Decoded:
         if bad_file:
             skipped[index] = bad_file
     return replace(Decoded.of(decoded), skipped=skipped)
+
+
+def make_batch(dataset: Dataset, job: Job, fetch: Fetch) -> Batch:
+    """Fetch and finish each of a job's `parts` in turn, and concatenate them."""
+    made = [finish(dataset, part, fetch(part.distinct())) for part in parts(dataset, job)]
+    if len(made) == 1:
+        return made[0]
+    size = made[0].size
+    rows = {
+        k * size + row: name for k, each in enumerate(made) for row, name in each.skipped.items()
+    }
+    fields = tree_map(lambda *tensors: torch.cat(tensors), *(each.as_dict() for each in made))
+    return Batch.of(fields, rows)
 
 
 def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
@@ -72,18 +87,6 @@ def needed(dataset: Dataset, job: Job, decoded: Decoded) -> Decoded:
     boxes = np.stack(dataset.crop_params(held, decoded.rows["size"]))[:, :, :4]  # [view, N, 4]
     corners, ends = boxes[..., :2].min(axis=0), (boxes[..., :2] + boxes[..., 2:]).max(axis=0)
     return decoded.cut(np.hstack([corners, ends - corners]))
-
-
-def join(parts: list[Batch]) -> Batch:
-    """Concatenate the batches of a job's `parts`."""
-    if len(parts) == 1:
-        return parts[0]
-    size = parts[0].size
-    rows = {
-        k * size + row: name for k, each in enumerate(parts) for row, name in each.skipped.items()
-    }
-    fields = tree_map(lambda *tensors: torch.cat(tensors), *(each.as_dict() for each in parts))
-    return Batch.of(fields, rows)
 
 
 def parts(dataset: Dataset, job: Job, shrunk: bool = True) -> list[Job]:

@@ -6,7 +6,7 @@ Each view of a batch runs through a list of stages, and each sample has its own 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,17 +31,18 @@ FOR_MASKS: dict[str, dict[str, Any]] = {  # those that can move a mask, and how 
 }
 
 
-class Stage(Protocol):
+class Stage:
     """One kind of augmentation."""
 
-    draws: int  # how many random numbers each sample needs
-    validate: bool  # whether validation batches go through it too
+    draws: int = 1  # how many random numbers each sample needs
+    validate: bool = False  # whether validation batches go through it too
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         """Return the changed batch, without making the host wait for the GPU.
 
         `draws` is [N, self.draws], from [0, 1).
         """
+        raise NotImplementedError
 
 
 Stages = Mapping[str, Stage]  # in order. A stage's name seeds its draws

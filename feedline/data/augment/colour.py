@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feedline.data.augment import Stage
 from feedline.data.augment.operations import gray, per_sample
 from feedline.data.batch import Batch
 from feedline.data.transfer import to_device
@@ -50,12 +51,11 @@ def fused(images: Tensor) -> Any:
 
 
 @dataclass
-class Jitter:
+class Jitter(Stage):
     strengths: Sequence[float]  # of brightness, contrast, saturation and hue
     chance: float
     scale: Tensor  # [C, 1, 1] each: the loader's normalisation, which is undone meanwhile
     shift: Tensor
-    validate = False
 
     def __post_init__(self) -> None:
         self.draws = 8 + (self.chance < 1)  # the four amounts, their order, and whether at all
@@ -82,12 +82,10 @@ class Jitter:
 
 
 @dataclass
-class Gray:
+class Gray(Stage):
     chance: float
     scale: Tensor
     shift: Tensor
-    draws = 1
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         if kernels := fused(batch.images):  # gray is a saturation of 0
@@ -100,10 +98,9 @@ class Gray:
 
 
 @dataclass
-class Blur:
+class Blur(Stage):
     chance: float
     draws = 2  # whether at all, and the sigma
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         if not len(rows := np.flatnonzero(draws[:, 0] < self.chance)):
@@ -129,12 +126,10 @@ class Blur:
 
 
 @dataclass
-class Solarize:
+class Solarize(Stage):
     chance: float
     scale: Tensor
     shift: Tensor
-    draws = 1
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         """Invert the levels of 128 and above, by mirroring them about the middle one, 127.5."""

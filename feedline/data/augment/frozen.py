@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feedline.data.augment import Stage
 from feedline.data.batch import Batch
 from feedline.data.transfer import to_device
 from feedline.errors import UserError
 
 
 @dataclass
-class Frozen:
+class Frozen(Stage):
     network: nn.Module  # on the device
     autocast: Callable[[], torch.autocast]
     draws: int

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feedline.data.augment import Stage
 from feedline.data.augment.operations import inside, per_sample, turned
 from feedline.data.batch import Batch
 from feedline.data.images.crops import ATTEMPTS, random_sizes
@@ -17,10 +18,8 @@ ERASE_RATIO = 0.3, 3.3  # and its height over its width
 
 
 @dataclass
-class VerticalFlip:
+class VerticalFlip(Stage):
     chance: float
-    draws = 1
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         chosen = per_sample(draws[:, 0] < self.chance, images := batch.images)
@@ -28,11 +27,8 @@ class VerticalFlip:
 
 
 @dataclass
-class QuarterTurns:
+class QuarterTurns(Stage):
     """Turns each image by 0, 90, 180 or 270 degrees."""
-
-    draws = 1
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         images, turns = batch.images, (4 * draws[:, 0]).astype(int)
@@ -44,14 +40,12 @@ class QuarterTurns:
 
 
 @dataclass
-class Rotate:
+class Rotate(Stage):
     """torchvision's RandomRotation."""
 
     degrees: float
     black: Tensor  # [C, 1, 1]: a pixel of 0, normalised
     mode: str = "bilinear"
-    draws = 1
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         angles = per_sample(self.degrees * (2 * draws[:, 0] - 1), batch.images)
@@ -61,13 +55,12 @@ class Rotate:
 
 
 @dataclass
-class PadAndCrop:
+class PadAndCrop(Stage):
     """torchvision's RandomCrop with padding, which shifts each image a little."""
 
     pad: int
     black: Tensor  # [C, 1, 1]: a pixel of 0, normalised
     draws = 2
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         count, _, height, width = batch.images.shape
@@ -79,12 +72,11 @@ class PadAndCrop:
 
 
 @dataclass
-class Erase:
+class Erase(Stage):
     """torchvision's RandomErasing, with its default sizes."""
 
     chance: float
     draws = 2 * ATTEMPTS + 3  # an area and a ratio per attempt; then left, top and whether at all
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         full_height, full_width = batch.images.shape[2:]

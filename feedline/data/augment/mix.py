@@ -11,18 +11,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from feedline.data.augment import Stage
 from feedline.data.augment.operations import inside
 from feedline.data.batch import Batch
 from feedline.data.transfer import to_device
 
 
 @dataclass
-class Mix:
+class Mix(Stage):
     mixup: float  # alpha; 0 is off
     cutmix: float
     classes: int
     draws = 4  # which of the two; the share; and the centre of the box
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         """Mix each sample with its neighbour. Class numbers become [N, classes] probabilities."""

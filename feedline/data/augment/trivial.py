@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feedline.data.augment import Stage
 from feedline.data.augment.operations import gray, turned, warp
 from feedline.data.batch import Batch
 from feedline.data.transfer import to_device
@@ -100,11 +101,10 @@ OPERATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
 
 
 @dataclass
-class TrivialAugment:
+class TrivialAugment(Stage):
     scale: Tensor  # [C, 1, 1] each: the loader's normalisation, which is undone meanwhile
     shift: Tensor
     draws = 3  # the operation, its strength and the sign of that
-    validate = False
 
     def __call__(self, batch: Batch, draws: np.ndarray) -> Batch:
         device = batch.images.device

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from feedline.data.images import jpeg, png
 from feedline.data.images.crops import shrink, shrunk_size
-from feedline.data.images.formats import MAX_PIXELS, open_image
-from feedline.data.images.rgb import Options, to_rgb
+from feedline.data.images.formats import Options, open_image, to_rgb
 from feedline.logs import log
 
 # libjpeg can decode at 1/2, 1/4 or 1/8 of the size, but that hardly filters. So it stops at this
@@ -42,16 +41,16 @@ def fast_decoders() -> ModuleType | None:
         return None
 
 
-def decode_any(image: bytes | Tensor | Image.Image, options: Options) -> Tensor:
-    """Return [C, H, W] from any image that a source may give."""
-    if isinstance(image, Tensor):
-        return shrink(image, options.max_side)
-    return decode_image(image, options) if isinstance(image, bytes) else with_pillow(image, options)
+def decode_image(data: bytes | Tensor | Image.Image, options: Options = Options()) -> Tensor:  # noqa: B008
+    """Return a source's image as [C, H, W], upright, and no larger than `options.max_side`.
 
-
-def decode_image(data: bytes, options: Options = Options()) -> Tensor:  # noqa: B008
-    """Decode a file to uint8 [3, H, W], upright, and no larger than `options.max_side`."""
-    frame = jpeg_frame(data)
+    A file or a Pillow image becomes uint8 RGB.
+    """
+    if isinstance(data, Tensor):
+        return shrink(data, options.max_side)
+    if isinstance(data, Image.Image):
+        return with_pillow(data, options)
+    frame = jpeg.ordinary_frame(data)
     header = None if frame else open_image(data, options)
     with suppress(RuntimeError):  # Pillow then forgives the fault, or names it
         if (image := with_torchcodec(data, frame or header, options)) is not None:
@@ -86,12 +85,6 @@ def upright(image: Tensor, orientation: int) -> Tensor:
     if orientation >= 5:
         image = image.transpose(1, 2)
     return image.flip(FLIPS[orientation]) if orientation in FLIPS else image
-
-
-def jpeg_frame(data: bytes) -> jpeg.Frame | None:
-    """Return the frame of a JPEG that nvJPEG and torchcodec can be trusted with, or else None."""
-    frame = jpeg.ordinary_frame(data)
-    return frame if frame and 0 < frame.height * frame.width <= MAX_PIXELS else None
 
 
 def as_tensor(data: bytes) -> Tensor:

@@ -1,7 +1,6 @@
 """Files that have been read for a GPU to decode: a table, and the bytes that it points into."""
 
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,10 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feedline.data.images import png
-from feedline.data.images.decode import jpeg_frame
+from feedline.data.images import MAX_PIXELS, jpeg, png
 from feedline.data.images.decoded import Decoded, row_type
-from feedline.data.images.formats import MAX_PIXELS
 from feedline.data.info import SourceInfo
 
 BASELINE, PROGRESSIVE, PNG, OTHER = range(4)  # the kinds of file
@@ -36,7 +33,7 @@ def for_gpu(data: Any, pngs: bool) -> tuple[bytes, Header] | None:
     """Return the bytes and the header that a GPU's decoder needs, or None for the CPU's files."""
     if not isinstance(data, bytes):
         return None
-    if frame := jpeg_frame(data):
+    if frame := jpeg.ordinary_frame(data):
         return data, Header(PROGRESSIVE if frame.progressive else BASELINE, *frame[:3])
     return deflated(data) if pngs else None
 
@@ -68,8 +65,8 @@ def shares_of_kinds(info: SourceInfo) -> np.ndarray:
         None if "mask" in sample else for_gpu(sample.get("image"), pngs=True)
         for _, sample in info.samples()
     ]
-    counts = Counter(each[1].kind if each else OTHER for each in found)
-    return np.array([counts[kind] for kind in range(len(COSTS))]) / len(found)
+    kinds = [each[1].kind if each else OTHER for each in found]
+    return np.bincount(kinds, minlength=len(COSTS)) / len(found)
 
 
 def file_type(record: Any) -> np.dtype:

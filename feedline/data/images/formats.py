@@ -1,4 +1,4 @@
-"""Says which files count as images, and opens each with the right library.
+"""Says which files count as images, opens each with the right library, and makes it 8-bit RGB.
 
 Pillow opens most. It may open some wrongly or not at all: TIFF, JPEG XL, HEIC, 16-bit PNG, and
 files with faulty metadata. The libraries for those are imported when such a file is first met.
@@ -6,16 +6,16 @@ files with faulty metadata. The libraries for those are imported when such a fil
 
 import io
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, TiffImagePlugin, UnidentifiedImageError
 
-from feedline.data.images import jpeg, png, rgb
+from feedline.data.images import MAX_PIXELS, jpeg, png
 from feedline.errors import needs
 
-MAX_PIXELS = 80_000_000
 # Pillow only recognises these, or hands them to another program to draw.
 NOT_DECODED = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 Image.init()
@@ -32,9 +32,18 @@ JPEG_XL = b"\xff\x0a", b"\0\0\0\x0cJXL "
 HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 WHITE_IS_ZERO, GRAY, RGB = 0, 1, 2  # values of a TIFF's PhotometricInterpretation tag
 PREMULTIPLIED, ALPHA = 1, 2  # and of its ExtraSamples
+WHITE = 255, 255, 255
 
 
-def open_image(data: bytes, options: rgb.Options) -> Image.Image:
+class Options(NamedTuple):
+    """The `data` keys that decide what an image file's pixels are."""
+
+    max_side: int | None = None  # larger images are shrunk to this
+    background: Sequence[int] | None = None  # shows through transparency. None drops the alpha
+    max_value: float | None = None  # becomes white, in files of more than 8 bits
+
+
+def open_image(data: bytes, options: Options) -> Image.Image:
     """Open any image file as a Pillow image. For most, the pixels are not yet decoded."""
     may_be_unusual = data.startswith(TIFF) and not is_ordinary_tiff(data)
     if may_be_unusual and (image := open_unusual_tiff(data, options)):
@@ -43,16 +52,13 @@ def open_image(data: bytes, options: rgb.Options) -> Image.Image:
         return open_jpeg_xl(data, options)
     image = read_header(data)
     # Pillow keeps all 16 bits of a PNG only if it is gray and opaque.
-    if options.max_value and png.has_16_bits(data) and not is_opaque_gray(image):
+    is_deep = options.max_value and png.has_16_bits(data)
+    if is_deep and (not is_16_bit(image) or image.has_transparency_data):
         with needs("imagecodecs", "A 16-bit PNG with colour or transparency"):
             import imagecodecs
 
-        return rgb.from_array(imagecodecs.png_decode(data), options, image)
+        return from_array(imagecodecs.png_decode(data), options, image)
     return image
-
-
-def is_opaque_gray(image: Image.Image) -> bool:
-    return rgb.is_16_bit(image) and not image.has_transparency_data
 
 
 def read_header(data: bytes) -> Image.Image:
@@ -74,7 +80,7 @@ def check_size(width: int, height: int) -> None:
 
 def header_of(data: bytes) -> Image.Image:
     """Open a file only to learn its size and its metadata."""
-    return open_image(data, rgb.Options(max_value=1) if data.startswith(TIFF) else rgb.Options())
+    return open_image(data, Options(max_value=1) if data.startswith(TIFF) else Options())
 
 
 def open_refused(data: bytes, error: Exception) -> Image.Image:
@@ -95,7 +101,7 @@ def open_refused(data: bytes, error: Exception) -> Image.Image:
     raise error
 
 
-def open_jpeg_xl(data: bytes, options: rgb.Options) -> Image.Image:
+def open_jpeg_xl(data: bytes, options: Options) -> Image.Image:
     with needs("imagecodecs", "A JPEG XL file"):
         import imagecodecs
 
@@ -105,7 +111,7 @@ def open_jpeg_xl(data: bytes, options: rgb.Options) -> Image.Image:
     except ValueError:
         raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     check_size(pixels.shape[1], pixels.shape[0])
-    return rgb.from_array(pixels, options)
+    return from_array(pixels, options)
 
 
 def is_ordinary_tiff(data: bytes) -> bool:
@@ -130,7 +136,7 @@ def is_ordinary_tiff(data: bytes) -> bool:
     )
 
 
-def open_unusual_tiff(data: bytes, options: rgb.Options) -> Image.Image | None:
+def open_unusual_tiff(data: bytes, options: Options) -> Image.Image | None:
     """Decode a TIFF's first page with tifffile, or return None if Pillow reads it rightly."""
     with needs("tifffile imagecodecs", "A TIFF of more than 8 bits, or of an unusual layout,"):
         # Without imagecodecs, tifffile would refuse a compressed file as if it were damaged.
@@ -169,9 +175,54 @@ def open_unusual_tiff(data: bytes, options: rgb.Options) -> Image.Image | None:
             raise ValueError("its zero stands for white. Save it with black as zero")
         top = (bits > 8 and options.max_value) or 2**bits - 1
         values = (top - values.clip(max=top)).astype(values.dtype)
-    image = rgb.from_array(values, options)
+    image = from_array(values, options)
     if page.extrasamples[-1:] == (PREMULTIPLIED,):
         premultiplied = Image.frombytes(image.mode[:-1] + "a", image.size, image.tobytes())
         image = premultiplied.convert(image.mode)
     image.getexif()[jpeg.ORIENTATION] = orientation
+    return image
+
+
+def to_rgb(image: Image.Image, options: Options) -> Image.Image:
+    """Convert a Pillow image of any mode to 8-bit RGB, over `options.background`."""
+    if image.mode.startswith(("I", "F")):  # convert() would clip these to white
+        values = np.asarray(image)
+        image = from_array(values.astype(np.uint16) if is_16_bit(image) else values, options)
+    if options.background is not None and image.has_transparency_data:
+        image = image.convert("RGBA")
+        ground = Image.new("RGB", image.size, tuple(options.background))
+        ground.paste(image, mask=image)
+        return ground
+    image.info.pop("transparency", None)
+    return image.convert("RGB")
+
+
+def is_16_bit(image: Image.Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+
+
+def from_array(
+    values: np.ndarray, options: Options, header: Image.Image | None = None
+) -> Image.Image:
+    """Make an 8-bit image from [H, W] or [H, W, C], where a second or a fourth channel is alpha.
+
+    It gets the EXIF orientation of `header`.
+    """
+    values = np.atleast_3d(values)
+    if values.dtype != np.uint8:
+        sixteen = values.dtype.kind == "u" and values.dtype.itemsize == 2
+        if not (sixteen or options.max_value):
+            raise ValueError(
+                f"its {values.dtype} pixels have no fixed range. Set data.max_value to the value "
+                "that stands for white"
+            )
+        if not values.min() >= 0:
+            raise ValueError("it has negative or NaN values. Scale it, and use data=tensors")
+        tops = np.full(values.shape[2], options.max_value or 65535, np.float32)
+        if values.shape[2] in (2, 4):  # alpha has the whole range, whatever the colours use
+            tops[-1] = np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 1
+        values = np.rint(values / (tops / 255)).clip(0, 255).astype(np.uint8)
+    image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
+    with suppress(Exception):  # faulty metadata must not cost the picture
+        image.getexif()[jpeg.ORIENTATION] = header.getexif()[jpeg.ORIENTATION] if header else 1
     return image

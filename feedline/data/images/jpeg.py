@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from PIL import ExifTags, Image
 
+from feedline.data.images import MAX_PIXELS
+
 START, END, EXIF = b"\xff\xd8", b"\xff\xd9", b"Exif\0\0"
 BASELINE_FRAME, PROGRESSIVE_FRAME, SCAN, METADATA, ADOBE = 0xC0, 0xC2, 0xDA, 0xE1, 0xEE
 ORIENTATION = ExifTags.Base.Orientation
@@ -53,6 +55,8 @@ def ordinary_frame(data: bytes) -> Frame | None:
             if not (frame and seen >= TABLES and data.rfind(END, max(end, at + 5)) >= 0):
                 return None
             height, width = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
+            if not 0 < height * width <= MAX_PIXELS:
+                return None
             in_scans = PROGRESSIVE_FRAME in seen or data[at + 4] != frame[5]
             return Frame(height, width, orientation_in(exif), in_scans)
         if marker in FRAMES:
@@ -73,8 +77,8 @@ def ordinary_frame(data: bytes) -> Frame | None:
 
 def orientation_in(exif: bytes) -> int:
     """Return the orientation in an EXIF segment's body, or 1 if it has none."""
-    with suppress(Exception):  # faulty metadata must not cost the picture
-        if exif:
+    if exif:
+        with suppress(Exception):  # faulty metadata must not cost the picture
             (tags := Image.Exif()).load(exif)
             return orientation_of(tags)
     return 1

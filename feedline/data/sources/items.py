@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from feedline.data.batch import Target
-from feedline.data.images.formats import MAX_PIXELS
+from feedline.data.images import MAX_PIXELS
 from feedline.errors import UserError
 from feedline.logs import log
 
