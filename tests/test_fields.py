@@ -98,7 +98,7 @@ def unpacks_pairs(dataset, jobs, device, workers):
 
 def two_epochs(data, **options):
     with feedline.Loader(data, 12, image_size=16, workers=2, **options) as loader:
-        return [*loader, *loader], list(loader.plan.train_jobs(0, 8))
+        return [*loader, *loader], list(loader.feed.plan.train_jobs(0, 8))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
