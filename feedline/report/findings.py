@@ -27,7 +27,7 @@ class Findings:
 
 
 def of(outcome: Outcome) -> Findings:
-    """A task of the user's own has none, unless it keeps the rows that a built-in one does."""
+    """Return the findings of any task that keeps the same rows as a built-in one."""
     kinds = {"_confidence": classes, "_present": labels, "_amount": amounts, "_preview": masks}
     for key, find in kinds.items():
         if key in outcome.rows:
@@ -59,7 +59,7 @@ def classes(outcome: Outcome) -> Findings:
         said = f"{names[predicted[row]]} ({rows['_confidence'][row]:.0%})"
         return f"Labelled {names[target[row]]}, predicted {said}"
 
-    found.mistakes = mistakes(outcome, rows["_confidence"] * (target != predicted), caption)
+    found.mistakes = gallery(outcome, highest(rows["_confidence"] * (target != predicted)), caption)
     return found
 
 
@@ -78,7 +78,7 @@ def labels(outcome: Outcome) -> Findings:
 
     return Findings(
         classes=by_class(names, *tallies, precisions=precisions),
-        mistakes=mistakes(outcome, wrongness.max(axis=1), caption),
+        mistakes=gallery(outcome, highest(wrongness.max(axis=1)), caption),
     )
 
 
@@ -92,27 +92,22 @@ def amounts(outcome: Outcome) -> Findings:
         return f"{which} {actual[row, column]:.5g}, predicted {estimate[row, column]:.5g}"
 
     charts = [pictures.scatter(*pair, k) for k, pair in enumerate(zip(actual.T[:6], estimate.T))]
-    return Findings(charts=charts, mistakes=mistakes(outcome, errors.max(axis=1), caption))
+    return Findings(charts=charts, mistakes=gallery(outcome, highest(errors.max(axis=1)), caption))
 
 
 def masks(outcome: Outcome) -> Findings:
-    from feedline.report.pictures import overlay
+    wrong = 1 - outcome.rows["_hits"].sum(axis=1) / outcome.rows["_actual"].sum(axis=1).clip(1)
 
-    rows, found = outcome.rows, []
-    wrong = 1 - rows["_hits"].sum(axis=1) / rows["_actual"].sum(axis=1).clip(1)
-    for row in np.argsort(-wrong)[:MISTAKES]:
-        index, source = int(rows["_index"][row]), outcome.dataset.sources["val"]
-        picture = overlay(outcome.dataset, index, rows["_preview"][row])
-        caption = f"Labelled, and predicted: {wrong[row]:.0%} of the pixels differ"
-        path = source.name(index).removeprefix(f"{outcome.cfg.data.root}/")
-        found.append({"picture": picture, "caption": caption, "path": path})
-    return Findings(mistakes=found)
+    def caption(row: int) -> str:
+        return f"Labelled, and predicted: {wrong[row]:.0%} of the pixels differ"
+
+    return Findings(mistakes=gallery(outcome, np.argsort(-wrong)[:MISTAKES], caption))
 
 
 def by_class(
     names: list[str], *tallies: np.ndarray, precisions: list[Any] | None = None
 ) -> list[dict[str, Any]]:
-    """From the hits, the samples and the predictions of each. The lowest recall comes first."""
+    """Tabulate each class's hits, samples and predictions, with the lowest recall first."""
     table = [
         {
             "name": name,
@@ -128,18 +123,20 @@ def by_class(
     return table[:LISTED_CLASSES]
 
 
-def highest(values: np.ndarray, count: int) -> list[int]:
-    """Where the largest values above 0 are."""
+def highest(values: np.ndarray, count: int = MISTAKES) -> list[int]:
+    """Return the indices of the largest values above 0."""
     return [k for k in np.argsort(-values, kind="stable")[:count].tolist() if values[k] > 0]
 
 
-def mistakes(
-    outcome: Outcome, wrongness: np.ndarray, caption: Callable[[int], str]
-) -> list[dict[str, str]]:
+def gallery(outcome: Outcome, rows: Any, caption: Callable[[int], str]) -> list[dict[str, str]]:
+    """Return a picture, a caption and a path for each of these validation rows."""
     dataset, found = outcome.dataset, []
-    for row in highest(wrongness, MISTAKES):
+    for row in rows:
         index = int(outcome.rows["_index"][row])
         path = dataset.sources["val"].name(index).removeprefix(f"{outcome.cfg.data.root}/")
-        picture = pictures.thumbnail(image_of(dataset.read("val", index)))
+        if "_preview" in outcome.rows:
+            picture = pictures.overlay(dataset, index, outcome.rows["_preview"][row])
+        else:
+            picture = pictures.thumbnail(image_of(dataset.read("val", index)))
         found.append({"picture": picture, "caption": caption(row), "path": path})
     return found

@@ -35,14 +35,7 @@ def write(outcome: Outcome) -> Path:
     history = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     command = folder / "command.txt"
     hidden = {"count", "top5"} if len(outcome.dataset.classes) <= 5 else {"count"}  # it is 100
-    scores, test = (
-        {
-            k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}"
-            for k, v in each.items()
-            if k not in hidden
-        }
-        for each in (summary["val"], summary.get("test", {}))
-    )
+    scores = as_text(summary["val"], hidden)
     charted = [name for name in scores if name not in ("loss", "mse")][:3]
     content: dict[str, Any] = {
         "cfg": cfg,
@@ -50,7 +43,7 @@ def write(outcome: Outcome) -> Path:
         "root": cfg.data.root.removeprefix(f"{Path.cwd()}/"),
         "summary": summary,
         "scores": scores,
-        "test": test,
+        "test": as_text(summary.get("test", {}), hidden),
         "curves": pictures.curves(history, charted) if cfg.mode == "train" else [],
         "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
         "advice": outcome.advice,
@@ -63,3 +56,8 @@ def write(outcome: Outcome) -> Path:
     page = jinja.from_string(text).render(content)
     write_atomically(folder / "report.html", page.encode(errors="backslashreplace"))
     return folder / "report.html"
+
+
+def as_text(scores: dict[str, float], hidden: set[str]) -> dict[str, str]:
+    shown = {name: value for name, value in scores.items() if name not in hidden}
+    return {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in shown.items()}

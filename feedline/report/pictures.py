@@ -26,7 +26,7 @@ def as_url(content: io.BytesIO, kind: str) -> str:
 
 
 def thumbnail(image: Tensor) -> str:
-    """From [C, H, W]. A float image is stretched to the whole range."""
+    """Return a small JPEG of [C, H, W]. A float image is stretched to the whole range."""
     image = shrink(image[: 3 if len(image) == 3 else 1].contiguous(), SIDE)
     if image.is_floating_point():
         image = (255 * to_unit_range(image)).byte()
@@ -36,7 +36,7 @@ def thumbnail(image: Tensor) -> str:
 
 
 def of_batch(images: Tensor) -> list[str]:
-    """All on one scale, so that a change of brightness shows."""
+    """Return the images' thumbnails, all on one scale, so that a change of brightness shows."""
     return list(map(thumbnail, (255 * to_unit_range(images)).byte()))
 
 
@@ -55,7 +55,7 @@ def drawn(axes: Any) -> str:
 
 
 def curves(history: list[dict[str, float]], scores: list[str]) -> list[str]:
-    """The loss, and these validation scores."""
+    """Return charts of the loss, and of these validation scores."""
     lines = {"loss": ["train/loss", "val/loss"], "validation": [f"val/{s}" for s in scores]}
     charts = []
     for title, tags in lines.items():

@@ -95,7 +95,7 @@ class Adapter(Source):
 
     def __init__(self, own: Any) -> None:
         self.own = own
-        for name in *Source.__annotations__, "class_to_idx":
+        for name in *Source.__annotations__, "class_to_idx", "name", "read":
             if hasattr(own, name):
                 setattr(self, name, getattr(own, name))
         dtype = getattr(self.labels, "dtype", None)
@@ -115,12 +115,6 @@ class Adapter(Source):
 
     def __len__(self) -> int:
         return len(self.own)
-
-    def name(self, index: int) -> str:
-        return self.own.name(index)
-
-    def read(self, index: int) -> Any:
-        return self.own.read(index)
 
     def subset(self, chosen: np.ndarray) -> Source:
         subset = getattr(self.own, "subset", None)

@@ -117,8 +117,6 @@ class ByRange:
         self.url, self.objects = url, objects
         self.folder = remote.local(url, (INDEX, "classes.txt"), cache)
         self.tables = read_index(self.folder, objects)  # until `source` takes each
-        self.names = list(self.tables)
-        self.checksums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.copies = cache / "ranges" / remote.digest(without_credentials(url))
         with writing(self.copies):
             self.kept = self.make_room(sum(info["size"] for info in objects.values()), budget_gb)
@@ -142,20 +140,15 @@ class ByRange:
         return share
 
     def source(self, names: list[str]) -> "RemoteShards":
-        """Return the source of the named shards."""
-        for name in names:
-            table = self.tables[name]
-            order = table["start"].argsort()
-            self.checksums[name] = table["start"][order], table["checksum"][order]
         shards = tar_index.from_indexes(names, list(map(self.tables.pop, names)))
         return RemoteShards(**vars(shards), store=self)
 
-    def range_of(self, name: str, start: int, length: int) -> "Range":
+    def range_of(self, name: str, start: int, length: int, checksum: int) -> "Range":
         """Return the range to request for the image at `start` in a shard."""
-        (starts, checksums), about = self.checksums[name], self.objects[name]
+        about = self.objects[name]
         first, end = span(start, length, about["size"])
         copy = f"{self.copies}/{remote.digest(name)}" if end <= self.kept * about["size"] else None
-        return Range(about["name"], first, end, int(checksums[starts.searchsorted(start)]), copy)
+        return Range(about["name"], first, end, checksum, copy)
 
 
 class Range(NamedTuple):
@@ -168,7 +161,6 @@ class Range(NamedTuple):
     copy: str | None  # the local file, if this part of it is within the budget
 
     def is_right(self, data: Any) -> bool:
-        """Return whether `data` is bytes with this range's checksum."""
         return isinstance(data, bytes) and zlib.crc32(data) == self.checksum
 
     def from_disk(self) -> bytes | None:
@@ -188,13 +180,14 @@ class Range(NamedTuple):
 
 @dataclass(kw_only=True)
 class RemoteShards(Shards):
-    """A source that reads each sample from the local copy, or else by a range request."""
+    """A source that reads from the local copy, or else by range. Its places have checksums too."""
 
     store: ByRange
     arrived: dict[Range, bytes | None] = field(default_factory=dict)  # and not yet asked for
 
-    def fetch(self, shard: str, start: int, length: int) -> bytes:
-        wanted = self.store.range_of(shard, start, length)
+    def fetch(self, index: int) -> bytes:
+        shard, (start, length, checksum) = self.paths[self.shard[index]], self.places[index].item()
+        wanted = self.store.range_of(shard, start, length, checksum)
         if not (data := self.arrived.pop(wanted, None) or wanted.from_disk()):
             data = remote.request_or_stop(
                 self.request, wanted.path, start=wanted.first, end=wanted.end
@@ -218,7 +211,7 @@ class RemoteShards(Shards):
         indices, system = iter(indices), file_system(self.store.url, os.getpid())
         while some := list(islice(indices, max(1, min(most, MOST)))):
             places = zip(self.shard[some].tolist(), self.places[some].tolist())
-            ranges = [self.store.range_of(self.paths[k], *at[1:]) for k, at in places if at[1] >= 0]
+            ranges = [self.store.range_of(self.paths[k], *at) for k, at in places if at[0] >= 0]
             found = {each: each.from_disk() for each in ranges}
             if missing := [each for each in found if not found[each]]:
                 paths, firsts, ends, *_ = map(list, zip(*missing))

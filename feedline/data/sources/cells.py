@@ -167,6 +167,5 @@ def stem_of(cell: str) -> str:
 
 
 def as_arrow(names: Names) -> Any:
-    """Return the names as an Arrow array of bytes."""
     buffers = [None, pa.py_buffer(bytes(names.starts)), pa.py_buffer(bytes(names.text))]
     return pa.Array.from_buffers(pa.large_binary(), len(names), buffers)

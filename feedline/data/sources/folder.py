@@ -38,7 +38,6 @@ from feedline.data.sources.splits import (
     decide,
     decide_rows,
     divide,
-    fill_splits,
     holdout_by_name,
     is_usual,
     role_of,
@@ -113,10 +112,10 @@ def open_root(
         if training and not parts and choice[0] != WHOLE:
             refuse_hidden_split(root)
         splits = decide_rows(parts, root, training, choice)
-        split = splits.of_rows(parts, len(files))
-        used = files if (split != "").all() else files.subset(split != "")
-        is_val = split[split != ""] == "val"
-        return fill_splits(splits, used, is_val, lambda: holdout_by_name(used, share, spell))
+        splits.fill(files, splits.of_rows(parts, len(files)))
+        if "val" not in splits:
+            splits.update(divide(splits["train"], holdout_by_name(splits["train"], share, spell)))
+        return splits
 
     splits = decide(names, root, training, choice)
     for role, folders in splits.wanted.items():

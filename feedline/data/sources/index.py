@@ -22,6 +22,7 @@ import torch
 
 from feedline.data.batch import Target
 from feedline.data.sources import Source, in_flight
+from feedline.data.sources.tags import Tags
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -72,7 +73,6 @@ class Names:
         return map(text.__getitem__, map(slice, self.starts, islice(self.starts, 1, None)))
 
     def take(self, indices: np.ndarray) -> "Names":
-        """Return the names at these indices."""
         starts, text = np.frombuffer(self.starts, np.int64), np.frombuffer(self.text, np.uint8)
         lengths, taken = np.diff(starts), Names()
         for part in np.array_split(indices, len(indices) // 5000 + 1):  # so that little is held
@@ -84,7 +84,10 @@ class Names:
 
 @dataclass
 class Listed(Source):
-    """The base of sources that list a name for each sample. A subclass adds `read`."""
+    """The base of sources that list a name for each sample.
+
+    A subclass adds `read`. Any array that it adds must have a row for each sample, for `subset`.
+    """
 
     folder: str = field()  # with no default, unlike that of `Source`
     names: Names = field()  # relative to the folder
@@ -105,8 +108,8 @@ class Listed(Source):
         return int(label) if self.labels.ndim == 1 else torch.tensor(label).float()
 
     def subset(self, chosen: np.ndarray) -> Self:
-        labels = None if self.labels is None else self.labels[chosen]
-        return replace(self, names=self.names.take(np.flatnonzero(chosen)), labels=labels)
+        arrays = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray | Tags)}
+        return replace(self, names=self.names.take(np.flatnonzero(chosen)), **arrays)
 
 
 class Files(Listed):

@@ -7,7 +7,7 @@ images are copied once, end to end, into a plain file that is read by position.
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, repeat, takewhile
 from pathlib import Path
@@ -70,9 +70,6 @@ class Converted(Listed):
             raise ValueError("its row holds no bytes. Write the file with its images embedded")
         return read_file(self.copies[copy], start, length), self.target(index)
 
-    def subset(self, chosen: np.ndarray) -> "Converted":
-        return replace(super().subset(chosen), places=self.places[chosen])
-
 
 @keys.checked
 def splits(
@@ -104,8 +101,9 @@ def splits(
             raise NoLabels(f"No row to be read from {paths[0]} has a label in its column {label}.")
         if unknown := np.count_nonzero(~known):
             log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
-        copies = convert_all(paths, image, cache)
-        source = open_split(str(root), folder, paths, copies, used[known], labels[known], classes)
+        names = [path.relative_to(folder) for path in paths]
+        copies = dict(zip(names, convert_all(paths, image, cache)))
+        source = open_split(str(root), copies, used[known], labels[known], classes)
         source.inferred = {"image_column": image, "label_column": label}
         sources[split] = source
     if "val" not in sources:
@@ -114,18 +112,12 @@ def splits(
 
 
 def open_split(
-    root: str,
-    folder: Path,
-    paths: list[Path],
-    copies: list[Path],
-    rows: np.ndarray,
-    labels: np.ndarray,
-    classes: list[str],
+    root: str, copies: dict[Path, Path], rows: np.ndarray, labels: np.ndarray, classes: list[str]
 ) -> Converted:
     """Return the source of these `rows`, which count through all the files, with their `labels`."""
     places, names, keys = [], Names(), []
-    for number, (path, copy) in enumerate(zip(paths, copies)):
-        index, file = np.load(copy / "index.npz"), path.relative_to(folder)
+    for number, (file, copy) in enumerate(copies.items()):
+        index = np.load(copy / "index.npz")
         lengths = index["lengths"]
         starts = lengths.cumsum() - lengths
         places.append(np.column_stack([np.full_like(lengths, number), starts, lengths]))
@@ -133,7 +125,7 @@ def open_split(
         keys.append(index["paths"])
     # Class by class, and by the images' own file names, as in folders.
     order = np.lexsort([np.concatenate(keys)[rows], *([labels] if labels.ndim == 1 else [])])
-    rows, images = rows[order], [str(copy / "images") for copy in copies]
+    rows, images = rows[order], [str(copy / "images") for copy in copies.values()]
     return Converted(
         root, names.take(rows), labels[order], classes, images, np.vstack(places)[rows]
     )
@@ -234,7 +226,6 @@ def some_values(paths: list[Path], column: str) -> set[str]:
 
 
 def cells_of(path: Path, column: str) -> list[str]:
-    """Return a column's cells as text."""
     return as_text(open_file(path).read([column])[column], class_names(path).get(column, []))
 
 
@@ -275,7 +266,6 @@ def class_names(path: Path) -> dict[str, list[str]]:
 def find_columns(
     path: Path, image: str | None, label: str | None, split: str | None
 ) -> tuple[str, str]:
-    """Return the names of the image's column and of the label's."""
     schema, names = open_file(path).schema_arrow, class_names(path)
 
     def pick(given: str | None, likely: list[str], key: str) -> str:
@@ -301,10 +291,8 @@ def read_labels(
             raise UserError(f"{path} has no column {column}, as the files beside it have.")
         if class_names(path).get(column) != names:
             raise UserError(f"{paths[0]} and {path.name} disagree about the class names.")
-    cells = pa.concat_tables(open_file(path).read([column]) for path in paths)[
-        column
-    ].combine_chunks()
-    cells = cells.take(rows)
+    table = pa.concat_tables(open_file(path).read([column]) for path in paths)
+    cells = table[column].combine_chunks().take(rows)
     if isinstance(cells.type, LISTS):
         cells = cells.cast(pa.large_list(cells.type.value_type))
     if regression or pa.types.is_floating(cells.type):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline import keys, machine, world
+from feedline import keys, world
 from feedline.data.sources import SplitKey, remote, tar_index
 from feedline.data.sources.classes import (
     MAX_CLASSES,
@@ -43,10 +43,9 @@ def splits(
 
         opened = remote.hiding_credentials(open_url, given, copies, cache_gb)
         root, ranged = (opened, None) if isinstance(opened, Path) else (opened.folder, opened)
-    else:
-        root = remote.local(root, SHARDS, copies)
+    root = Path(root)
     cache = Path(index_dir).expanduser() if index_dir else None
-    names = ranged.names if ranged else files_in(root, SHARDS)
+    names = list(ranged.tables) if ranged else files_in(root, SHARDS)
     choice = train_split, val_split, test_split
     parts = in_file_names(names, choice)
     sources = decide(parts, root, training, choice)
@@ -65,7 +64,7 @@ def splits(
     elif classes and not training:
         remedy = f"List the shards' classes, in the order of their numbers, in {root}/classes.txt."
         refuse_unclear_numbers(classes, "these shards", remedy)
-    largest = int(next(iter(sources.values())).places["label"].max())
+    largest = int(next(iter(sources.values())).labels.max())
     for source in sources.values():
         source.classes = classes or numbered_classes(largest, root)
     if not training or "val" not in sources:
@@ -83,16 +82,17 @@ def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) 
             f"{root / 'classes.txt'} has classes that data.classes or the checkpoint lacks: "
             f"{few(unknown)}."
         )
-    labels = source.places["label"]
+    labels = source.labels
     new = np.array([*map(numbers.get, packed), MAX_CLASSES])  # the last is for a bad label
     labels[labels >= 0] = new[labels[labels >= 0].clip(max=len(packed))]
 
 
 def load(shards: list[Path], cache: Path | None) -> Shards:
     """Return the source of these local shards, indexing any that the cache lacks."""
-    if cache:  # the ranks of a machine share the work
-        mine = shards[world.local_rank() :: world.local_size()]
-        tar_index.index_all(mine, cache, min(machine.cores_per_rank(), 16))
-        world.gather(None)
-    indexes = [tar_index.index_of(shard, cache) for shard in shards]
+    if cache:
+        tar_index.index_all(shards[world.local_rank() :: world.local_size()], cache)
+        world.gather(None)  # The ranks of a machine have shared the work.
+        indexes = list(map(np.load, tar_index.index_all(shards, cache)))
+    else:
+        indexes = list(map(tar_index.scan, shards))
     return tar_index.from_indexes(list(map(str, shards)), indexes)

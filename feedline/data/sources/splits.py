@@ -66,6 +66,12 @@ class Splits(dict[str, Any]):
         split_of = {name: split for split, names in self.wanted.items() for name in names}
         return np.array([split_of.get(part, "") for part in parts])
 
+    def fill(self, source: Source, split_of_row: np.ndarray) -> None:
+        """Give each wanted split its samples of `source`."""
+        for split in self.wanted:
+            rows = split_of_row == split
+            self[split] = source if rows.all() else source.subset(rows)
+
 
 def as_splits(returned: Mapping[str, Any], training: bool) -> Splits:
     """Return what a `splits` function gave as `Splits` of `Source`s. A plain dict has no parts."""
@@ -218,20 +224,3 @@ def divide(source: Source, held: np.ndarray) -> dict[str, Any]:
         f"({held.sum():,} of {len(source):,} samples)."
     )
     return {"train": source.subset(~held), "val": source.subset(held)}
-
-
-def fill_splits(
-    splits: Splits, source: Source, is_val: np.ndarray, draw: Callable[[], np.ndarray]
-) -> Splits:
-    """Put the samples of `source` in their splits, and return those.
-
-    `is_val` marks the samples that the data has for validation. If it has none, `draw` returns the
-    mask of a holdout.
-    """
-    if not splits.training:
-        splits["val"] = source
-    elif "val" in splits.parts:
-        splits.update(train=source.subset(~is_val), val=source.subset(is_val))
-    else:
-        splits.update(divide(source, draw()))
-    return splits

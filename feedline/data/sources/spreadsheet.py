@@ -18,15 +18,13 @@ from unicodedata import normalize
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources.cells import FileFinder, to_numpy
+from feedline.data.sources.cells import FileFinder, pa, pc, to_numpy
 from feedline.data.sources.classes import read_text
 from feedline.data.sources.index import few
 from feedline.errors import UserError, needs
 
 with needs("pyarrow clevercsv", "Reading a table"):
     import clevercsv
-    import pyarrow as pa
-    import pyarrow.compute as pc
 
 # They have names because a bare comma means a sweep on Hydra's command line.
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "space": " "}
@@ -187,7 +185,6 @@ def json_rows(file: Iterable[str], path: Path) -> Iterator[Row]:
 
 
 def as_text(value: Any) -> str:
-    """Return a JSON value as a cell's text."""
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(value, ensure_ascii=False)
     return normalize("NFC", value.encode(errors="replace").decode())

@@ -1,11 +1,11 @@
 """data=table: image files under a folder, labelled by a table. See docs/data.md."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import combinations, compress, product
 from operator import add
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -38,8 +38,8 @@ from feedline.data.sources.splits import (
     NoLabels,
     Splits,
     decide_rows,
+    divide,
     draw_holdout,
-    fill_splits,
     role_of,
 )
 from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
@@ -68,15 +68,12 @@ EXACT = 2**24  # float32 has every whole number up to this
 class FilesWithFields(Files):
     """A source of image files whose samples also have further columns of numbers: data.fields."""
 
-    columns: dict[str, np.ndarray]
+    fields: list[str]
+    values: np.ndarray  # [N, fields]
 
     def read(self, index: int) -> Any:
         image, target = super().read(index)
-        return {"image": image, "target": target} | {k: v[index] for k, v in self.columns.items()}
-
-    def subset(self, chosen: np.ndarray) -> Self:
-        columns = {name: values[chosen] for name, values in self.columns.items()}
-        return replace(super().subset(chosen), columns=columns)
+        return {"image": image, "target": target} | dict(zip(self.fields, self.values[index]))
 
 
 @keys.checked
@@ -156,15 +153,17 @@ def splits(
     files = Files(str(root), finder.names.take(file[rows]), labels, classes, inferred=inferred)
     if fields:
         files = with_fields(files, sheet, fields, file, rows)
-
-    def draw() -> np.ndarray:
-        if group_at is None:
-            return draw_holdout(names_as_in_folders(files), labels, holdout)
-        return holdout_of_groups(sheet, group_at, rows, labels, holdout)
-
     if training and group_at is None:
         suggest_group_column(sheet)
-    return fill_splits(sources, files, (role == "val")[rows], draw)
+
+    sources.fill(files, role[rows])
+    if "val" not in sources:
+        if group_at is None:
+            held = draw_holdout(names_as_in_folders(files), labels, holdout)
+        else:
+            held = holdout_of_groups(sheet, group_at, rows, labels, holdout)
+        sources.update(divide(files, held))
+    return sources
 
 
 def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
@@ -343,10 +342,10 @@ def with_fields(
     if taken := {"image", "target", "mask"} & set(names):
         raise UserError(f'data.fields cannot have "{min(taken)}", which has a meaning of its own.')
     _, first, same = np.unique(file, return_index=True, return_inverse=True)
-    columns = {}
+    columns = []
     for name in names:
         values = as_numbers(sheet, column := sheet.column_named(name, "data.fields"))
         sheet.refuse(np.abs(values) > EXACT, column, "hold a number that float32 would round")
         sheet.refuse(values != values[first][same], column, "conflict about one file")
-        columns[name] = values[rows]
-    return FilesWithFields(**vars(files), columns=columns)
+        columns.append(values[rows])
+    return FilesWithFields(**vars(files), fields=names, values=np.column_stack(columns))

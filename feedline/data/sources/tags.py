@@ -15,12 +15,6 @@ class Tags:
     width: int
     ndim, dtype = 2, np.dtype(np.uint8)
 
-    @staticmethod
-    def from_pairs(rows: np.ndarray, numbers: np.ndarray, shape: tuple[int, int]) -> "Tags":
-        """Return the array with a 1 at each (row, number). Pairs may repeat, in any order."""
-        rows, numbers = np.divmod(np.unique(rows.astype(np.int64) * shape[1] + numbers), shape[1])
-        return Tags(rows.searchsorted(np.arange(shape[0] + 1)), numbers.astype(np.int32), shape[1])
-
     @property
     def shape(self) -> tuple[int, int]:
         return len(self), self.width
@@ -52,4 +46,6 @@ class Tags:
     def joined(self, into: np.ndarray) -> "Tags":
         """Merge rows: row k of the result has the labels of all rows for which `into` is k."""
         rows = into.repeat(np.diff(self.starts))
-        return Tags.from_pairs(rows, self.numbers, (into.max() + 1, self.width))
+        rows, numbers = np.divmod(np.unique(rows * self.width + self.numbers), self.width)
+        starts = rows.searchsorted(np.arange(into.max() + 2))
+        return Tags(starts, numbers.astype(np.int32), self.width)

@@ -9,16 +9,16 @@ import os
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.recfunctions import repack_fields
+from numpy.lib.recfunctions import drop_fields
 
+from feedline import machine
 from feedline.data.images.formats import COMMON, EXTENSIONS
-from feedline.data.sources import Source
 from feedline.data.sources.classes import check_label
-from feedline.data.sources.index import Names, is_clutter, read_file
+from feedline.data.sources.index import Listed, Names, is_clutter, read_file
 from feedline.data.sources.splits import NoLabels
 from feedline.errors import UserError
 from feedline.files import lock_for, write_atomically
@@ -34,76 +34,57 @@ Sample = dict[str, tuple[int, int]]  # by extension: the label or the start, and
 
 
 @dataclass
-class Shards(Source):
-    """A source of the samples in some tar files."""
+class Shards(Listed):
+    """A source of the samples in some tar files. Its names are the samples' keys.
+
+    Its folder is data.root if a checkpoint may list the samples that it held out, and else empty.
+    """
 
     paths: list[str]
-    names: Names = field()  # the samples' keys. It has no default, unlike that of `Source`
     shard: np.ndarray  # of each sample
-    places: np.ndarray  # of each sample: its label, start and length
-    classes: list[str]
-    folder: str = ""  # data.root, if a checkpoint may list those of the samples that it held out
-
-    @property
-    def labels(self) -> np.ndarray:
-        return self.places["label"]
-
-    def __len__(self) -> int:
-        return len(self.names)
+    places: np.ndarray  # of each sample: its image's start and length
 
     def name(self, index: int) -> str:
         return f"{self.paths[self.shard[index]]}:{self.names[index]}"
 
     def read(self, index: int) -> tuple[bytes, int]:
-        label, start, length = self.places[index].tolist()
-        if start < 0:
+        if (start := self.places["start"][index]) < 0:
             raise ValueError(f"it has {'no image' if start == NO_IMAGE else 'two images'}")
-        if label == NO_LABEL:
+        if (label := int(self.labels[index])) == NO_LABEL:
             raise ValueError("it has no .cls member that holds a class number")
         check_label(label, self.classes)
-        return self.fetch(self.paths[self.shard[index]], start, length), label
+        return self.fetch(index), label
 
-    def fetch(self, shard: str, start: int, length: int) -> bytes:
-        """Return an image's bytes from a shard."""
-        return read_file(shard, start, length)
-
-    def subset(self, chosen: np.ndarray) -> "Shards":
-        names = self.names.take(np.flatnonzero(chosen))
-        return replace(self, names=names, shard=self.shard[chosen], places=self.places[chosen])
+    def fetch(self, index: int) -> bytes:
+        """Return a sample's image from its shard."""
+        return read_file(self.paths[self.shard[index]], *self.places[index].tolist())
 
 
 def from_indexes(shards: list[str], indexes: list[np.ndarray]) -> Shards:
     """Return the source of the shards that have these indexes. It empties that list, for memory."""
     shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
     keys = np.concatenate([index["key"] for index in indexes])
-    indexes[:] = [repack_fields(index[["label", "start", "length"]]) for index in indexes]
+    labels = np.concatenate([index["label"] for index in indexes])
+    indexes[:] = [drop_fields(index, ["key", "label"]) for index in indexes]
     places = np.concatenate(indexes)
     indexes.clear()
-    if not (places["start"] >= 0).any() or places["label"].max() < 0:
+    if not (places["start"] >= 0).any() or labels.max() < 0:
         raise NoLabels(f"{shards[0]} has no samples made of an image and a .cls member.")
     # In the order of their keys, so that how they were dealt into shards changes no batch.
     order = np.argsort(keys, kind="stable")
-    places, shard_of = places[order], shard_of[order]
     names = Names(os.fsdecode(keys[number]) for number in order)
-    return Shards(shards, names, shard_of, places, [])
+    return Shards("", names, labels[order], [], shards, shard_of[order], places[order])
 
 
-def index_of(shard: Path, cache: Path | None) -> np.ndarray:
-    """Return a record for each sample: its `key`, `label`, and its image's `start` and `length`."""
-    if cache is None:
-        return scan(shard)
-    if not (path := path_of(shard, cache)).exists():
-        write_index(shard, path)
-    return np.load(path)
-
-
-def index_all(shards: list[Path], cache: Path, processes: int) -> None:
-    """Cache every shard's index. Parsing headers is slow Python, so several processes share it."""
-    missing = {shard: path for shard in shards if not (path := path_of(shard, cache)).exists()}
-    if missing:
+def index_all(shards: list[Path], cache: Path) -> list[Path]:
+    """Cache the shards' indexes, and return their files. Several processes parse the headers."""
+    paths = [path_of(shard, cache) for shard in shards]
+    if missing := {shard: path for shard, path in zip(shards, paths) if not path.exists()}:
         log.info(f"Indexing the shards in {shards[0].parent}. This happens only once.")
-        with ProcessPoolExecutor(min(processes, len(missing)), WORKERS, exit_with_parent) as pool:
+        processes = min(machine.cores_per_rank(), 16, len(missing))
+        with ProcessPoolExecutor(processes, WORKERS, exit_with_parent) as pool:
             list(pool.map(write_index, missing.keys(), missing.values()))
+    return paths
 
 
 def path_of(shard: Path, cache: Path) -> Path:
@@ -120,7 +101,7 @@ def write_index(shard: Path, path: Path) -> None:
 
 
 def scan(shard: Path) -> np.ndarray:
-    """Read a shard's headers, and return its index."""
+    """Return a shard's index: each sample's `key`, `label`, and image's `start` and `length`."""
     keys, samples = group(shard)
     # Beside a.jpg, a.seg.png is not the image. But a shard may hold only input.jpg and output.cls.
     suffixes = {suffix for sample in samples for suffix in sample}

@@ -21,12 +21,7 @@ from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.folder import by_class, open_root
 from feedline.data.sources.index import Listed, Listing, Names, few, no_files, read_file
-from feedline.data.sources.items import (
-    as_image,
-    as_sample,
-    further_fields,
-    is_picture,
-)
+from feedline.data.sources.items import as_image, as_sample, further_fields, is_picture
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log

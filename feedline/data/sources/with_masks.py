@@ -60,7 +60,6 @@ class WithMasks(Files):
 
 
 def mask_name(image_name: str, extension: str = ".png") -> str:
-    """Return the name of an image's mask."""
     return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + extension
 
 
