@@ -2,8 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,43 +17,15 @@ from feedline import world
 from feedline.config.nodes import selected, updated
 from feedline.config.saved import TRAINED_MODEL, TRUST, trusted
 from feedline.config.start import StartingPoint, as_trained, load_run
-from feedline.data.batch import Target
 from feedline.data.plan import Job
-from feedline.data.sources import Content, Source
-from feedline.data.sources.index import read_file
 from feedline.errors import UserError
 from feedline.training.inputs import augmented, make_dataset
 from feedline.training.trained import Trained, without_data
-
-Input = str | os.PathLike[str] | Image.Image | Tensor
 
 
 class Predictions(NamedTuple):
     labels: list[Any]  # for each image: its class, its list of labels, or its numbers
     probabilities: Tensor | None  # [N, classes], on the CPU. Regression has none
-
-
-@dataclass
-class InputSource(Source):
-    """The caller's images, as a source."""
-
-    images: Sequence[Input]
-    placeholder: Target
-    classes: list[str]
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def name(self, index: int) -> str:
-        image = self.images[index]
-        return f"image {index}" if isinstance(image, Image.Image | Tensor) else os.fspath(image)
-
-    def read(self, index: int) -> tuple[Content, Target]:
-        if isinstance(image := self.images[index], Tensor):
-            return image.cpu().contiguous(), self.placeholder
-        if isinstance(image, Image.Image):
-            return image.copy(), self.placeholder
-        return read_file(os.fspath(image)), self.placeholder
 
 
 class Predictor:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from feedline.errors import UserError
-
 Target = Any  # of a source's pair: a class number, or float32 [K] for regression
 
 
@@ -28,15 +26,6 @@ class Batch:
 
     def __getitem__(self, name: str) -> Any:
         return self.as_dict()[name]
-
-    def __iter__(self) -> Iterator[Any]:
-        """Unpack a batch of plain pairs, as in `images, targets, skipped = batch`."""
-        if self.fields or not isinstance(self.images, Tensor) or self.targets is None:
-            raise UserError(
-                f"This batch has {', '.join(self.as_dict())}, so it cannot be unpacked as a pair. "
-                "In a loader of your own, move all of it with batch.to(device)."
-            )
-        return iter((self.images, self.targets, self.skipped))
 
     def as_dict(self) -> dict[str, Any]:
         """Return every field by its name, "image" and "target" included."""

@@ -46,18 +46,23 @@ def in_folder(
 
 
 @dataclass
-class Blank(Source):
-    """The source of mode=export: one sample, which only shows what the model takes."""
+class Given(Source):
+    """Images that are already at hand, or their paths: those of feedline.load's caller, say."""
 
-    image: Tensor
+    images: Sequence[Input]
     placeholder: Target
-    classes: list[str]
+    classes: list[str] = field()
 
     def __len__(self) -> int:
-        return 1
+        return len(self.images)
 
     def name(self, index: int) -> str:
-        return "a blank image"
+        image = self.images[index]
+        return f"image {index}" if isinstance(image, Image.Image | Tensor) else os.fspath(image)
 
-    def read(self, index: int) -> tuple[Tensor, Target]:
-        return self.image, self.placeholder
+    def read(self, index: int) -> tuple[Content, Target]:
+        if isinstance(image := self.images[index], Tensor):
+            return image.cpu().contiguous(), self.placeholder
+        if isinstance(image, Image.Image):
+            return image.copy(), self.placeholder
+        return read_file(os.fspath(image)), self.placeholder
