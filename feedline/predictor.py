@@ -18,6 +18,7 @@ from feedline.config.nodes import selected, updated
 from feedline.config.saved import TRAINED_MODEL, TRUST, trusted
 from feedline.config.start import StartingPoint, as_trained, load_run
 from feedline.data.plan import Job
+from feedline.data.sources.unlabelled import Given, Input
 from feedline.errors import UserError
 from feedline.training.inputs import augmented, make_dataset
 from feedline.training.trained import Trained, without_data
@@ -47,7 +48,7 @@ class Predictor:
         for image in given:
             self.check(image)
         dataset = copy.copy(self.dataset)
-        dataset.sources = {"val": InputSource(given, dataset.example_target, self.classes)}
+        dataset.sources = {"val": Given(given, dataset.example_target, self.classes)}
         parts = []
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
             batch = dataset.make_on_cpu(job).to(self.device)

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from feedline.models.small import SmallNet
 
 from feedline import world
-from feedline.data.batch import Batch
 from feedline.data.sources.folder import splits
 from feedline.data.sources.index import Files
 from feedline.processes import Worker
@@ -113,8 +112,7 @@ def hangs_on_rank_zero(dataset, jobs, device, workers, **_):
         if job.split == "val" and Path("run/best.pt").exists() and world.rank() == 0:
             Path("hanging").touch()
             time.sleep(600)
-        images, targets, skipped = dataset.make_on_cpu(job)
-        yield Batch(images.to(device), targets.to(device), skipped)
+        yield dataset.make_on_cpu(job).to(device)
 
 
 class SlowBesideTheLoader(SmallNet):

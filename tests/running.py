@@ -232,3 +232,7 @@ def reads():
     names = Path("reads.txt").read_text().splitlines()
     Path("reads.txt").unlink()
     return names
+
+
+def pair(batch):
+    return batch.images, batch.targets

@@ -30,6 +30,7 @@ from running import (
     REPO,
     all_batches,
     command,
+    pair,
     reads,
     torchrun,
 )
@@ -49,7 +50,8 @@ Loader = partial(feedline.Loader, batch_size=12, image_size=16, workers=1, devic
 
 
 def assert_same(ones, others, tolerance=0.0):
-    for one, other in zip(map(tuple, ones), map(tuple, others), strict=True):
+    for one, other in zip(ones, others, strict=True):
+        other = pair(other) if isinstance(other, feedline.Batch) else other
         torch.testing.assert_close(one[1].cpu(), other[1].cpu())
         assert (one[0].cpu() - other[0].cpu()).abs().mean() <= tolerance
 
@@ -75,7 +77,7 @@ def test_it_gives_the_batches_of_train_py(strategy, device, photos, tiny):
 
 def test_ranks_share_each_batch_and_validate_each_sample_once(photos):
     halves = [epochs(Loader(photos, batch_size=6, rank=r, world_size=2), 1)[0] for r in (0, 1)]
-    joined = [list(map(torch.cat, zip(*pair))) for pair in zip(*halves)]
+    joined = [list(map(torch.cat, zip(*both))) for both in zip(*halves)]
     assert_same(joined, epochs(Loader(photos), 1)[0])
     shares = [Loader(photos, batch_size=1, split="val", rank=r, world_size=6) for r in range(6)]
     assert list(map(len, shares)) == [1, 1, 1, 1, 1, 0]

@@ -10,6 +10,7 @@ from running import (
     all_batches,
     assert_same_weights,
     command,
+    pair,
     refusal,
     run,
 )
@@ -134,7 +135,7 @@ def test_mixing_is_distributed_as_torchvisions(kind, device):
 
 def test_float_targets_are_mixed_and_an_odd_sample_out_stays_whole():
     values, stage = torch.tensor([[0.0], [10.0], [7.0]]), mix.Mix(1, 0, classes=0)
-    images, targets, _ = stage(Batch(values.view(3, 1, 1, 1), values, {}), draws(3, stage))
+    images, targets = pair(stage(Batch(values.view(3, 1, 1, 1), values, {}), draws(3, stage)))
     assert torch.allclose(images.flatten(), targets.flatten())
     assert 0 < targets[0] < 10 and 0 < targets[1] < 10 and targets[2] == 7
 

@@ -18,6 +18,7 @@ from running import (
     curve,
     edited,
     loading,
+    pair,
     refusal,
     rows,
     run,
@@ -120,7 +121,7 @@ def test_a_tasks_parameter_and_running_centre_equal_a_textbook_loop(tiny, temper
     model, log_scale, centre = SmallNet(3, 3), torch.zeros((), requires_grad=True), torch.zeros(3)
     optimizer = torch.optim.SGD([*model.parameters(), log_scale], 0.02, 0.9, weight_decay=1e-4)
     spreads = []
-    for images, targets, _ in training_batches(*tiny, "epochs=5"):
+    for images, targets in map(pair, training_batches(*tiny, "epochs=5")):
         outputs = model(images) * log_scale.exp()
         centre = 0.9 * centre + 0.1 * outputs.detach().mean(dim=0)
         spreads.append((outputs - centre).square().mean())
@@ -320,7 +321,7 @@ def test_distillation_logs_both_losses_and_leaves_its_teacher_as_it_was(tiny):
 
     (network := ResNet9(3, 3, width=4).eval()).load_state_dict(weights(teacher))
     torch.manual_seed(0)
-    student, (images, targets, _) = SmallNet(3, 3), training_batches(*tiny)[0]
+    student, (images, targets) = SmallNet(3, 3), pair(training_batches(*tiny)[0])
     wanted, said = (network(images) / 2).softmax(dim=1), (student(images) / 2).softmax(dim=1)
     soft = 4 * (wanted * (wanted / said).log()).sum(dim=1).mean().item()
     hard = F.cross_entropy(student(images), targets).item()

@@ -91,11 +91,6 @@ def loses_fields(dataset, jobs, device, workers):
         yield Batch(batch.images, batch.targets, batch.skipped)
 
 
-def unpacks_pairs(dataset, jobs, device, workers):
-    for images, targets, skipped in map(dataset.make_on_cpu, jobs):
-        yield Batch(images, targets, skipped)
-
-
 def two_epochs(data, **options):
     with feedline.Loader(data, 12, image_size=16, workers=2, **options) as loader:
         return [*loader, *loader], list(loader.feed.plan.train_jobs(0, 8))

@@ -198,3 +198,13 @@ def test_a_script_for_a_distributed_sampler_scores_each_sample_once(photos):
             seen += [label for _, labels in loader for label in labels.tolist()]
         assert len(loader.sampler) == len(torch.utils.data.DistributedSampler(range(5), 2, rank))
     assert sorted(seen) == loader.dataset.targets == [0, 0, 1, 1, 2]
+
+
+def test_batches_follow_the_steps_through_the_epochs(photos):
+    with feedline.Loader(photos, 12, image_size=8, workers=0) as loader:
+        expected = [images for _ in range(3) for images, _ in loader]
+        for found, wanted in (
+            (loader.batches(3, 9), expected[3:9]),
+            (loader.batches(5), expected[5:8]),
+        ):
+            torch.testing.assert_close([batch.images for batch in found], wanted, rtol=0, atol=0)

@@ -15,6 +15,7 @@ from running import (
     assert_same_weights,
     command,
     configure,
+    pair,
     run,
     summary,
     weights,
@@ -46,7 +47,7 @@ def test_the_average_and_the_decay_equal_a_textbook_loop(device, tiny):
     average = AveragedModel(model, avg_fn=blend, use_buffers=True)
     average.update_parameters(model)
     batches = all_batches(*arguments)
-    for images, targets, _ in batches[:4] + batches[5:9]:
+    for images, targets in map(pair, batches[:4] + batches[5:9]):
         optimizer.zero_grad()
         F.cross_entropy(model(images), targets).backward()
         optimizer.step()
@@ -56,7 +57,7 @@ def test_the_average_and_the_decay_equal_a_textbook_loop(device, tiny):
             if value.is_floating_point():
                 torch.testing.assert_close(weights(folder, key=key)[name], value, atol=2e-4, rtol=0)
 
-    images, targets, _ = batches[-1]
+    images, targets = pair(batches[-1])
     losses = [F.cross_entropy(net.eval()(images), targets).item() for net in (average, model)]
     scored = run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="scored")
     for result in summary(folder), summary(scored):

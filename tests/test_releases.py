@@ -133,7 +133,7 @@ def test_a_run_of_the_users_own_model_and_task_opens(release):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("docs", [REPO / "docs", RELEASES[1]], ids=short)
+@pytest.mark.parametrize("docs", [REPO / "docs", RELEASES[2]], ids=short)
 def test_the_worked_examples_work(docs):
     python(*(f"{line} device=cpu report=false" for line in fork(docs / "extending.md")))
     assert summary("runs/arrays")["val"].keys() == {"mae", "loss", "count"}
@@ -145,4 +145,4 @@ def test_the_worked_examples_work(docs):
     first = rows("runs/scored")[0]
     assert first["file"] == "val_images.npy:0"
     assert round(float(first["predicted_3"])) == float(first["target_3"])
-    assert docs in RELEASES or weights("runs/tempered", key="task")["calls"] == 60
+    assert weights("runs/tempered", key="task")["calls"] == 60

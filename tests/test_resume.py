@@ -132,7 +132,9 @@ def test_a_damaged_checkpoint_is_never_a_fresh_start(tiny):
 
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tiny):
     arguments = "model._target_=probes.NanFromCall", "+model.call=6", "log_every=50"
-    assert "loss became nan by step 6" in refusal(*tiny, *arguments, "checkpoint_every=2")
+    assert "loss became NaN or infinite by step 6" in refusal(
+        *tiny, *arguments, "checkpoint_every=2"
+    )
     assert_same_weights("run", run(*tiny, "max_steps=4", run_dir="good"))
 
 

@@ -17,6 +17,7 @@ from running import (
     curve,
     environment,
     loading,
+    pair,
     refusal,
     run,
     summary,
@@ -67,7 +68,7 @@ def test_the_loop_equals_a_textbook_one(optim, tiny):
     scheduler, losses = lr_scheduler.CosineAnnealingLR(optimizer, 8), []
     with loading(*arguments) as (_, jobs, batches):
         training = [batch for job, batch in zip(jobs, batches) if job.split == "train"]
-    for images, targets, _ in training:
+    for images, targets in map(pair, training):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(images), targets, label_smoothing=0.1)
         loss.backward()

@@ -153,12 +153,12 @@ class Loader:
         return self._length()
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
-        """Yield the batches for the steps after `start`, up to `stop`; by default, one epoch's.
+        """Yield the batches for the steps after `start`, up to `stop` or else that epoch's end.
 
         Steps count on through the epochs, so a run resumes from its step alone.
         """
         length = self._length()
-        stop = length if stop is None else stop
+        stop = (start // max(length, 1) + 1) * length if stop is None else stop
         self.feed.close_if_moved()
         unreadable = 0
         for step in range(start + 1, stop + 1):

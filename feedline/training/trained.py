@@ -10,7 +10,7 @@ from feedline.data.batch import Batch, Target
 from feedline.data.feed import Feed
 from feedline.data.loader import Loader
 from feedline.data.sources import Source
-from feedline.data.sources.unlabelled import Blank
+from feedline.data.sources.unlabelled import Given
 from feedline.errors import UserError
 from feedline.training import tasks
 from feedline.training.acceleration import MixedPrecision
@@ -44,4 +44,4 @@ def without_data(start: StartingPoint) -> dict[str, Source]:
     if start.shape == ():
         raise UserError("This model takes no images. Build it, and load the checkpoint's `model`.")
     image = torch.zeros(start.shape or (3, 1, 1), dtype=getattr(torch, start.dtype))
-    return {"val": Blank(image, placeholder(start), start.classes or [])}
+    return {"val": Given([image], placeholder(start), start.classes or [])}

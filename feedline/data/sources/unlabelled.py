@@ -1,17 +1,21 @@
 """Sources for a trained model that have no targets. Each sample gets a placeholder for one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from PIL import Image
 from torch import Tensor
 
 from feedline.data.batch import Target
 from feedline.data.images import formats
-from feedline.data.sources import Source
+from feedline.data.sources import Content, Source
 from feedline.data.sources.index import Listed, Listing, Names, no_files, read_file
 from feedline.errors import UserError
+
+Input = str | os.PathLike[str] | Image.Image | Tensor
 
 
 @dataclass
