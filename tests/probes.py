@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from feedline.models.small import SmallNet
 
 from feedline import world
 from feedline.data.sources.folder import splits
 from feedline.data.sources.index import Files
 from feedline.processes import Worker
+from models.small import SmallNet
 
 
 class FailsOnRankOne(SmallNet):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from feedline.models.small import SmallNet
 from photos import make_folder, photo, save
 from running import assert_same_weights, refusal, rows, run, summary, weights
 from test_releases import FORMAT_1
@@ -16,6 +15,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from feedline.checkpoints import storage
 from feedline.errors import UserError
+from models.small import SmallNet
 
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu", "data=folder"
 

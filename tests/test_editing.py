@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from feedline.models.resnet9 import ResNet9
-from feedline.models.small import SmallNet
 from omegaconf import OmegaConf
 from running import (
     REPO,
@@ -27,6 +25,9 @@ from running import (
 )
 from test_releases import fork, python
 from torch.optim import lr_scheduler
+
+from models.resnet9 import ResNet9
+from models.small import SmallNet
 
 PAGE = (REPO / "docs/extending.md").read_text()
 STEADY = "schedule.warmup_epochs=0", "schedule.decay=step"

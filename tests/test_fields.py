@@ -147,7 +147,6 @@ def test_samples_without_an_image_train(kind, task, tiny):
     [
         ("fields", "augment.mixup=0.2", 'cannot transform "grid"'),
         ("fields", "loader._target_=test_fields.loses_fields", "has lost the batch's grid and"),
-        ("fields", "loader._target_=test_fields.unpacks_pairs", "batch.to(device)"),
         ("unlabelled", "", "have no targets"),
         ("tokens", "", "needs a forward"),
         ("vectors", "augment.blur=0.5", "samples that have no image"),

@@ -12,7 +12,12 @@ import pytest
 from running import REPO, assert_same_weights, run, summary, torchrun
 
 OWN_MODEL = "from feedline.models.small import SmallNet as Net"
-WHERE = "from feedline import HOME, data, models; print(HOME, *data.__path__, *models.__path__)"
+WHERE = """
+import feedline, feedline.data.loaders.cached, feedline.data.sources.demo, feedline.models.small
+data = feedline.data
+print(feedline.HOME, data.loaders.cached.__file__, data.sources.demo.__file__)
+print(feedline.models.small.__file__)
+"""
 LISTING_IMPORTS = """
 import runpy, sys
 try:
@@ -63,7 +68,8 @@ def install(python, *words):
 
 def assert_at_home(python, home, cwd=None):
     found = call(python, "-c", WHERE, cwd=cwd).split()
-    assert list(map(Path, found)) == [home, home / "data", home / "models"]
+    plug_ins = "data/loaders/cached.py", "data/sources/demo.py", "models/small.py"
+    assert list(map(Path, found)) == [home, *(home / name for name in plug_ins)]
 
 
 def test_it_runs_in_place_and_imports_nothing_optional(unzipped, tiny):

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from feedline.models.small import SmallNet
 from running import (
     alive,
     assert_same_weights,
@@ -24,6 +23,8 @@ from running import (
     wait_until,
     weights,
 )
+
+from models.small import SmallNet
 
 
 def test_spawn_and_torchrun_agree_with_each_other_and_with_one_rank(tiny):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import threading
 import time
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +32,6 @@ from feedline.data import plan, readers, uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.decoding import after_validation
 from feedline.data.images import crops
-from feedline.data.loaders import device_collate
 from feedline.data.plan import Job
 from feedline.errors import UserError
 
@@ -52,6 +52,9 @@ def assert_matches_reference(root, jobs, batches, size=16):
                 assert levels_apart(image, training_crop(picture, view, size)) < 1
             else:
                 assert levels_apart(image, validation_crop(picture, size)) < 1
+
+
+device_collate = import_module("feedline.data.loaders.device_collate")
 
 
 @pytest.mark.parametrize("workers", [0, 3])

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from feedline.models.small import SmallNet
 from photos import MEAN, STD, make_folder, photo, pillow, save, validation_crop
 from running import REPO, command, environment, refusal, rows, run, summary, weights
+
+from models.small import SmallNet
 
 CLASSES = ["ant", "bee", "cat"]
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu"

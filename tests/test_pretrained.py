@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from feedline.models.from_timm import create
 from photos import make_folder, pillow
 from running import STRATEGIES, all_batches, refusal, rows, run, summary, weights
+
+from models.from_timm import create
 
 ABOUT = {
     "file": "weights.pth",

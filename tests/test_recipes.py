@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from feedline.models.resnet9 import ResNet9
-from feedline.models.speednet import decorrelating_filters, shifted
 from photos import levels_apart, pillow, validation_crop
 from running import (
     REPO,
@@ -24,6 +22,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from feedline.data.plan import Job
 from feedline.training.muon import Muon, orthogonal
+from models.resnet9 import ResNet9
+from models.speednet import decorrelating_filters, shifted
 
 NET = "model=resnet9", "model.width=4"
 

@@ -8,7 +8,6 @@ from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import pytest
-from feedline.models.small import SmallNet
 from layouts import CLASSES, SMALL, dealt, folder, parquet, put, shards, table, tensors
 from photos import MEAN, STD, pillow, validation_crop
 from running import command, refusal, rows, run, sources_of, summary, weights
@@ -18,6 +17,7 @@ import pack
 from feedline import Loader
 from feedline.errors import UserError
 from feedline.run import test_split
+from models.small import SmallNet
 
 KINDS = {
     "folder": folder,

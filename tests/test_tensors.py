@@ -5,7 +5,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from feedline.models.small import SmallNet
 from photos import pillow
 from running import (
     ONE_LEVEL,
@@ -19,6 +18,8 @@ from running import (
     weights,
 )
 from torchvision.transforms.functional import pil_to_tensor
+
+from models.small import SmallNet
 
 ARGUMENTS = "data=tensors", "data.root=data", "batch_size=4", "epochs=2", "device=cpu"
 ARGUMENTS += ("loader.workers=0",)

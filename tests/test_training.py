@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from feedline.models.small import SmallNet
 from omegaconf import OmegaConf
 from photos import MEAN, STD, make_folder, pillow, validation_crop
 from running import (
@@ -28,6 +27,7 @@ from torch.optim import lr_scheduler
 from torchvision.datasets import ImageFolder
 
 from feedline.training.optim import WarmupThenDecay
+from models.small import SmallNet
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import timm.optim
 import torch
-from feedline.models.small import SmallNet
 from photos import MEAN, STD, pillow, validation_crop
 from PIL import Image
 from running import (
@@ -37,6 +36,7 @@ import feedline
 from feedline.config import command_line
 from feedline.errors import UserError
 from feedline.modes import predict
+from models.small import SmallNet
 
 USE = "weights=run/last.pt", "loader.workers=0", "device=cpu"
 
