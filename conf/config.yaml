@@ -1,5 +1,6 @@
 # Any key can be set on the command line: python train.py loader=gpu_decode optim.lr=0.05
 defaults:
+  - hydra/settings@_global_.hydra  # Hydra makes no folders of its own
   - _self_
   - augment: crop  # how samples are cropped and normalised
   - data: demo  # where they come from
@@ -8,8 +9,7 @@ defaults:
   - optim: sgd  # and how
   - task: auto  # the loss and the scores
   - experiment: null  # a recipe: it sets several of these at once
-  - hydra/settings@_global_.hydra  # Hydra makes no folders of its own
-  - override hydra/job_logging: none  # and no log files
+  - override hydra/job_logging: none  # it writes no log files
   - override hydra/hydra_logging: none
 
 mode: train  # train; check the data's files; or, with trained weights: eval, predict or export

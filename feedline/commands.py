@@ -6,24 +6,25 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
+from multiprocessing.spawn import import_main_path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from feedline import jobs
+from feedline.censor import KNOWN, censor_output
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config import command_line
 from feedline.config.resolve import resolve
+from feedline.config.secrets import remember_secrets
 from feedline.config.start import StartingPoint, find_starting_point
-from feedline.config.sweep import Sweep
 from feedline.data.workers import quiet_warnings
 from feedline.distributed import cluster
-from feedline.distributed.failures import exit_code, reporting_to
+from feedline.distributed.failures import reporting_to
 from feedline.distributed.launcher import launch
 from feedline.errors import UserError
 from feedline.processes import DEFAULT_START_METHOD, WORKERS
@@ -37,34 +38,41 @@ def run_command(job: Job, validate: Callable[..., Any] | None = None, name: str 
     Another `mode` than train runs that file of feedline/modes/ instead. `validate` is the function
     through which mode=eval and mode=predict run the model.
     """
-    sweep: Sweep | None = None
 
+    @wraps(job)  # Hydra names the job after this function's file
     def main(cfg: DictConfig) -> float | None:
-        nonlocal sweep
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            sweep = sweep or Sweep()
-            return sweep.run(partial(start_ranks, job, validate, cfg, sweep))
-        try:
-            start_ranks(job, validate, cfg, None)
-        except (Exception, SystemExit, KeyboardInterrupt) as error:
-            sys.exit(exit_code(error))
-        return None
+        return jobs.run(partial(start_ranks, job, validate, cfg))
 
-    command_line.with_hydra(main, name)
-    if sweep:
-        sweep.finish()
+    with jobs.AT_THE_END:
+        command_line.with_hydra(main, name)
 
 
-def start_ranks(job: Job, validate: Any, cfg: DictConfig, sweep: Sweep | None) -> None:
+def start_ranks(job: Job, validate: Any, cfg: DictConfig) -> None:
     """Check the settings, and launch the job that `mode` names."""
+    remember_secrets(os.environ.items())
+    censor_output()  # one of Hydra's launchers may have started this process
     with reported_once() if cluster.is_launched() else nullcontext():
-        cfg, last = command_line.checked(cfg, sweep)
+        cfg, last = command_line.checked(cfg)
         check_restarts(cfg)
+    job, validate = from_script(job), from_script(validate)
     if cfg.mode != "train":
         job = import_module(f"feedline.modes.{cfg.mode}").run
     if cfg.mode in ("eval", "predict"):
         job = partial(job, validate=validate)  # type: ignore[call-arg]
-    launch(on_rank, job, cfg, last, nproc=cfg.nproc, device=cfg.device, backend=cfg.backend)
+    multiprocessing.set_start_method(None, force=True)  # a spawned rank would not know joblib's
+    rank = partial(on_rank, job, cfg, last, set(KNOWN))
+    launch(rank, nproc=cfg.nproc, device=cfg.device, backend=cfg.backend)
+
+
+def from_script(function: Any) -> Any:
+    """Return a function of the script's in a form that can be handed to spawned ranks.
+
+    They find it by its name in `__main__`, which under joblib or submitit is not yet the script.
+    """
+    if getattr(function, "__module__", None) != "__main__":
+        return function
+    import_main_path(function.__globals__["__file__"])
+    return getattr(sys.modules["__main__"], function.__name__, function)
 
 
 def reported_once() -> Any:
@@ -82,8 +90,11 @@ def check_restarts(cfg: DictConfig) -> None:
         )
 
 
-def on_rank(job: Job, cfg: DictConfig, last: Checkpoint | None, device: torch.device) -> None:
+def on_rank(
+    job: Job, cfg: DictConfig, last: Checkpoint | None, secrets: set[str], device: torch.device
+) -> None:
     """Resolve the settings, and run the job. `last` is the checkpoint that it continues, if any."""
+    censor_output(secrets)
     configure_process(cfg)
     start = find_starting_point(cfg, last)
     try:

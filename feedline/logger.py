@@ -19,6 +19,7 @@ from torch.utils.tensorboard.summary import hparams, image, scalar
 from tqdm import tqdm
 
 from feedline import world
+from feedline.censor import censored
 from feedline.data.images.normalise import to_unit_range
 from feedline.files import write_atomically, writing
 from feedline.logs import log, print_line
@@ -178,7 +179,7 @@ class Files:
     def add_hparams(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
         shown = {
             key: value if isinstance(value, int | float) and abs(value) < 2**53 else str(value)
-            for key, value in settings.items()
+            for key, value in censored(settings).items()
         }
         self.add_events(*(Event(summary=part) for part in hparams(shown, scores)))
         self.add_scalars(step, scores)

@@ -11,12 +11,23 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
+from feedline.censor import KNOWN, censor_output
+
 # Under any other method, each worker would take seconds to import PyTorch again.
 DEFAULT_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 class Worker(multiprocessing.Process):
     """A loader's process. It ignores SIGTERM, since a rank needs its workers until it has saved."""
+
+    def start(self) -> None:
+        self.secrets = set(KNOWN)  # a spawned process gets them as a part of this object
+        super().start()
+
+    def run(self) -> None:
+        if self.secrets:
+            censor_output(self.secrets)
+        super().run()
 
     @staticmethod
     def _Popen(process: BaseProcess) -> Any:

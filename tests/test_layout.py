@@ -37,6 +37,7 @@ LAYERS = [
     "exports",
     "predictor",
     "modes",
+    "jobs",
     "commands",
     "benchmark",
     "doctor",

@@ -1,10 +1,14 @@
-# Feedline makes the run folder itself, so that all ranks agree on it.
+# Feedline makes the run folder itself, so that all ranks agree on it. A dot leaves a folder's name
+# to run_dir and to Feedline. Any other value is obeyed.
 output_subdir: null  # no .hydra/ folder
 run:
-  dir: .  # no outputs/ folder
+  dir: .
 sweep:
-  dir: runs  # a sweep's command replaces this, so that no multirun.yaml is left
-  subdir: .  # and no folder per job
+  dir: .
+  subdir: .
+callbacks:
+  feedline:  # names the folders, and gathers a sweep's results
+    _target_: feedline.jobs.Jobs
 help:
   header: "Feedline: one training loop, any loader, the same batches."
   footer: |

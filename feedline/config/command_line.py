@@ -5,30 +5,32 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import CompactHydraException
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from feedline import keys
-from feedline.censor import without_credentials
+from feedline.censor import censor_output, censored, remember, without_credentials
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config import schema
 from feedline.config.hints import check_typed_keys, explain
 from feedline.config.inherit import inherit
-from feedline.config.nodes import CONF, flatten, plain, updated
-from feedline.config.secrets import find_secrets, public_override
+from feedline.config.nodes import CONF, flatten, leaves, leaves_in_conf, plain, selected, updated
+from feedline.config.secrets import find_secrets, public_override, remember_secrets, settings_in
 from feedline.config.start import last_checkpoint
 from feedline.errors import UserError
 
 COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started
+UNSET = "."  # what conf/hydra/settings.yaml gives Hydra's folders
 PATHS = (
     "run_dir",
     "weights",
@@ -47,28 +49,23 @@ def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     sys.argv[1:] = map(quote_text, sys.argv[1:])
+    remember_secrets([*os.environ.items(), *settings_in(sys.argv[1:])])
+    censor_output()
+    flags = get_args_parser().parse_args()
+    if flags.cfg or flags.info or flags.help:  # these print the files' values, and start no job
+        remember_secrets(leaves_in_conf(filter(None, [flags.config_dir])))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
     try:
-        with without_multirun_yaml() if sweeps() else nullcontext():
-            hydra.main(str(CONF), name, version_base="1.3")(main)()
-    except (CompactHydraException, OmegaConfBaseException) as error:
-        sys.exit(f"Error: {explain(error)}")
+        hydra.main(str(CONF), name, version_base="1.3")(main)()
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(censored(f"Error: {explain(error)}"))
+    except OSError as error:  # Hydra makes its output folder before the job starts
+        sys.exit(censored(f"Error: {error}"))
 
 
 def sweeps() -> bool:
     """Return whether the command asks for a sweep."""
     return bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(sys.argv))
-
-
-@contextmanager
-def without_multirun_yaml() -> Iterator[None]:
-    """Keep Hydra from saving a sweep's arguments, which may hold secrets."""
-    with TemporaryDirectory() as folder:
-        Path(folder, "multirun.yaml").symlink_to(os.devnull)
-        # argparse wants the overrides side by side. This one goes first, so that a typed one wins.
-        places = (n for n, word in enumerate(sys.argv) if n and "=" in word and word[0] != "-")
-        sys.argv.insert(next(places, len(sys.argv)), f"hydra.sweep.dir='{folder}'")
-        yield
 
 
 def compose(*arguments: str) -> DictConfig:
@@ -103,7 +100,7 @@ def unquoted(override: str) -> str:
     return bare if quote_text(bare) == override else override
 
 
-def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint | None]:
+def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
     """Check Hydra's configuration. Return it, and the checkpoint that it continues, if any.
 
     The result is read-only, has absolute paths, and has no ${...}, which a rank could not resolve.
@@ -116,12 +113,17 @@ def checked(cfg: DictConfig, sweep: Any = None) -> tuple[DictConfig, Checkpoint 
         cfg = DictConfig(plain(cfg) | {"given": record_given(cfg, overrides)})
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
-    keys.check(schema.Train, plain(cfg))
+    try:
+        keys.check(schema.Train, plain(cfg))
+    except UserError:  # its message quotes the value, which may be the wrong variable's
+        for key, value in leaves(selected(plain(cfg), cfg.given.private, ())):
+            remember(key, value, secret=True)
+        raise
 
     choices = {k: v for k, v in job.runtime.choices.items() if not re.search("[/@]", k)}
     changes = absolute_paths(cfg) | {"loader.name": choices["loader"], "choices": choices}
-    if sweep:
-        changes["run_dir"] = str(sweep.folder(changes.get("run_dir"), job.job.num, overrides))
+    if job.mode == RunMode.MULTIRUN or job.run.dir != UNSET:  # see feedline/jobs.py
+        changes["run_dir"] = job.runtime.output_dir
     folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
@@ -177,7 +179,7 @@ def absolute_paths(cfg: DictConfig) -> dict[str, Any]:
             "credentials through the environment, such as AWS_ACCESS_KEY_ID or HF_TOKEN."
         )
     return {
-        key: path.rstrip("/") if "://" in path else str(Path(os.path.expanduser(path)).absolute())
+        key: path.rstrip("/") if "://" in path else to_absolute_path(os.path.expanduser(path))
         for key, path in paths.items()
     }
 

@@ -6,10 +6,9 @@ from difflib import get_close_matches
 
 from omegaconf import DictConfig
 
-from feedline.censor import without_credentials
+from feedline.censor import public
 from feedline.config import schema
 from feedline.config.nodes import CONF, flatten, leaves_in_conf, overlap, plain
-from feedline.config.secrets import public
 from feedline.errors import UserError
 
 READ_IN_MODES = {"predict": ("predict", "eval"), "export": ("export",)}
@@ -24,7 +23,7 @@ def explain(error: Exception) -> str:
     if bare := [word for word in sys.argv[1:2] if get_close_matches(word, ["doctor"], cutoff=0.7)]:
         return f"{bare[0]} is not a command. Did you mean `feedline doctor`?"
     if not (unknown := re.match(r"Could not override '([\w.-]+)'\.\nTo append", str(error))):
-        return without_secrets(str(error).strip())
+        return str(error).strip()
     key, (group, _, name) = unknown[1], unknown[1].partition(".")
     files = sorted((CONF / group).glob("*.yaml"))
     if owners := [f"{group}={f.stem}" for f in files if re.search(f"(?m)^{name}:", f.read_text())]:
@@ -33,14 +32,6 @@ def explain(error: Exception) -> str:
     if likely := namesakes(key, declared) or get_close_matches(key, declared, cutoff=0.75):
         return f"There is no key {key}. Did you mean {' or '.join(likely)}?"
     return f"There is no key {key}. To add one, for a _target_ or your own code, type +{key}=..."
-
-
-def without_secrets(message: str) -> str:
-    """Remove the command's secrets from a message of Hydra's, which may quote it."""
-    for key, _, value in (word.partition("=") for word in sys.argv[1:]):
-        if value and (hidden := public(key, value)) != value:
-            message = message.replace(value, hidden)
-    return without_credentials(message)
 
 
 def declared_keys() -> list[str]:

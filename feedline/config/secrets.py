@@ -1,38 +1,48 @@
-"""Keeps secrets out of what is saved, since checkpoints and run folders get shared."""
+"""Finds the secrets in a job's settings, and says how those settings may be saved."""
 
 import json
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
-from feedline.censor import KNOWN, WITHHELD, without_credentials
-from feedline.config.nodes import Tree, flatten, overlap, plain
+from feedline.censor import KNOWN, public, remember
+from feedline.config.nodes import Tree, flatten, leaves, leaves_in_conf, overlap, plain
 
-# How the name of a secret ends, once it has no capitals, dashes, underscores or plural.
-ENDINGS = (
-    *("token", "password", "passphrase", "secret", "credential", "auth", "authorization"),
-    *("apikey", "accesskey", "secretkey", "privatekey", "accountkey"),
-)
-REFERENCE = re.compile(r"\$\{[\w.:]+\}$")  # it has no default, which could be the secret
+VARIABLE = re.compile(r"oc\.env:(\w+)")
 
 
-def public(key: str, value: Any) -> Any:
-    """Return the value as it may be written down, without any secret in it."""
-    if isinstance(value, dict):
-        return {name: public(f"{key}.{name}", each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [public(key, each) for each in value]
-    names = re.sub("[-_]", "", key).lower().split(".")
-    is_secret = any(name.removesuffix("s").endswith(ENDINGS) for name in names)
-    if not isinstance(value, str):  # class_token=true and num_tokens=16384 are only settings
-        is_code = isinstance(value, int) and value > 999 and not key.endswith("tokens")
-        return WITHHELD if is_secret and is_code else value
-    if REFERENCE.search(value.rpartition("@")[0] or value):  # in a URL, the login ends at the @
-        return value
-    return WITHHELD if is_secret or "Bearer " in value else without_credentials(value)
+def settings_in(arguments: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the `leaves` of a command's arguments, with each value of a sweep over a list."""
+    found = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        with suppress(HydraException):  # Hydra's own message will quote it
+            override = OverridesParser.create().parse_override(argument)
+            if override.is_choice_sweep():
+                found += settings_in(f"{key}={each}" for each in override.sweep_string_iterator())
+                continue
+            value = override.value()  # type: ignore[assignment]
+        found += leaves(value, key.lstrip("+"))
+    return found
+
+
+def remember_secrets(settings: Iterable[tuple[str, str]]) -> None:
+    """Teach the filter the secrets in these `leaves`, which still have their ${...}.
+
+    A variable that a key of the user's own reads is one too, whatever its name, unless it is part
+    of a path. The keys that conf/ declares hold paths and names, which messages need.
+    """
+    for key, value in settings:
+        remember(key, value)
+        for name in VARIABLE.findall(value):
+            is_own = not value.startswith("/") and key not in dict(leaves_in_conf())
+            remember(key, os.getenv(name, ""), secret=is_own)
 
 
 def public_override(override: str) -> str:
@@ -43,19 +53,21 @@ def public_override(override: str) -> str:
 
 
 def find_secrets(cfg: DictConfig, links: list[list[str]]) -> dict[str, Any]:
-    """Add the secrets of `cfg`, which still has its ${...}, to KNOWN, and return their keys.
+    """Teach the filter the secrets of `cfg`, which still has its ${...}, and return their keys.
 
     `private` lists the keys that hold a secret, read the environment, or refer to one that does.
     `references` has them as they were written, which is how they are saved.
     """
     written, values = flatten(OmegaConf.to_container(cfg)), flatten(plain(cfg))
+    remember_secrets([*leaves(OmegaConf.to_container(cfg)), *leaves(plain(cfg))])
+    # A word in the run's own folders, such as $USER, is no secret, and advice has to name them.
+    folders = [os.getcwd(), str(values.get("run_dir")), str(values.get("data.root"))]
+    KNOWN.difference_update([s for s in KNOWN for f in folders if s in f and "://" not in f])
     private = {k for k, v in written.items() if "oc.env:" in str(v) or public(k, v) != v}
     while more := {key for key, name in links if overlap([name], private)} - private:
         private |= more
     # A number such as a seed is no secret, and a resumed run must be able to compare it.
     hidden = [k for k in private if k.startswith("data.") or not isinstance(values[k], int | float)]
-    KNOWN.update(str(values[key]) for key in hidden)
-    KNOWN.update(os.getenv(name, "") for name in re.findall(r"oc\.env:(\w+)", str(written)))
     return {"private": sorted(private), "references": packed({key: written[key] for key in hidden})}
 
 

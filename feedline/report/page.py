@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from feedline.censor import censored
 from feedline.files import write_atomically
 from feedline.report import findings, pictures
 from feedline.run.summary import Outcome
@@ -30,6 +31,7 @@ SHARES = {
 
 
 def write(outcome: Outcome) -> Path:
+    """Write report.html in the run folder, and return its path."""
     folder, cfg = Path(outcome.cfg.run_dir), outcome.cfg
     summary = json.loads((folder / "summary.json").read_text())
     history = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
@@ -52,7 +54,9 @@ def write(outcome: Outcome) -> Path:
         "found": findings.of(outcome),
     }
     text = Path(__file__).with_name("template.html").read_text(encoding="utf-8")
-    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    jinja = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=censored
+    )
     page = jinja.from_string(text).render(content)
     write_atomically(folder / "report.html", page.encode(errors="backslashreplace"))
     return folder / "report.html"

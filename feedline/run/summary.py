@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from feedline import world
+from feedline.censor import censored
 from feedline.data.dataset import Dataset
 from feedline.data.loader import Loader
 from feedline.errors import message_of
@@ -36,7 +37,9 @@ def write_summary(cfg: DictConfig, classes: list[str], **results: Any) -> None:
     summary = {"steps": 0, "loader": cfg.loader.name, "world_size": world.size()}
     summary |= {"classes": classes, "images_per_s": None, "data_wait": None} | results
     if world.rank() == 0:
-        write_atomically(Path(cfg.run_dir, "summary.json"), json.dumps(summary, indent=2).encode())
+        write_atomically(
+            Path(cfg.run_dir, "summary.json"), json.dumps(censored(summary), indent=2).encode()
+        )
     if skipped := results["skipped"]:
         log.info(f"{len(skipped)} unreadable file(s) were skipped: see summary.json.")
     log.info(f"Results are in {cfg.run_dir}")

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+from feedline.censor import censored
 from feedline.data.dataset import Dataset
 from feedline.data.masks import IGNORE, geometry_of, nearest
 from feedline.data.plan import Job, uniform
@@ -69,7 +70,7 @@ class Tables(ExitStack):
         for name, values in columns.items():
             if name == "index":
                 paths = map(source.name, values.tolist())
-                table["file"] = [path.removeprefix(f"{self.root}/") for path in paths]
+                table["file"] = [censored(path.removeprefix(f"{self.root}/")) for path in paths]
             elif values.ndim == 2 and name != "embedding":
                 parts = classes if len(set(classes)) == values.shape[1] else count()
                 table |= {f"{name}_{part}": column for part, column in zip(parts, values.T)}

@@ -198,7 +198,7 @@ def find_rows(
                 by_row[path], is_divided = cells, True
     if is_divided:
         where = str(folder) + NAMED_BY.format(header)
-        splits = decide_rows([*chain(*by_row.values())], where, training, choice)
+        splits = decide_rows([*chain(*by_row.values())], where, training, choice, str(header))
     else:
         splits = decide(parts, folder, training, choice)
     rows: dict[str, dict[Path, np.ndarray]] = {split: {} for split in splits.wanted}

@@ -29,6 +29,7 @@ ROLES = {word: role for role, words in USUAL.items() for word in words} | RARER
 FILLERS = re.compile(r"([\W_\d]|set|data|images|split)+$")
 WHOLE = "."  # as data.train_split: nothing in the data states a split
 EVERY = "every"  # as any of the keys: all of the parts whose names suggest that role
+FOLD = re.compile("(?<!scaf)fold(?!er)", re.IGNORECASE)
 
 Choice = tuple[SplitKey, SplitKey, SplitKey]  # data.train_split, val_split and test_split
 NO_KEYS = None, None, None
@@ -106,11 +107,25 @@ def suggested(role: str, names: Iterable[str]) -> list[str]:
     return [n for n in found if n.lower() in USUAL[role]] or [*filter(is_usual, found)] or found
 
 
-def decide(found: Iterable[str], where: object, training: bool, choice: Choice) -> Splits:
+def without_role(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not role_of(name)]
+
+
+def are_folds(names: list[str], column: str) -> bool:
+    """Return whether the parts are plainly folds. 0, 1 and 2 alone may mean train, val and test."""
+    return not suggested("train", names) and all(
+        FOLD.search(f"{column} {name}") and name not in ("blank", "-1")  # those are in no fold
+        for name in without_role(names)
+    )
+
+
+def decide(
+    found: Iterable[str], where: object, training: bool, choice: Choice, column: str = ""
+) -> Splits:
     """Give each part its role, and return `Splits` that have no sources yet.
 
     `found` has the parts' names, and is empty for data that states no split. `where` names the data
-    in messages.
+    in messages. `column` is the header of the column that states the parts, if one does.
     """
     if not training and as_list(choice[1]):
         choice = None, choice[1], None  # the others cannot matter
@@ -119,9 +134,13 @@ def decide(found: Iterable[str], where: object, training: bool, choice: Choice) 
     has = f"{where} has the parts {few(names, 12)}" if names else f"{where} states no split"
     parts = named_parts(names, keys, has)
     free = [name for name in names if not any(name in each for each in parts.values())]
+    if training and keys["train"] is None and "val" in parts and are_folds(names, column):
+        keys["train"] = EVERY
     for role in "val", "test", "train":
         if keys[role] == EVERY and (likely := [name for name in free if role_of(name) == role]):
             parts[role] = likely
+        elif keys[role] == EVERY and role == "train" and (rest := without_role(free)):
+            parts[role] = rest
         elif keys[role] is None and (likely := suggested(role, free)):
             is_needed = role != "test" if training else not parts
             if len(likely) == 1:
@@ -133,9 +152,11 @@ def decide(found: Iterable[str], where: object, training: bool, choice: Choice) 
     return Splits(parts, training)
 
 
-def decide_rows(parts: list[str], where: object, training: bool, choice: Choice) -> Splits:
+def decide_rows(
+    parts: list[str], where: object, training: bool, choice: Choice, column: str = ""
+) -> Splits:
     """Call `decide` with each row's part, but refuse to leave rows out on a guess."""
-    odd = sorted(name for name in set(parts) if not role_of(name))
+    odd = sorted(without_role(set(parts)))
     if training and odd and choice[0] != WHOLE and not any(map(as_list, choice)):
         raise UserError(
             f"{where} has {parts.count(odd[0]):,} sample(s) in the part {odd[0]}, which is not "
@@ -143,7 +164,7 @@ def decide_rows(parts: list[str], where: object, training: bool, choice: Choice)
             f"data.test_split, from: {few(sorted(set(parts)), 12)}.\n"
             f"If they are not splits, {AS_ONE}"
         )
-    return decide(parts, where, training, choice)
+    return decide(parts, where, training, choice, column)
 
 
 def named_parts(names: list[str], keys: dict[str, SplitKey], has: str) -> dict[str, list[str]]:
@@ -171,13 +192,19 @@ def check_roles(
     names: list[str], parts: dict[str, list[str]], val_key: SplitKey, has: str, training: bool
 ) -> None:
     """Refuse if the parts that were given no role may be needed, and log those left unused."""
+    unused = [name for name in names if not any(name in each for each in parts.values())]
+    if training and "train" not in parts and "val" in parts and (rest := without_role(unused)):
+        raise UserError(
+            f"{has}, and it is not plain which trains. Choose data.train_split from: {few(rest)}. "
+            f"To train on all of those, as on folds, pass data.train_split={EVERY}\n"
+            f"If they are not splits, {AS_ONE}"
+        )
     if "train" not in parts if training else not parts:
         raise UserError(
             f"{has}, and it is not plain which {'trains' if training else 'to score'}. Name them "
             "with data.train_split, data.val_split and data.test_split.\n"
             f"If they are not splits, {AS_ONE}"
         )
-    unused = [name for name in names if not any(name in each for each in parts.values())]
     unknown = [name for name in unused if role_of(name) != "test"]
     if unknown and list(parts) == ["train"] and val_key is None:
         raise UserError(

@@ -120,7 +120,7 @@ def splits(
     log.info(f"In {sheet.name}, the column {files_in} names files, and {few(names)} the targets.")
 
     # The splits come before the targets, so that training never reads a test row's label.
-    choice, parts, where = (train_split, val_split, test_split), [], sheet.name
+    choice, parts, where, header = (train_split, val_split, test_split), [], sheet.name, ""
     if split_at is None:
         refuse_unknown_files(sheet, file, finder)
     if split_column is None or split_column is False:
@@ -131,7 +131,7 @@ def splits(
         parts = parts_by_column(sheet, split_at, root)
         refuse_conflict(header, compress(parts, file >= 0), by_place)
         where += NAMED_BY.format(header)
-    sources = decide_rows(parts, where, training, choice)
+    sources = decide_rows(parts, where, training, choice, header)
     role = sources.of_rows(parts, len(file))
     if sources.parts:
         rows_of = {split: np.isin(parts, own) for split, own in sources.parts.items()}
