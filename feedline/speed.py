@@ -19,16 +19,16 @@ import psutil
 import torch
 from torch.profiler import _ExperimentalConfig, record_function
 
-from feedline import world
+from feedline import machine, world
 from feedline.data.batch import Batch
+from feedline.data.cache import OVERFLOWED
+from feedline.data.feed import Feed
 from feedline.graphs import GRAPHS, warm_up_steps
 from feedline.logs import log
 
 CAUSES = {"data": "waiting for data", "host": "the host", "ranks": "other ranks"}
 LARGE = 0.1  # a shortfall that deserves advice
-A_CACHE = "loader=cached, which decodes only once, or on slow storage more loader.streams"
-A_LARGER_CACHE = "a larger loader.budget_gb, or data.max_side (the first epoch is always slower)"
-NEXT_LOADER = {"gpu_decode": A_CACHE, "cached": A_LARGER_CACHE, "resident": A_LARGER_CACHE}
+CACHING = "cached", "resident"  # the loaders that keep what they decode
 CEILING_STEPS = {"cuda": 8, "cpu": 2}  # at most
 POLL, LONGEST_WAIT = 0.05, 1.0  # seconds, in waiting for the loader to fall idle
 WARM_UP, CEILING, FED = range(3)  # the kinds of step
@@ -118,42 +118,69 @@ def total(parts: list[dict[str, float]]) -> dict[str, float]:
     return {cause: sum(each.get(cause, 0) for each in parts) for cause in ("ceiling", *CAUSES)}
 
 
-def describe(whole: Mapping[str, float], later: Mapping[str, float]) -> str:
-    """Say in words how near its ceiling the run was, in all and in its second half."""
-    parts = shares(later)
+def describe(whole: Mapping[str, float], later: Mapping[str, float] | None) -> str:
+    """Say in words how near its ceiling the run was: in all and in any second half."""
+    parts = shares(later or whole)
     lost = [f"{parts[f'lost_to_{cause}']:.0%} to {words}" for cause, words in CAUSES.items()]
+    half = f". The second half ran at {parts['of_ceiling']:.0%}" if later else ""
     return (
-        f"Training ran at {shares(whole)['of_ceiling']:.0%} of its ceiling. The second half ran at "
-        f"{parts['of_ceiling']:.0%}, and lost {lost[0]}, {lost[1]} and {lost[2]}."
+        f"Training ran at {shares(whole)['of_ceiling']:.0%} of its ceiling{half}, and lost "
+        f"{lost[0]}, {lost[1]} and {lost[2]}."
     )
 
 
+def remedies(feed: Feed, graphed: bool) -> dict[str, list[str]]:
+    """Return the changes that could shorten this run's waits for data, and its slow steps."""
+    on_gpu, workers, dataset = feed.device.type == "cuda", feed.workers or 0, feed.dataset
+    can_cache = dataset.transform is None and not dataset.info.is_random
+    cache = can_cache and feed.name not in CACHING
+    overflows = id(dataset) in OVERFLOWED
+    decodes_on_cpu = on_gpu and dataset.has_image and feed.name not in ("gpu_decode", *CACHING)
+    applies = {
+        "data": {
+            "more loader.workers": workers < machine.cores_per_rank(),
+            "loader=gpu_decode": decodes_on_cpu,
+            "loader=cached": cache,
+            "more loader.streams on slow storage": feed.name == "gpu_decode" and workers > 1,
+            "a larger loader.budget_gb": overflows,
+            "a smaller data.max_side": overflows,
+        },
+        "host": {
+            "cuda_graph=true": on_gpu and not graphed,
+            "fewer loader.workers": workers > 1,
+            "loader=cached": cache,
+        },
+    }
+    return {cause: [*compress(each, each.values())] for cause, each in applies.items()}
+
+
 def advice(
-    seconds: Mapping[str, float], loader: str, on_gpu: bool, graphed: bool, late_rank: int
+    seconds: Mapping[str, float],
+    to_try: Mapping[str, list[str]],
+    on_gpu: bool,
+    graphed: bool,
+    late_rank: int,
 ) -> list[str]:
-    """Return a line of advice for each cause that explains much of a large shortfall."""
+    """Return a line for each cause that explains much of a large shortfall, with its `remedies`."""
     lost = sum(seconds[cause] for cause in CAUSES)
     if lost < LARGE * (lost + seconds["ceiling"]):
         return []
-    if on_gpu:
-        faster = NEXT_LOADER.get(loader, "loader=gpu_decode, which decodes on the GPU")
-    else:
-        faster = NEXT_LOADER.get(loader, "more loader.workers, or loader=cached")
-    lighter = "fewer loader.workers" + ", or loader=cached" * (loader not in ("cached", "resident"))
     if not on_gpu:
-        host = f"The model shares its cores with the loader, or another program. Try {lighter}."
+        host = "The model shares its cores with the loader, or another program."
     elif graphed:
-        host = f"The loader, or another program, takes a share of the GPU itself. Try {lighter}."
+        host = "The loader, or another program, takes a share of the GPU itself."
     else:
-        host = f"The host cannot queue the step's kernels in time. Try a CUDA graph, {lighter}."
+        host = "The host cannot queue the step's kernels in time."
     if not on_gpu and min(seconds["data"], seconds["host"]) >= lost / 3:  # workers cure only one
         return ["The model and the loader compete for too few cores. Try a smaller image_size."]
     lines = {
-        "data": f"The {'GPU' if on_gpu else 'model'} waited for data. Try {faster}.",
+        "data": f"The {'GPU' if on_gpu else 'model'} waited for data.",
         "host": host,
         "ranks": f"The ranks waited for each other, and most for rank {late_rank}, whose batches "
         "came late. Check that it has as many free cores, and as fast a disk, as the others.",
     }
+    for cause, changes in to_try.items():
+        lines[cause] += f" Try {', or '.join(changes)}." if changes else ""
     return [lines[cause] for cause in CAUSES if seconds[cause] >= lost / 3]
 
 
@@ -175,11 +202,12 @@ class Reading(NamedTuple):
         )
 
     def figures(self) -> dict[str, float]:
-        rates = {
-            "images_per_s": self.images / self.seconds,
-            "data_wait": self.waited / self.seconds,
-        }
-        return rates | (shares(self.spent) if self.spent else {})
+        """Return the speed and, if the loader fed these steps, where their time went."""
+        figures = {"images_per_s": self.images / self.seconds}
+        if self.counts:
+            figures["data_wait"] = self.waited / self.seconds
+            figures |= shares(self.spent) if self.spent else {}
+        return figures
 
 
 class Meter:
@@ -270,13 +298,14 @@ class Meter:
         reading = self.readings[-1] if self.readings and not self.totals.seconds else self.totals
         return reading.figures() if reading.seconds else {}
 
-    def advice(self, loader: str) -> list[str]:
+    def advice(self, feed: Feed) -> list[str]:
         """Say where the second half's time went, and what to try. Filling a cache is left out."""
         if not (spent := [reading.spent for reading in self.readings if reading.counts]):
             return []
         later, late_rank = total(spent[len(spent) // 2 :]), int(self.waited.argmax())
-        lines = advice(later, loader, self.clock.on_gpu, bool(GRAPHS), late_rank)
-        return [describe(self.totals.spent, later), *lines]
+        graphed = bool(GRAPHS)
+        lines = advice(later, remedies(feed, graphed), self.clock.on_gpu, graphed, late_rank)
+        return [describe(self.totals.spent, later if len(spent) > 1 else None), *lines]
 
     def state_dict(self) -> dict[str, Any]:
         return self.totals._asdict()

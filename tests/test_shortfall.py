@@ -52,7 +52,8 @@ def test_a_planted_cause_is_named(probes, cause, advice, tiny, capsys):
     result = summary(run(*tiny, *probes))
     assert max(SHARES, key=result.get) == f"lost_to_{cause}"
     assert sum(map(result.get, SHARES)) == pytest.approx(1)
-    assert len(curve("run", "train/of_ceiling")) == 8
+    # The warm-up and the ceiling take the first three steps.
+    assert [step for step, _ in curve("run", "train/of_ceiling")] == [4, 5, 6, 7, 8]
     *_, verdict, last = capsys.readouterr().out.splitlines()
     assert f"ran at {result['of_ceiling']:.0%} of its ceiling" in verdict
     assert last.startswith(advice)
@@ -73,9 +74,9 @@ def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
 
 @pytest.mark.parametrize(
     ("host", "graphed", "expected"),
-    [(30, False, ["Try a CUDA graph"]), (30, True, ["share of the GPU"]), (5, False, [])],
+    [(30, False, ["cannot queue"]), (30, True, ["share of the GPU"]), (5, False, [])],
 )
 def test_the_advice_for_a_slow_step_depends_on_the_graph(host, graphed, expected):
     seconds = {"ceiling": 70, "data": 1, "host": host, "ranks": 0}
-    lines = speed.advice(seconds, "gpu_decode", True, graphed, 0)
+    lines = speed.advice(seconds, {}, True, graphed, 0)
     assert all(words in line for words, line in zip(expected, lines, strict=True))

@@ -16,6 +16,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 from typing import IO, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 import psutil
@@ -38,6 +39,7 @@ UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 TIERS = 16  # each costs twice as much per byte as the one below
 MARGIN = 1.5  # on the prediction. It costs no room in the end, when nothing is left to come
+OVERFLOWED = WeakValueDictionary[int, Dataset]()  # by id: those that a cache had no room for
 
 
 class HostMemory:
@@ -147,7 +149,7 @@ class Cache:
         rank, self.sharers = (host.rank, host.sharers) if on_host else (0, 1)
         share = values // self.sharers
         self.used, self.end = share * rank, share * (rank + 1)
-        self.admission, self.lock = Admission(), threading.Lock()
+        self.dataset, self.admission, self.lock = dataset, Admission(), threading.Lock()
 
     def find(self, job: Job) -> tuple[Decoded, Job]:
         """Return those of the job's samples that are here, and a job for the rest."""
@@ -171,6 +173,8 @@ class Cache:
             wanted = (states[indices] == SEEN) & ~np.isin(indices, list(decoded.skipped))
             start, room = self.used, self.end - self.used
             fits = self.admission.choose(sizes * wanted, costs, room, to_come / self.sharers)
+            if (wanted & ~fits).any():
+                OVERFLOWED[id(self.dataset)] = self.dataset
             decoded = decoded[wanted & fits]
             states[decoded.rows["index"]] = ARRIVING
             self.used += int(decoded.lengths().sum())

@@ -84,7 +84,7 @@ class RunFolder(ExitStack):
             patience = self.cfg.patience
             log.info(f"Stopped early: patience={patience} epoch(s) brought no improvement.")
         self.write_summary(step, history, meter)
-        advice = meter.advice(self.cfg.loader.name)
+        advice = meter.advice(self.loader.feed)
         write_report(self.cfg, self.loader, history.rows, advice)
         for line in advice:
             log.info(line)
