@@ -23,7 +23,7 @@ from feedline import Batch, Checkpoints, Logger, Meter
 from feedline.commands import StartingPoint, run_command
 from feedline.distributed import signals
 from feedline.run import History, RunFolder, score_test_split
-from feedline.training import acceleration, inputs, networks, optim, ranks, tasks
+from feedline.training import acceleration, inputs, misfits, networks, optim, ranks, tasks
 
 
 def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
@@ -54,7 +54,7 @@ def train_step(
                 scalars = tasks.step(task, model, part)  # "loss", and any others to log
             amp.scaler.scale(scalars["loss"] / cfg.accumulate).backward()  # scaled only in fp16
         passes.append(scalars)
-    ranks.synchronise(model, task)  # the task's gradients, and the model's batch norm statistics
+    ranks.synchronise(model, task)  # what DDP leaves: the task's gradients, buffers, unused layers
 
     if cfg.clip_grad:
         amp.scaler.unscale_(optimizer)
@@ -104,6 +104,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     model = wrap(network, cfg)
     optimizer = optim.make_optimizer(cfg, network, task)
     scheduler = optim.make_scheduler(cfg, optimizer, steps_per_epoch)
+    optim.scale_rates(optimizer, scheduler)  # by layer_decay and head_lr_scale
     take_step = acceleration.accelerate_step(train_step, cfg)  # train_step, unless cuda_graph=true
     history = History(cfg, train_loader)
     meter = Meter(device, cfg.batch_size)
@@ -126,6 +127,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
 
     def save(best: bool = False) -> None:
         ranks.check_finite(network, "weights", step)  # or they would replace a good checkpoint
+        ranks.check_finite(task, "task's weights", step)
         history.add_skipped(train_loader.skipped)
         checkpoints.save(step, best)
 
@@ -144,7 +146,8 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         save()
         logger.print(f"Stopped at step {step}. To continue, add run_dir={cfg.run_dir}")
 
-    with folder:  # it is locked, and refused if it holds another run
+    # The folder is locked, and refused if it holds another run.
+    with folder, misfits.explained(cfg, network, task):
         step = first = checkpoints.restore()  # from run_dir/last.pt, if there is one; or else 0
         if history.is_finished(step, last_step):
             return folder.report_finished(step, history, meter)

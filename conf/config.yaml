@@ -91,7 +91,7 @@ compile: false  # torch.compile the model
 cuda_graph: auto  # auto replays the model's two passes; true the whole step, freezing its Python
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn
-stall_timeout: 600  # seconds without a batch, after which each rank prints its stack and ends
+stall_timeout: 600  # seconds that a loader or a collective may hang, before the run ends
 
 log_every: 50  # steps; each time, the host waits for the GPU to catch up
 report: true  # write report.html, after training and after mode=eval

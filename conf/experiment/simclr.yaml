@@ -2,7 +2,7 @@
 # Learning without labels, on small images: experiment=simclr data.root=PATH
 # For the demo data on a CPU, add: model=small epochs=3
 # For photos, add: model=resnet50 image_size=224 augment=simclr
-# Muon suits convolutions that a norm follows. For a transformer or pretrained weights: optim=adamw
+# For a transformer or pretrained weights, add: optim=adamw
 defaults:
   - override /augment: simclr_small
   - override /loader: auto

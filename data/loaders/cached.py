@@ -5,7 +5,6 @@ and get the batches that any other loader would give. If not all fit, it keeps t
 to decode, and the rest are decoded each time.
 """
 
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
-from feedline import keys
+from feedline import keys, stall
 from feedline.data import bulk, uncropped
 from feedline.data.background import thread_pool
 from feedline.data.batch import Batch
@@ -90,7 +89,8 @@ def load(
         make = partial(batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
-            deque(make(iter(everything.parts(FILL_AT_ONCE)), room), maxlen=0)
+            for _ in make(iter(everything.parts(FILL_AT_ONCE)), room):
+                stall.note_progress()
         if on_gpu:
             yield from make(jobs, room)
         else:

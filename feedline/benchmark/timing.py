@@ -24,8 +24,9 @@ from feedline.speed import Clock
 from feedline.stall import StallTimer
 from feedline.training import acceleration, inputs
 from feedline.training.acceleration import MixedPrecision
+from feedline.training.misfits import explained
 from feedline.training.networks import make_network
-from feedline.training.optim import ModelEma, make_optimizer, make_scheduler
+from feedline.training.optim import ModelEma, make_optimizer, make_scheduler, scale_rates
 from feedline.training.tasks import make_task
 
 
@@ -50,6 +51,7 @@ class Workload:
         self.model = wrap(self.network, cfg)
         self.optimizer = make_optimizer(cfg, self.network, self.task)
         self.scheduler = make_scheduler(cfg, self.optimizer, self.plan.steps_per_epoch)
+        scale_rates(self.optimizer, self.scheduler)
         self.train_step = acceleration.accelerate_step(train_step, cfg)
 
     @cached_property
@@ -85,7 +87,8 @@ class Workload:
         self, batches: Iterator[Batch] | None = None, longest: float = math.inf
     ) -> Iterator["Stopwatch"]:
         """Yield a stopwatch for these batches or, without any, for the ceiling."""
-        with closing(StallTimer(self.cfg.stall_timeout)) as timer:
+        timer = StallTimer(self.cfg.stall_timeout)
+        with closing(timer), explained(self.cfg, self.network, self.task):
             yield Stopwatch(self, self.step, batches or repeat(self.spare), timer, longest)
 
 
@@ -117,9 +120,8 @@ class Stopwatch:
         # Several ranks could not agree on where to stop without waiting for each other.
         end = math.inf if whole or world.size() > 1 else time.monotonic() + self.longest
         for done in range(1, steps + 1):
-            with clock.waiting():
+            with clock.waiting(), self.timer.waiting():
                 batch = self.next_batch()
-            self.timer.reset()
             if train:
                 self.step(batch)
             if time.monotonic() > end:

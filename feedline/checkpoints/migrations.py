@@ -75,6 +75,10 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
     record["test"] = record.get("test", {}) if record.pop("test_due", None) is None else None
     optimizer = {"state": checkpoint["optimizer"], "param_groups": checkpoint.pop("param_groups")}
     schedulers = {"scheduler": checkpoint.pop("scheduler_class", "WarmupThenDecay")}
+    # A scheduler's state had the layers' scales in it. OneCycleLR's keeps no rates.
+    is_one_cycle = checkpoint["config"]["scheduler"] and schedulers["scheduler"] == "OneCycleLR"
+    if isinstance(checkpoint.get("scheduler"), dict) and not is_one_cycle:
+        checkpoint["scheduler"] |= {"lr_scales": []}
     return checkpoint | {"record": record, "optimizer": optimizer, "schedulers": schedulers}
 
 

@@ -176,11 +176,11 @@ class Feed:
         device = stream.augment.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             try:
-                batch = stream.get(BatchId(self.step, None if split == "train" else number))
+                with self.timer.waiting():
+                    batch = stream.get(BatchId(self.step, None if split == "train" else number))
             except BaseException:  # Ctrl-C in a notebook too: the next pass starts afresh
                 self.close()
                 raise
-        self.timer.reset()
         self.skipped.update(batch.skipped.values())
         return batch
 

@@ -117,6 +117,7 @@ class ReplayedPasses:
 
 
 def hooked(network: nn.Module) -> bool:
+    """Return whether any hook runs in the network's passes."""
     everywhere = (getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
     return any(everywhere) or any(vars(m)[hooks] for m in network.modules() for hooks in HOOKS)
 

@@ -55,7 +55,7 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     jobs = (part for share in shares for part in share.parts(32))
     options = job_options(partial(inspect_all, dataset), jobs, workers_of(cfg.loader), 0)
     mine = []
-    with closing(StallTimer(cfg.stall_timeout)) as timer:
+    with closing(StallTimer(cfg.stall_timeout)) as timer, timer.waiting():
         for findings in DataLoader(**options, collate_fn=list):
             mine += findings
             timer.reset()

@@ -1,6 +1,6 @@
 """What a task is. The methods of learning are in this folder, one to a file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from feedline.data.batch import Batch
 from feedline.errors import UserError
 
 Scalars = dict[str, Tensor]
+BUILT_IN_FORWARDS: set[Callable[..., Tensor]] = set()  # a task's file adds its own
 
 
 class Task(SavesAttributes):
@@ -22,8 +23,9 @@ class Task(SavesAttributes):
     """
 
     outputs: int  # the size of the model's head
-    # Given these, `monitor` and the model's [N, outputs] are checked before the first step.
+    # Given these, `monitor` and the model's outputs are checked before the first step.
     score_names: Sequence[str] | None = None
+    output_ndim: int | None = None  # 2 for [N, outputs], or 4 for [N, outputs, H, W]
     has_merit = True  # false if `merit` cannot tell two checkpoints apart
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -89,5 +91,11 @@ def has_forward(task: Task) -> bool:
     return type(task).forward not in (Task.forward, nn.Module.forward)
 
 
+def takes_blanks(task: Task) -> bool:
+    """Return whether the task's `forward` is one of Feedline's, and so may get made-up images."""
+    return not has_forward(task) or type(task).forward in BUILT_IN_FORWARDS
+
+
 def forward(task: Task, model: nn.Module, batch: Batch) -> Tensor:
+    """Call the model through the task's `forward`, or through the default one."""
     return task.forward(model, batch) if has_forward(task) else Task.forward(task, model, batch)

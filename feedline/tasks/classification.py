@@ -15,6 +15,7 @@ class Classification(Task):
     outputs: int
     label_smoothing: float = 0.0
     weights: Tensor | None = None  # by class
+    output_ndim = 2
 
     @property
     def score_names(self) -> list[str]:  # type: ignore[override]

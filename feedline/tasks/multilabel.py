@@ -16,6 +16,7 @@ class MultiLabel(Task):
     label_smoothing: float = 0.0
     weights: Tensor | None = None  # of each label's positives
     score_names = "loss", "map", "f1"
+    output_ndim = 2
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = targets + self.label_smoothing * (0.5 - targets)

@@ -13,6 +13,7 @@ from feedline.tasks import Task
 class Regression(Task):
     outputs: int
     scale: Tensor | None = None  # [2, K]: the targets' means and deviations, which the loss removes
+    output_ndim = 2
 
     @property
     def score_names(self) -> list[str]:  # type: ignore[override]

@@ -11,12 +11,14 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.masks import IGNORE
 from feedline.errors import UserError
-from feedline.tasks import Task
+from feedline.tasks import BUILT_IN_FORWARDS, Task
 
 PREVIEW = 64  # the side of the predictions that are kept for the report
 
 
 class Segmentation(Task):
+    output_ndim = 4
+
     def __init__(self, dataset: Dataset) -> None:
         has_mask = dataset.has_mask
         if not dataset.classes or ("train" in dataset.sources and not has_mask):
@@ -76,6 +78,9 @@ class Segmentation(Task):
 
     def merit(self, scores: dict[str, float]) -> float:
         return scores["miou"]
+
+
+BUILT_IN_FORWARDS.add(Segmentation.forward)
 
 
 def losses(outputs: Tensor, masks: Tensor) -> Tensor:

@@ -5,12 +5,13 @@ Labels, if there are any, serve only to score the embeddings.
 """
 
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_gather
 
 from feedline import keys, world
 from feedline.data.batch import Batch
@@ -18,16 +19,34 @@ from feedline.data.dataset import Dataset
 from feedline.errors import UserError
 from feedline.tasks import Task
 
-AT_ONCE = 1024  # validation samples to compare with all the others
+PAIRS_AT_ONCE = 1 << 24  # of validation samples. Their likenesses take 128 MB
+
+
+class AllGather(torch.autograd.Function):
+    """Joins all ranks' rows. Each rank gets back the sum of their gradients for its own."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        shares = [torch.empty_like(own) for _ in range(world.size())]
+        dist.all_gather(shares, own)
+        return torch.cat(shares)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        dist.all_reduce(total := gradient.clone(memory_format=torch.contiguous_format))
+        return total.chunk(dist.get_world_size())[dist.get_rank()]
 
 
 def layer(inputs: int, outputs: int) -> list[nn.Module]:
+    """Return the modules of one inner layer of the projection."""
     norm = nn.BatchNorm1d(outputs, track_running_stats=False)  # it serves only in training
     return [nn.Linear(inputs, outputs, bias=False), norm, nn.GELU()]
 
 
 @keys.checked
 class SimCLR(Task, nn.Module):
+    output_ndim = 2
+
     def __init__(
         self,
         dataset: Dataset,
@@ -51,9 +70,9 @@ class SimCLR(Task, nn.Module):
             raise UserError("task=simclr needs two views of each image, or more: augment.views=2.")
         by_size = (torch.cat(list(alike)) for _, alike in groupby(views, lambda view: view.shape))
         own = torch.cat([model(images) for images in by_size]).float()  # [views x N, embedding]
-        # The other ranks' samples are negatives too. This all_gather passes gradients back, and
-        # comes first so that the projection's batch norm sees the same at any number of ranks.
-        everyones = torch.cat(all_gather(own)) if world.size() > 1 else own
+        # The other ranks' samples are negatives too. They are gathered first, so that the
+        # projection's batch norm sees the same at any number of ranks.
+        everyones = AllGather.apply(own) if world.size() > 1 else own
         points = F.normalize(self.project(everyones).float())
         itself = torch.arange(len(own), device=own.device) + world.rank() * len(own)
         with torch.autocast(own.device.type, enabled=False):
@@ -77,13 +96,16 @@ class SimCLR(Task, nn.Module):
         of the training loss, which falls as the embeddings spread out.
         """
         order = kept["_index"].argsort()  # so that the number of ranks cannot matter
-        points = F.normalize(torch.from_numpy(kept["_embedding"][order]).double())
+        device = next(self.parameters()).device
+        points = F.normalize(torch.as_tensor(kept["_embedding"][order], device=device).double())
         has_classes = len(np.unique(kept.get("_class", []))) > 1  # one alone would score 100
-        classes = torch.from_numpy(kept["_class"][order]).long() if has_classes else None
+        classes = torch.as_tensor(kept["_class"][order]).to(device).long() if has_classes else None
         if len(points) < 2:
             raise UserError("task=simclr needs at least two validation samples.")
         crowding, right = 0.0, 0
-        for rows in torch.arange(len(points)).split(AT_ONCE):
+        for rows in torch.arange(len(points), device=device).split(
+            PAIRS_AT_ONCE // len(points) + 1
+        ):
             likeness = (points[rows] @ points.T).scatter_(1, rows[:, None], -torch.inf)
             crowding += (likeness / self.temperature).logsumexp(dim=1).sum().item()
             if classes is not None:

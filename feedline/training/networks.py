@@ -15,11 +15,11 @@ from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import instantiate
 from feedline.config.start import StartingPoint
 from feedline.data.loader import Loader
-from feedline.errors import UserError, message_of
-from feedline.graphs import own_code_in
+from feedline.errors import UserError
 from feedline.logs import log, without_gpu
 from feedline.tasks import Task, has_forward
 from feedline.training.acceleration import MixedPrecision
+from feedline.training.misfits import check_network, check_optimizer
 
 
 def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Loader) -> nn.Module:
@@ -34,7 +34,10 @@ def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Load
     torch.default_generator.manual_seed(cfg.seed)
     network: nn.Module = instantiate(cfg.model, without=("static",), **options)
     if saved:
-        load_weights(network, saved, cfg.weights, new_head=cfg.mode == "train")
+        state = copy.copy(saved.get("ema") or saved["model"])  # the weights that were scored
+        if cfg.mode == "train":
+            state.update(head_for(network, state, saved["classes"], loader.classes, task.outputs))
+        load_weights(network, state, saved, cfg.weights)
     if cfg.freeze_backbone:  # in eval mode, or its batch norm statistics would still change
         network.requires_grad_(False).eval()
         head_of(network).requires_grad_(True).train()
@@ -46,51 +49,16 @@ def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Load
             "The samples have no image, so the task needs a forward(model, batch) that gives the "
             "model their fields. See docs/fields.md."
         )
-    if not has_forward(task):
-        with amp.autocast():
-            check_fit(cfg, network, task, images)
+    if cfg.mode == "train" and not start.resumed:
+        check_optimizer(cfg, network, start)
+    with amp.autocast(), evaluating(network):
+        check_network(cfg, network, task, images)
     if cfg.sync_batchnorm and world.size() > 1:
         from timm.layers import convert_sync_batchnorm  # here: timm is slow to import
 
         if not without_gpu(amp.device, "sync_batchnorm has no effect"):
             network = convert_sync_batchnorm(network)
     return network
-
-
-@torch.no_grad()
-def check_fit(cfg: DictConfig, network: nn.Module, task: Task, images: Tensor) -> None:
-    """Try the model on two blank validation images, so that a misfit shows now, not in an epoch."""
-    attempt = f"validate on images of {list(images.shape[1:])}"
-    try:
-        with evaluating(network):
-            outputs = network(images)
-        alone = cfg.batch_size == world.size() * cfg.accumulate and not cfg.sync_batchnorm
-        if alone and cfg.mode == "train" and not own_code_in(network):
-            attempt = "train on one image at a time"
-            copy.deepcopy(network)(images[:1])
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        advice = f"The model cannot {attempt}. {keys_to_check(cfg, network)}"
-        if own_code_in(network):  # it may be a bug there, so the traceback stays
-            error.add_note(advice)
-            raise
-        raise UserError(f"{advice}\n{message_of(error).splitlines()[0]}") from error
-    shape = list(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-    if task.score_names and shape != [2, task.outputs]:  # other tasks may want others
-        raise UserError(
-            f"For two images, the model gives {shape}, and the task needs {[2, task.outputs]}. "
-            "Check the keys of model: it must use `outputs`."
-        )
-
-
-def keys_to_check(cfg: DictConfig, network: nn.Module) -> str:
-    """Return advice on which keys may have made the model fail."""
-    if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
-        size = str(cfg.image_size).replace(" ", "")
-        return f"It takes one size only: add '+model.img_size={size}', and give no val_image_size."
-    keys = "image_size", "val_image_size", "batch_size", "accumulate", "precision"
-    return f"Check model and task against {', '.join(f'{key}={cfg[key]}' for key in keys)}."
 
 
 @contextmanager
@@ -120,18 +88,43 @@ def head_of(module: nn.Module) -> nn.Module:
     return nn.ModuleList(head) if isinstance(head := find(), tuple) else head
 
 
-def load_weights(module: nn.Module, saved: Checkpoint, path: str, new_head: bool) -> None:
-    """Load the weights that were scored. With `new_head`, a head of another size stays new."""
-    state, own = copy.copy(saved.get("ema") or saved["model"]), module.state_dict(keep_vars=True)
-    unfit = [name for name in own if name in state and state[name].shape != own[name].shape]
-    if new_head and unfit and state.keys() == own.keys():
-        head = list(head_of(module).parameters())
-        if all(any(own[name] is weight for weight in head) for name in unfit):
-            log.info(f"The head in {path} has another number of outputs, so it is replaced.")
-            state.update({name: own[name] for name in unfit})
+def head_for(
+    network: nn.Module, state: dict[str, Tensor], before: list[str], now: list[str], outputs: int
+) -> dict[str, Tensor]:
+    """Return the entries of a saved head that must change to suit the classes `now`.
+
+    A class that the head had `before` keeps its weights. Any other output gets the network's own.
+    """
+    own = network.state_dict(keep_vars=True)
+    if state.keys() != own.keys():  # another model, which `load_weights` refuses
+        return {}
+    unfit = {name for name in own if state[name].shape != own[name].shape}
+    if not unfit and (before == now or outputs not in (len(before), len(now))):
+        return {}
+    head = set(head_of(network).state_dict(keep_vars=True).values())
+    names = [name for name in own if own[name] in head]
+    by_output = [name for name in names if own[name].shape[:1] == (outputs,)] or names
+    if not unfit <= set(names):
+        return {}
+    entries = {name: own[name].detach().clone() for name in {*unfit, *by_output}}
+    shapes = ((state[name].shape, new.shape) for name, new in entries.items())
+    has_rows = all(old == (len(before), *new[1:]) and new[0] == len(now) for old, new in shapes)
+    kept = [label for label in now if label in before] if has_rows else []
+    rows, old_rows = [now.index(label) for label in kept], [before.index(label) for label in kept]
+    for name in entries if kept else ():
+        entries[name][rows] = state[name][old_rows]
+    rest = f"{len(kept):,} of the {len(now):,} classes keep their weights, by name"
+    log.info(f"The saved head has other outputs, so {rest if kept else 'it is replaced'}.")
+    return entries
+
+
+def load_weights(module: nn.Module, state: dict[str, Tensor], saved: Checkpoint, path: str) -> None:
+    """Load a checkpoint's weights, or refuse and say how its model differs."""
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
+        own = module.state_dict()
+        unfit = [name for name in own if name in state and state[name].shape != own[name].shape]
         model, (channels, height, width) = saved["config"]["model"], saved["sample"]["shape"]
         size = height if height == width else [height, width]
         amounts = saved["sample"]["float_targets"]

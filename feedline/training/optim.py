@@ -22,8 +22,6 @@ from feedline.logs import log
 from feedline.tasks import Task
 from feedline.training.networks import head_of
 
-RATES = "max_lr", "base_lr", "min_lr"  # arguments that may have a value for each group
-
 
 class TorchKeys(keys.Keys):
     """Checks the keys that PyTorch's optimisers would take, and fail on in their first step."""
@@ -36,7 +34,10 @@ class TorchKeys(keys.Keys):
 
 
 def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer:
-    """Build the optimiser for those weights of the network and the task that need gradients."""
+    """Build the optimiser for those weights of the network and the task that need gradients.
+
+    Each group has an `lr_scale`, its share of the rate, which `scale_rates` applies.
+    """
     scales = dict.fromkeys(module_of(task).parameters(), 1.0)
     members = defaultdict(list)
     for weight, scale in (rate_scales(cfg, network) | scales).items():
@@ -53,7 +54,6 @@ def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"Check the keys of optim: {error}") from error
     for group in optimizer.param_groups:
-        group["lr"] *= group.setdefault("lr_scale", 1.0)
         # Fused SGD would leave its momentum uninitialised, if fp16's scaler skips the first step.
         if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"]:
             for weight in group["params"]:
@@ -84,6 +84,7 @@ def layers_of(module: nn.Module) -> list[list[nn.Parameter]]:
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return the parameters of all its groups."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -131,7 +132,7 @@ class WarmupThenDecay(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["last_epoch"]
         for group, rate in zip(self.optimizer.param_groups, self.get_lr()):
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_scale", 1)
 
 
 def torch_scheduler(cfg: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler:
@@ -155,11 +156,41 @@ def from_keys(node: DictConfig, optimizer: Optimizer, steps: int) -> LRScheduler
     takes_total = "total_steps" in inspect.signature(target_of(node)).parameters
     if takes_total and not {"total_steps", "epochs"} & set(node):
         given["total_steps"] = steps
-    scales = [group["lr_scale"] for group in optimizer.param_groups]
-    for name in RATES:  # one rate for all groups would undo head_lr_scale and layer_decay
-        if isinstance(node.get(name), int | float) and set(scales) != {1}:
-            given[name] = [node[name] * scale for scale in scales]
-    return instantiate(node, optimizer=optimizer, **given)
+    if not isinstance(scheduler := instantiate(node, optimizer=optimizer, **given), LRScheduler):
+        raise UserError(
+            f"{node._target_} is not one of PyTorch's schedulers, nor a subclass of LRScheduler, "
+            "so the loop cannot step it. Leave the keys of scheduler out, for a warm-up and a "
+            "cosine, or name one in torch.optim.lr_scheduler."
+        )
+    return scheduler
+
+
+def scale_rates(optimizer: Optimizer, scheduler: LRScheduler) -> None:
+    """Give each group its `lr_scale` times the rate that the scheduler sets, now and at each step.
+
+    The scheduler sees only unscaled rates, so any of its arguments, such as a floor, is scaled too.
+    """
+    scales = [group.get("lr_scale", 1) for group in optimizer.param_groups]
+    for group, scale in zip(optimizer.param_groups, scales):
+        group["lr"] *= scale
+    if isinstance(scheduler, LRScheduler) and set(scales) != {1}:
+        kind = type(scheduler)  # the loop and the checkpoints still know it by its class and name
+        scheduler.__class__ = type(kind.__name__, (Scaled, kind), {})
+        vars(scheduler)["lr_scales"] = scales
+
+
+class Scaled:
+    """Takes the groups' scales off their rates while a scheduler steps."""
+
+    optimizer: Optimizer
+    lr_scales: list[float]  # empty in a run of format 3, whose scheduler has them in its own state
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        for group, scale in zip(self.optimizer.param_groups, self.lr_scales):
+            group["lr"] /= scale or 1
+        super().step(*args, **kwargs)  # type: ignore[misc]
+        for group, scale in zip(self.optimizer.param_groups, self.lr_scales):
+            group["lr"] *= scale
 
 
 class ModelEma:
@@ -171,12 +202,17 @@ class ModelEma:
     def __init__(self, network: nn.Module, decay: float | None) -> None:
         self.network, self.decay = network, decay
         self.module = copy.deepcopy(network).requires_grad_(False) if decay else network
+        # These are copied, since an average of two infinities, as in a mask, is NaN.
+        buffers = network.named_buffers() if decay else ()
+        self.infinite = {name for name, buffer in buffers if buffer.isinf().any()}
 
     def update(self, step: int) -> None:
         """Move the average towards the weights: faster at first, or random ones would linger."""
         if self.decay:
             share = max(1 - self.decay, 9 / (9 + step))
             torch._foreach_lerp_(floats_of(self.module), floats_of(self.network), share)
+            for name in self.infinite:
+                self.module.get_buffer(name).copy_(self.network.get_buffer(name).detach())
 
     def state_dict(self) -> dict[str, Any] | None:
         return self.module.state_dict() if self.decay else None

@@ -1,7 +1,8 @@
 """What keeps the ranks equal, and a resumed run equal to an unbroken one, beside DDP."""
 
 import random
-from itertools import groupby
+from itertools import compress, groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,14 +27,14 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
         torch.cuda.manual_seed(number)
 
 
-def check_finite(value: nn.Module | Tensor | float, name: str, step: int) -> None:
-    """Stop all ranks if a number, or a module's weights, have become NaN or infinite on any."""
-    if isinstance(value, nn.Module):  # a buffer may be infinite on purpose, as a mask is
-        sound = [weight.isfinite().all() for weight in value.parameters()]
-        sound += [~buffer.isnan().any() for buffer in value.buffers()]
+def check_finite(value: nn.Module | Task | Tensor | float, name: str, step: int) -> None:
+    """Stop all ranks if a number, or a network's or task's weights, are NaN or infinite on any."""
+    if isinstance(value, nn.Module | Task):  # a buffer may be infinite on purpose, as a mask is
+        sound = [weight.isfinite().all() for weight in module_of(value).parameters()]
+        sound += [~buffer.isnan().any() for buffer in module_of(value).buffers()]
     else:
-        sound = [torch.as_tensor(value).isfinite()]
-    if world.largest(int(not torch.stack(sound).all())):
+        sound = [torch.as_tensor(value).isfinite().all()]
+    if world.largest(int(not all(sound))):
         raise Diverged(
             f"The {name} became NaN or infinite by step {step}, so the run stopped. Any checkpoint "
             "is from before that. Try a lower optim.lr, a longer warm-up, or clip_grad=1."
@@ -41,10 +42,32 @@ def check_finite(value: nn.Module | Tensor | float, name: str, step: int) -> Non
 
 
 def synchronise(model: nn.Module, task: Task) -> None:
-    """Average the task's gradients over the ranks, and give them all rank 0's model buffers."""
+    """Average the gradients that DDP has not, and give all ranks rank 0's model buffers."""
+    if isinstance(model, DistributedDataParallel) and model.gradient_as_bucket_view:
+        finish_all_reduce(model)
     if world.size() > 1:
         average_gradients([each for each in module_of(task).parameters() if each.requires_grad])
         share_buffers(model)
+
+
+def finish_all_reduce(model: DistributedDataParallel) -> None:
+    """Give DDP zeros for the weights that this rank's last pass has not used, since it awaits them.
+
+    A weight that no rank has used in the step ends with no gradient, as it would on one rank.
+    DDP's own find_unused_parameters would search autograd's graph in every step of every model.
+    """
+    weights = [weight for weight in model._module_parameters if weight.requires_grad]
+    gradients = [weight.grad for weight in weights]
+    # DDP replaces each gradient that it has taken with a view of its bucket.
+    awaited = [w for w, grad in zip(weights, gradients) if grad is None or grad._base is None]
+    if awaited:
+        torch.autograd.backward(awaited, [torch.zeros_like(weight) for weight in awaited])
+    users = torch.tensor([grad is not None for grad in gradients], dtype=torch.int32)
+    counting: Any = dist.all_reduce(users, async_op=True)  # on the host, and usually not waited for
+    if awaited:
+        counting.wait()
+        for weight in compress(weights, (users == 0).tolist()):
+            weight.grad = None
 
 
 def average_gradients(weights: list[nn.Parameter]) -> None:
