@@ -15,7 +15,7 @@ defaults:
 mode: train  # train; check the data's files; or, with trained weights: eval, predict or export
 weights: null  # a checkpoint to start from, or for those three to use
 run_dir: null  # a new folder under runs/ by default; if it holds a checkpoint, the run continues
-accept_changed_data: false  # continue a run although files have been added or removed since
+accept_changed_data: false  # continue a run although files have been added, removed or changed since
 
 epochs: 10  # passes over the training set
 max_steps: null  # stop at this step, validate and save; the schedule stays the same

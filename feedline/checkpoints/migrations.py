@@ -66,9 +66,13 @@ def from_format_2(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
-    """Make entries like any other of the optimiser's settings and of the timings."""
+    """Add what format 4 has, and make plain entries of the optimiser's settings and the timings."""
     if (task := checkpoint["config"]["task"])["_target_"] == "feedline.tasks.distill.Distill":
-        task["trust"] = []
+        size = checkpoint["config"]["image_size"] or list(checkpoint["sample"]["shape"][1:])
+        task |= {"trust": [], "teacher_size": size}  # the teacher got the student's images
+    if data := checkpoint["data"]:
+        data |= {split: with_fields(data[split]) for split in ("train", "val")}
+        data["dependencies"] = {}
     record = dict(checkpoint["record"])
     timing = {name: record.pop(name, 0) for name in ("images", "seconds", "waited")}
     checkpoint.setdefault("timing", timing | {"spent": record.pop("spent", {})})
@@ -80,6 +84,12 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
     if isinstance(checkpoint.get("scheduler"), dict) and not is_one_cycle:
         checkpoint["scheduler"] |= {"lr_scales": []}
     return checkpoint | {"record": record, "optimizer": optimizer, "schedulers": schedulers}
+
+
+def with_fields(fingerprint: dict[str, Any]) -> dict[str, Any]:
+    """Make each probe's one checksum its image's. `lenient` lets any tenth of those change."""
+    probes = [(name, {} if crc is None else {"image": crc}) for name, crc in fingerprint["probes"]]
+    return fingerprint | {"probes": probes, "is_random": not probes, "lenient": True}
 
 
 def with_choices(checkpoint: Checkpoint) -> Checkpoint:

@@ -39,6 +39,12 @@ class StartingPoint:
     fraction: float = CentreCrop.fraction
     squash: bool = False
 
+    @property
+    def dependencies(self) -> dict[str, str]:
+        """The digests of the files and networks that this job must share with its checkpoint."""
+        saved = self.resumed or self.trained
+        return dict(saved["data"]["dependencies"]) if saved and saved["data"] else {}
+
 
 def load_run(path: Path, *entries: str) -> Checkpoint:
     """Load a checkpoint that train.py wrote, which must have these entries of its state."""

@@ -6,19 +6,21 @@ loaders that crop on the device.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 from torch.utils.data import default_collate
 
 from feedline.data import masks, plan, samples
 from feedline.data.batch import Batch
+from feedline.data.fingerprint import digest_of
 from feedline.data.images import crops
 from feedline.data.images.decode import decode_image, fast_decoders
 from feedline.data.images.formats import WHITE, Options
@@ -65,11 +67,15 @@ class Dataset:
     strict_scale: bool = True  # refuse a mean or std that seems to be in levels of 255
     scoring: bool = False  # whether agreement with Pillow counts for more than speed
     views: Any = None  # augment.views
+    preprocessed: bool = False  # whether a frozen network changes every image, in validation too
+    dependencies: dict[str, str] = field(default_factory=dict)  # digests: see `depends_on`
 
     def __post_init__(self) -> None:
         self.sources = as_splits(self.sources, training="train" in self.sources)
         self.options = Options(self.max_side, self.background, self.max_value)
         fast_decoders()  # now, and not in each worker
+        for source in self.sources.values():
+            source.needs_seeding  # noqa: B018 (likewise, since it is cached)
 
         # The first sample shows what all must be like.
         self.info = info = SourceInfo(next(iter(self.sources.values())))
@@ -102,6 +108,19 @@ class Dataset:
         if self.views:
             self.train_views = make_views(self.views, self.crops["train"], self.shape[1:])
 
+    def depends_on(self, key: str, content: str | Path | nn.Module) -> None:
+        """Record a file or a network that the run reads, under the key that names it.
+
+        A job that continues or uses the run's checkpoint is refused here, if it has another.
+        """
+        digest = digest_of(content)
+        if self.dependencies.setdefault(key, digest) != digest:
+            raise UserError(
+                f"{key} has changed: its content is not what this run was trained with.\n"
+                f"Put the original back, or give {key} the path of a copy. To train with the new "
+                "one, choose another run_dir."
+            )
+
     def make_on_cpu(self, job: Job) -> Batch:
         """Make a whole float batch, as a classic DataLoader worker does."""
         cropped, skipped = self.prepare(job)
@@ -123,7 +142,7 @@ class Dataset:
     def decode_each(self, job: Job) -> Iterator[tuple[Sample, str | None]]:
         """Yield what `decode` returns for each of a job's samples, after any transform."""
         for index, stored in self.read_stored(job):
-            sample, bad_file = self.decode(job.split, index, stored)
+            sample, bad_file = self.decode(job.split, index, stored, job.epoch)
             if self.transform is not None and job.split == "train":
                 seed = plan.random_bits(np.array([index]), "transform", self.seed, job.epoch).item()
                 sample["image"] = transformed(self.transform, sample["image"], seed)
@@ -131,20 +150,26 @@ class Dataset:
 
     def read_stored(self, job: Job) -> Iterator[tuple[int, Sample | None]]:
         """Yield each index with its undecoded sample, or with None if that cannot be read."""
-        source = self.sources[job.split]
+        source, indices = self.sources[job.split], job.indices.tolist()
+        seeds = dict(zip(indices, self.seeds(job)))
 
         def attempt(index: int) -> tuple[int, Sample | None]:
             try:  # `ignoring_bad_files` would slow a reader by several per cent
-                return index, samples.read(source, index)
+                return index, samples.read(source, index, seeds[index])
             except UserError:
                 raise
             except Exception:
                 return index, None
 
-        return for_each(source, attempt, job.indices.tolist(), READ_BYTES // self.full_bytes)
+        return for_each(source, attempt, indices, READ_BYTES // self.full_bytes)
+
+    def seeds(self, job: Job) -> list[int]:
+        """Return the seed for reading each of a job's samples. All runs validate alike."""
+        key = [self.seed, job.epoch] if job.split == "train" else []
+        return plan.random_bits(job.indices, "source", *key).tolist()
 
     def decode(
-        self, split: str, index: int, stored: Sample | None = None
+        self, split: str, index: int, stored: Sample | None = None, epoch: int = 0
     ) -> tuple[Sample, str | None]:
         """Return what `read` does, and None; or a fallback sample, and the bad file's name.
 
@@ -153,7 +178,7 @@ class Dataset:
         source, attempt = self.sources[split], index
         for tries in range(FALLBACKS):
             try:
-                sample = self.read(split, attempt, None if tries else stored)
+                sample = self.read(split, attempt, None if tries else stored, epoch)
                 return sample, source.name(index) if tries else None
             except (UserError, MemoryError):
                 raise
@@ -171,12 +196,14 @@ class Dataset:
             "place. Is data.root right, and its disk mounted?"
         )
 
-    def read(self, split: str, index: int, stored: Sample | None = None) -> Sample:
+    def read(self, split: str, index: int, stored: Sample | None = None, epoch: int = 0) -> Sample:
         """Return one sample, decoded but not cropped. Raise whatever its source or decoder does.
 
         `stored` is the undecoded sample, if that has been read already.
         """
-        stored = stored or samples.read(self.sources[split], index)
+        if not stored:
+            (seed,) = self.seeds(Job(split, epoch, np.array([index])))
+            stored = samples.read(self.sources[split], index, seed)
         if samples.has_mask(stored) != self.has_mask:
             which = "no" if self.has_mask else "a"
             raise ValueError(f"it has {which} mask, unlike {self.info.name}")

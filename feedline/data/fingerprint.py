@@ -1,17 +1,25 @@
-"""Tells one data set from another, wherever it lies, without reading all of it."""
+"""The record of what a run reads, which tells it from any other data wherever it lies.
+
+It is a checkpoint's `data`. run/resume.py compares the samples, and `Dataset.depends_on` the rest.
+"""
 
 import hashlib
 import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from feedline.data import plan
-from feedline.data.dataset import Dataset
-from feedline.data.info import SourceInfo, checksum
+from feedline.data.info import checksums, varying_fields
 from feedline.data.samples import ignoring_bad_files
 from feedline.data.sources import Source, for_each
 from feedline.data.sources.index import Names, composed
+from feedline.errors import UserError
+from feedline.logs import log
 
 MOST_SAMPLES, MOST_BYTES = 256, 64 << 20  # that are read, for each split
 
@@ -34,32 +42,53 @@ def digest_of_names(source: Source, root: str) -> str:
     return digest.hexdigest()[:32]
 
 
+def digest_of(content: str | Path | nn.Module) -> str:
+    """Return a hash of a file's bytes, or of a network's weights and buffers."""
+    if isinstance(content, nn.Module):
+        digest = hashlib.sha256()
+        for value in content.state_dict().values():
+            if isinstance(value, Tensor):
+                digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+    if not os.path.isfile(content):
+        raise UserError(f"{content} is not a file.")
+    with open(content, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def fingerprint(source: Source, root: str) -> dict[str, Any]:
-    """Return a source's size, a hash of its names, and `probes`.
+    """Return a source's size, a hash of its names, and `probes`, without reading all of it.
 
-    Those are the names and the checksums of some samples from all over it.
+    A probe is a sample's name, and a checksum for each of its fields: none, if it cannot be read.
     """
-    probes, size = [], 0
-    count = 0 if SourceInfo(source).is_random else MOST_SAMPLES
+    is_random = "image" in (varying := varying_fields(source, same_seed=False))
+    if varying and (varying := varying_fields(source, same_seed=True)):
+        log.warning(
+            f"Each read of {source.name(0)} and its like gives another {', '.join(sorted(varying))}"
+            ", whatever the seed. For a run to repeat or resume exactly, draw from Python's, "
+            "NumPy's or torch's generator."
+        )
 
-    def probe(index: int) -> tuple[str, int | None, int]:
+    def probe(index: int) -> tuple[str, dict[str, int], int]:
         name = relative_name(source, index, root)
         with ignoring_bad_files():
-            return name, *checksum(source, index)
-        return name, None, 0
+            return name, *checksums(source, index)
+        return name, {}, 0
 
-    indices = plan.shuffled(len(source), "probes")[:count].tolist()
-    for name, content, length in for_each(source, probe, indices):
-        probes.append((name, content))
+    probes, size = [], 0
+    indices = plan.shuffled(len(source), "probes")[:MOST_SAMPLES].tolist()
+    for name, fields, length in for_each(source, probe, indices):
+        probes.append((name, {key: fields[key] for key in fields if key not in varying}))
         if (size := size + length) > MOST_BYTES:
             break
-    return {"size": len(source), "names": digest_of_names(source, root), "probes": probes}
+    names = digest_of_names(source, root)
+    return {"size": len(source), "names": names, "probes": probes, "is_random": is_random}
 
 
-def describe_data(dataset: Dataset, root: str) -> dict[str, Any]:
+def describe_data(sources: Mapping[str, Source], root: str) -> dict[str, Any]:
     """Return each split's fingerprint, and the held-out files' names if the data had no split."""
-    val, held_out = dataset.sources["val"], None
+    val, held_out = sources["val"], None
     if val.folder == root:
         held_out = "\0".join(relative_name(val, index, root) for index in range(len(val)))
-    splits = {split: fingerprint(source, root) for split, source in dataset.sources.items()}
+    splits = {split: fingerprint(source, root) for split, source in sources.items()}
     return splits | {"held_out": held_out}

@@ -119,11 +119,8 @@ class SourceInfo:
 
     @cached_property
     def is_random(self) -> bool:
-        """Whether reading a sample again gives another image, as a random transform would."""
-        with suppress(Exception):
-            indices = np.unique(np.linspace(0, len(self.source) - 1, 16).astype(int)).tolist()
-            return any(checksum(self.source, i) != checksum(self.source, i) for i in indices)
-        return False
+        """Whether reading a sample again gives another, as a random transform would."""
+        return bool(varying_fields(self.source, same_seed=False))
 
     def dark_share(self) -> float:
         """Return the share of 16-bit files if all use at most a quarter of their range, or 0."""
@@ -146,11 +143,25 @@ def has_over_8_bits(data: bytes) -> bool:
     return png.has_16_bits(data)
 
 
-def checksum(source: Source, index: int) -> tuple[int, int]:
-    """Return the CRC-32 of a sample's image as it is stored, and its size in bytes."""
-    sample = read(source, index)
-    data = image_of(sample)
-    if isinstance(data, Tensor) and data.numel() == 1:  # a sample that has only other fields
-        data = record_of(sample)
-    content = data if isinstance(data, bytes) else np.asarray(data).tobytes()
-    return zlib.crc32(content), len(content)
+def checksums(source: Source, index: int, seed: int = 0) -> tuple[dict[str, int], int]:
+    """Return the CRC-32 of each field of a sample as it is stored, and its image's length."""
+    sample = read(source, index, seed)
+    image = image_of(sample)
+    if isinstance(image, Tensor) and image.numel() == 1:  # a sample that has only other fields
+        image = record_of(sample)
+    contents = {
+        name: value if isinstance(value, bytes) else np.asarray(value).tobytes()
+        for name, value in (sample | {"image": image}).items()
+    }
+    return {name: zlib.crc32(each) for name, each in contents.items()}, len(contents["image"])
+
+
+def varying_fields(source: Source, same_seed: bool) -> set[str]:
+    """Name the fields that differ between two reads of a sample."""
+    varying = set[str]()
+    for index in source.spread():
+        with suppress(Exception):  # a bad file is reported when its batch comes
+            one, _ = checksums(source, index, 2 * index)
+            other, _ = checksums(source, index, 2 * index + (not same_seed))
+            varying |= {name for name, _ in one.items() ^ other.items()}
+    return varying

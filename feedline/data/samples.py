@@ -17,6 +17,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from feedline.data.seeding import seeded
 from feedline.data.sources import Content, Source
 from feedline.errors import UserError
 
@@ -24,9 +25,16 @@ Sample = dict[str, Any]
 NO_IMAGE = torch.zeros(1, 1, 1, dtype=torch.uint8)  # a table holds this where there is none
 
 
-def read(source: Source, index: int) -> Sample:
-    """Read one sample, and decide what each of its parts is. Nothing is decoded yet."""
-    item = source.read(index)
+def read(source: Source, index: int, seed: int = 0) -> Sample:
+    """Read one sample, and decide what each of its parts is. Nothing is decoded yet.
+
+    `seed` decides any random numbers that the source draws.
+    """
+    if source.needs_seeding:
+        with seeded(seed, source.generators):
+            item = source.read(index)
+    else:
+        item = source.read(index)
     if is_pair := not isinstance(item, Mapping):
         image, target = item
         if isinstance(image, bytes) and isinstance(target, int):  # the usual case, done quickly

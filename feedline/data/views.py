@@ -4,8 +4,6 @@ One decoded image may give several views, each with its own settings and draws. 
 under `augment` in conf/config.yaml.
 """
 
-import random
-import threading
 from dataclasses import fields, replace
 from typing import Annotated, Any, NamedTuple
 
@@ -17,12 +15,12 @@ from torch import Tensor
 
 from feedline import keys
 from feedline.data.images.crops import Crop, RandomResizedCrop, Range
+from feedline.data.seeding import generators_in, seeded
 from feedline.errors import UserError
 from feedline.keys import Share
 
 Alpha = Annotated[float, Field(ge=0, le=1000)]
 MOST_VIEWS = 64
-GENERATORS_LOCK = threading.Lock()  # the global random generators are the whole process's
 
 
 class AugmentOptions(BaseModel):
@@ -84,22 +82,12 @@ def make_views(given: Any, crop: Any, size: tuple[int, ...]) -> list[View]:
 
 
 def transformed(transform: Any, image: Tensor, seed: int) -> Tensor:
-    """Apply augment.transform, a function of the user's own, to one decoded image.
-
-    torchvision and others draw from the global generators. Those are seeded for each image, so that
-    the result is the same in any worker, and after a restart.
-    """
-    with GENERATORS_LOCK:
-        before = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        try:
-            result = call_transform(transform, image, seed)
-        finally:
-            random.setstate(before[0])
-            np.random.set_state(before[1])
-            torch.set_rng_state(before[2])
+    """Apply augment.transform, a function of the user's own, to a copy of one decoded image."""
+    with seeded(seed, generators_in(transform)):
+        if hasattr(transform, "set_random_state"):  # Albumentations
+            result = transform(image=image.permute(1, 2, 0).numpy().copy())["image"]
+        else:
+            result = transform(image.clone())  # a source may hand out its own memory
     if isinstance(result, Image.Image | np.ndarray):
         result = torch.tensor(np.atleast_3d(np.array(result))).permute(2, 0, 1)
     kind = (result.dtype, result.shape[:-2]) if isinstance(result, Tensor) else None
@@ -109,11 +97,3 @@ def transformed(transform: Any, image: Tensor, seed: int) -> Tensor:
             "out ToTensor and Normalize, since the loader crops and normalises afterwards."
         )
     return result.as_subclass(Tensor).contiguous()
-
-
-def call_transform(transform: Any, image: Tensor, seed: int) -> Any:
-    """Call it with a copy of the image, as torchvision or Albumentations expects."""
-    if not hasattr(transform, "set_random_state"):
-        return transform(image.clone())  # a source may hand out its own memory
-    transform.set_random_state(np.random.default_rng(seed), random.Random(seed))  # Albumentations
-    return transform(image=image.permute(1, 2, 0).numpy().copy())["image"]

@@ -19,7 +19,7 @@ from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import updated
 from feedline.config.start import StartingPoint
 from feedline.data.fingerprint import relative_name
-from feedline.data.info import checksum
+from feedline.data.info import checksums
 from feedline.data.sources.index import Files, few
 from feedline.data.sources.splits import WHOLE, NoLabels, Splits, role_of
 from feedline.errors import UserError
@@ -117,19 +117,21 @@ class Finder:
             k for own, k in alike if own.endswith(f"/{name}") or f"/{name}".endswith(own)
         ]
 
-    def count(self, probes: list[tuple[str, Any]]) -> int:
-        """Count the probes, each a name and a checksum, that are found among the samples."""
+    def count(self, probes: list[tuple[str, dict[str, int]]]) -> int:
+        """Count the probes whose images are found among the samples."""
         found = 0
-        for name, content in probes:
+        for name, fields in probes:
             with suppress(OSError, ValueError):
-                found += any(checksum(self.files, k)[0] == content for k in self.places(name))
+                here = (checksums(self.files, k)[0] for k in self.places(name))
+                found += any(each["image"] == fields.get("image") for each in here)
         return found
 
     def is_the_runs(self, data: dict[str, Any]) -> bool:
         """Return whether the run trained on these. A random source is known by its size."""
-        if probes := data["train"]["probes"]:
-            return self.count(probes) > len(probes) / 2
-        return len(self.files) == data["train"]["size"] + data["val"]["size"]
+        train = data["train"]
+        if train["is_random"]:
+            return len(self.files) == train["size"] + data["val"]["size"]
+        return self.count(train["probes"]) > len(train["probes"]) / 2
 
 
 def unseen(files: Files, saved: Checkpoint, is_chosen: bool) -> Files:

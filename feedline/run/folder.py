@@ -28,6 +28,7 @@ from feedline.run.history import History
 from feedline.run.summary import write_report, write_summary
 from feedline.speed import Meter
 from feedline.training.inputs import with_inferred_keys
+from feedline.training.inventory import compare_dependencies
 
 FIRST_OUTPUTS = "config.yaml", "command.txt", "metrics.jsonl", "trace.json"
 OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", *FIRST_OUTPUTS
@@ -46,12 +47,14 @@ class RunFolder(ExitStack):
         self.cfg = with_inferred_keys(cfg, train_loader)
         self.path, self.start, self.loader = Path(cfg.run_dir), start, train_loader
         dataset, config = train_loader.feed.dataset, for_saving(self.cfg)
-        data = describe_data(dataset, cfg.data.root) if world.rank() == 0 else {}
+        data = describe_data(dataset.sources, cfg.data.root) if world.rank() == 0 else {}
+        data["dependencies"] = dataset.dependencies
         self.trace = self.path / "trace.json" if cfg.profile else None  # for the profiler
         self.about = {"config": config, "data": data, **describe_samples(dataset)}
         self.settings = {key: value for key, value in flatten(config).items() if value != "set"}
 
     def __enter__(self) -> Self:
+        compare_dependencies(self.loader.feed.dataset)
         with ExitStack() as lock:
             lock.enter_context(claim(self.cfg))
             world.from_rank_zero(self.check)

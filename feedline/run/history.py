@@ -20,7 +20,7 @@ class History:
     best_val: dict[str, float]  # the scores that had that merit
     best_step: int
     improved_step: int | None  # when the merit last rose; best.pt also follows a tie
-    test: dict[str, float] | None  # best.pt's scores on the test split; None until that is tried
+    test: dict[str, float] | None  # best.pt's scores on the test split; None while those are due
     skipped: list[str]  # the files that could not be read
 
     def __init__(self, cfg: DictConfig, train_loader: Loader) -> None:

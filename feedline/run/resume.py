@@ -17,7 +17,8 @@ from feedline.logs import log
 
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
-    *("model", "task._target_", "seed", "batch_size", "image_size", "val_image_size"),
+    *("model", "task._target_", "task.teacher", "seed", "batch_size", "image_size"),
+    *("val_image_size", "task.teacher_size"),
     *("augment", "data.max_side", "data.background", "data.max_value", "balance", "monitor"),
     *("optim._target_", "scheduler", "decay_norms_and_biases"),
     *("freeze_backbone", "head_lr_scale", "layer_decay"),
@@ -28,6 +29,7 @@ HARMLESS = (
     *("log_every", "checkpoint_every", "report", "profile", "stall_timeout", "start_method"),
     *("choices", "weights", "accept_changed_data"),
 )
+MENDED = 1  # images that may have changed, beside skipped ones: the bad file that stopped the run
 
 
 def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkpoint) -> None:
@@ -40,7 +42,10 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
         fixed += ("optim.lr", *["epochs"] * cfg.scheduler._target_.endswith("OneCycleLR"))
     changed = changes(before, now)
     # A key that only one side has is no conflict, since a later release may have added it.
-    both = before.keys() & now.keys()
+    # Nor is the path of a dependency, which has been compared by its content.
+    both = (before.keys() & now.keys()) - set(
+        saved["data"]["dependencies"] if saved["data"] else ()
+    )
     conflicts = [note for key, note in changed.items() if key in both and is_under(key, fixed)]
     if saved["classes"] != dataset.classes:
         odd = sorted(set(saved["classes"]) ^ set(dataset.classes))
@@ -57,8 +62,8 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
         if not cfg.accept_changed_data:
             raise UserError(
                 f"{folder} holds a run on other data:\n  " + "\n  ".join(other_data) + "\n"
-                "If you have added or removed files on purpose, add accept_changed_data=true. The "
-                "run then goes on from its step, in a new order. Otherwise choose another run_dir."
+                "If you have changed the files on purpose, add accept_changed_data=true. The run "
+                "then goes on from its step. Otherwise choose another run_dir."
             )
         changed |= dict(zip(other_data, other_data))
     for note in changed.values():
@@ -84,7 +89,8 @@ def data_conflicts(
         conflicts.append(f"there were {saved['train_size']} training samples, and now {size}")
     elif saved["data"]:
         for split in "train", "val":
-            conflicts += data_changes(split, saved["data"][split], data[split], same_kind)
+            fingerprints = saved["data"][split], data[split]
+            conflicts += data_changes(split, *fingerprints, same_kind, saved["record"]["skipped"])
     elif not saved["record"]["skipped"]:  # format 1 has only the count
         count, size = saved["record"]["val"].get("count"), len(dataset.sources["val"])
         if count not in (None, size):
@@ -93,17 +99,27 @@ def data_conflicts(
 
 
 def data_changes(
-    split: str, before: dict[str, Any], now: dict[str, Any], same_kind: bool
+    split: str, before: dict[str, Any], now: dict[str, Any], same_kind: bool, skipped: list[str]
 ) -> list[str]:
-    """Describe how a split's two fingerprints differ. A few files may have been mended."""
+    """Describe how a split's two fingerprints differ. The bad files may have been mended."""
     if before["size"] != now["size"]:
         return [f"there were {before['size']} {split} samples, and now {now['size']}"]
     if same_kind and before["names"] != now["names"]:
         return [f"the {split} samples are as many as before, but have other names or labels"]
     pairs = list(zip(before["probes"], now["probes"]))
-    changed = [name for (_, old), (name, new) in pairs if old is not None and old != new]
-    if len(changed) > max(1, len(pairs) // 10):
-        return [f"{len(changed)} of {len(pairs)} {split} files tried have changed: {few(changed)}"]
+    changed, fields, allowed = [], set[str](), MENDED
+    if before.get("lenient"):  # formats 2 and 3
+        skipped, allowed = [], max(1, len(pairs) // 10)
+    for (_, old), (name, new) in pairs:
+        differing = {field for field in old if old[field] != new.get(field)}
+        if differing and not any(f"/{bad}".endswith(f"/{name}") for bad in skipped):
+            changed.append(name)
+            fields |= differing
+    if len(changed) > allowed or fields - {"image"}:
+        return [
+            f"{len(changed)} of {len(pairs)} {split} files tried have changed, in their "
+            f"{' and '.join(sorted(fields))}: {few(changed)}"
+        ]
     if changed:
         log.info(f"Note: these files have changed since the run began: {few(changed)}.")
     return []

@@ -14,6 +14,7 @@ from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.loader import Loader
 from feedline.data.sources import Source
+from feedline.data.sources.splits import NoLabels
 from feedline.distributed import signals
 from feedline.errors import UserError, message_of
 from feedline.logger import describe
@@ -27,24 +28,30 @@ Score = Callable[[Iterator[Batch]], Scores]
 
 def score_test_split(
     cfg: DictConfig, val_loader: Loader, checkpoints: Checkpoints, score: Score
-) -> dict[str, float]:
-    """Return best.pt's scores on the test split or, if that cannot be scored, say why.
+) -> dict[str, float] | None:
+    """Return best.pt's scores on the test split: {} if it has no labels, or None after a fault.
 
-    Files that are skipped join `val_loader.skipped`.
+    None leaves them due. Files that are skipped join `val_loader.skipped`.
     """
     try:
         with signals.deferred(), checkpoints.best() as step:
             means = score_on_all_ranks(cfg, val_loader, score).means
-    except UserError as error:
+    except NoLabels as error:
         log.info(f"The test split was not scored, but the run is whole. {error}")
         return {}
+    except UserError as error:
+        log.info(f"The test split was not scored, but the run is whole. {error}")
+        log.info(
+            f"Once it can be read, this scores it: the same command, with run_dir={cfg.run_dir}"
+        )
+        return None
     log.info(f"Test, with best.pt from step {step}: {describe(means)}")
     return means
 
 
 def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Scores:
     """Score the test split. A rank's fault is raised on all, once none waits for another."""
-    dataset, faults = copy.copy(val_loader.feed.dataset), list[str]()
+    dataset, faults = copy.copy(val_loader.feed.dataset), list[UserError]()
     with noted(faults):  # the copy has the training data's shapes and normalisation
         dataset.sources = {"val": open_test(cfg, val_loader.feed.dataset.sources)}
     raise_any(faults)
@@ -62,7 +69,7 @@ def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Sco
         with Loader.from_feed(feed, "val") as loader:
             scores = score(until_a_fault(loader))
     except UserError as error:  # all ranks raise it, as when none could read a file
-        faults.append(str(error))
+        faults.append(UserError(str(error)))
     raise_any(faults)
     val_loader.skipped |= loader.skipped
     return scores
@@ -96,15 +103,16 @@ def open_test(cfg: DictConfig, sources: Any) -> Source:
 
 
 @contextmanager
-def noted(faults: list[str]) -> Iterator[None]:
+def noted(faults: list[UserError]) -> Iterator[None]:
     """Add any error of the block to `faults`, in place of raising it."""
     try:
         yield
     except Exception as error:
-        faults.append(message_of(error))
+        kind = NoLabels if isinstance(error, NoLabels) else UserError
+        faults.append(kind(message_of(error)))
 
 
-def raise_any(faults: list[str]) -> None:
+def raise_any(faults: list[UserError]) -> None:
     """Raise the first of the ranks' faults on every rank."""
     for own in filter(None, world.gather(faults)):
-        raise UserError(own[0])
+        raise own[0]

@@ -25,6 +25,7 @@ from feedline.data.dataset import Dataset
 from feedline.data.feed import Feed, Load, cache_room, choose_strategy
 from feedline.data.loader import Loader
 from feedline.data.plan import BalancedPlan, Plan
+from feedline.data.seeding import seeded
 from feedline.data.sources import Source
 from feedline.data.sources.classes import read_classes
 from feedline.data.sources.index import few
@@ -90,6 +91,8 @@ def make_dataset(
         target_scale=start.target_scale or target_scale(sources.get("train")),
         strict_scale=not (start.trained or start.resumed),  # those keep what they had
         scoring=cfg.mode != "train",
+        preprocessed=bool(augment.model and augment.model.get("validate")),
+        dependencies=start.dependencies,
     )
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
@@ -144,9 +147,9 @@ def augmented(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Feed:
     options = AugmentOptions(**{k: given[k] for k in given.keys() & AugmentOptions.model_fields})
     layout = torch.channels_last if cfg.channels_last else torch.contiguous_format
     stages = {}
-    if cfg.augment.model:
+    if cfg.augment.model and (dataset.preprocessed or cfg.mode not in INFERENCE):
         amp = MixedPrecision(cfg.precision, device)
-        stages["model"] = make_frozen(cfg.augment.model, dataset.shape, amp)
+        stages["model"] = make_frozen(cfg.augment.model, dataset, amp)
     plan = Plan(0, len(dataset.sources["val"]), cfg.batch_size, cfg.seed)
     return Feed(dataset, plan, options, layout, stages, given_device=device)
 
@@ -229,14 +232,14 @@ class FrozenKeys(keys.Keys):
     on_validation: bool = Field(False, alias="validate")
 
 
-def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -> Stage:
+def make_frozen(node: DictConfig, dataset: Dataset, amp: MixedPrecision) -> Stage:
     """Build the stage that runs the frozen network of the `augment.model` keys."""
     from feedline.data.augment.frozen import Frozen  # here: a fork may have deleted it
 
     keys.check(FrozenKeys, plain(node), "augment.model")
-    draws = node.get("draws", 0)
-    torch.default_generator.manual_seed(0)  # so that, without weights, it is the same in every run
-    network = instantiate(node, channels=shape[0], without=("weights", "draws", "validate"))
+    draws, shape = node.get("draws", 0), dataset.shape
+    with seeded(0):  # so that, without weights, it is the same in every run
+        network = instantiate(node, channels=shape[0], without=("weights", "draws", "validate"))
     try:
         inspect.signature(network.forward).bind("images", *["draws"] * bool(draws))
     except TypeError:
@@ -247,10 +250,13 @@ def make_frozen(node: DictConfig, shape: tuple[int, ...], amp: MixedPrecision) -
     if path := node.get("weights"):
         try:
             network.load_state_dict(storage.read(Path(path)))
+        except UserError as error:
+            raise UserError(f"Cannot load augment.model.weights. {error}") from error
         except (RuntimeError, TypeError) as error:
             raise UserError(f"{path} is not a state dict of {node._target_}.\n{error}") from error
-    stage = Frozen(network.to(amp.device), amp.autocast, draws, bool(node.get("validate")))
+    stage = Frozen(network.to(amp.device), amp.autocast, draws, dataset.preprocessed)
     try_out(stage, shape, amp.device)
+    dataset.depends_on("augment.model.weights", network)
     return stage
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from feedline import world
+from feedline.data import samples
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import digest_of_names
 from feedline.data.sources.index import few
@@ -71,6 +72,16 @@ def compare_ranks(dataset: Dataset, root: str) -> None:
             )
 
 
+def compare_dependencies(dataset: Dataset) -> None:
+    """Refuse ranks that have read different files or networks for one key."""
+    first, *others = world.gather(dataset.dependencies)
+    for rank, other in enumerate(others, 1):
+        if keys := [key for key in other if first.get(key, other[key]) != other[key]]:
+            raise UserError(
+                f"Rank {rank} has another {keys[0]} than rank 0. Give every machine the same files."
+            )
+
+
 def labels_of(dataset: Dataset) -> Any:
     """Return the training targets: [N] classes, with -1 for a bad file; or [N, K] without any."""
     if dataset.example_target is None or np.ndim(dataset.example_target) > 1:
@@ -81,8 +92,7 @@ def labels_of(dataset: Dataset) -> Any:
     log.info("Reading all the training samples, to count their classes.")
     for index in range(len(source)):
         try:
-            sample = source.read(index)
-            targets[index] = np.asarray(sample["target"] if isinstance(sample, dict) else sample[1])
+            targets[index] = samples.read(source, index)["target"]
         except Exception:
             dataset.decode("train", index)  # which names the file, unless bad ones are skipped
     if np.ndim(dataset.example_target):

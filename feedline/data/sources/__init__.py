@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache, cached_property
 from itertools import islice
 from multiprocessing import current_process
@@ -24,6 +24,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from feedline import HOME
+from feedline.data.seeding import generators_in, next_draws, seeded
 from feedline.errors import UserError
 from feedline.processes import Worker
 
@@ -32,6 +33,7 @@ __path__.insert(0, str(HOME / "data/sources"))
 
 SLOW = 0.0005  # seconds. A file in the page cache takes a tenth of this
 MOST = 256  # reads in flight in one process
+TRIED = 16  # samples, from all over a source, that show whether it is random
 THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 Content = bytes | Tensor | Image
@@ -78,6 +80,34 @@ class Source:
     def in_flight(self, work: Callable[[int], Any], indices: Iterable[int], most: int) -> Any:
         """Yield `work(index)` for each index, with up to `most` of its reads under way at once."""
         return in_flight(work, indices, most)
+
+    def spread(self) -> list[int]:
+        """Return the indices of a few samples from all over it."""
+        return np.unique(np.linspace(0, len(self) - 1, TRIED).astype(int)).tolist()
+
+    @cached_property
+    def generators(self) -> list[Any]:
+        """The random generators that it holds."""
+        return generators_in(self)
+
+    @cached_property
+    def needs_seeding(self) -> bool:
+        """Whether each read must be seeded.
+
+        Seeded reads cannot overlap, so one that threads may read is first seen to draw numbers.
+        """
+
+        def attempt(index: int) -> None:
+            with suppress(Exception):  # a bad file is reported when its batch comes
+                self.read(index)
+
+        if not self.thread_safe or self.generators:
+            return True
+        with seeded(0):
+            untouched = next_draws()
+        with seeded(0):
+            list(for_each(self, attempt, self.spread()))
+            return next_draws() != untouched
 
     @cached_property
     def targets(self) -> Any:

@@ -1,6 +1,8 @@
 """Reads class names from a file that lists them, or makes them up for bare class numbers."""
 
 import codecs
+import csv
+import re
 from collections import Counter
 from pathlib import Path
 from unicodedata import normalize
@@ -13,6 +15,8 @@ from feedline.errors import UserError
 ENCODINGS = "cp1252 (Western), cp1251 (Cyrillic), cp932 (Japanese) or gbk (Chinese)"
 SAVE_AS = "Save it as CSV or plain text in UTF-8, or set data.encoding, for example to"
 MAX_CLASSES = 1_000_000
+DELIMITERS = {".csv": ",;", ".tsv": "\t"}  # in any other file, these may be part of a name
+HEADING = re.compile(r"((class|label|category)(e?s)?[ _]?)?(names?)?", re.IGNORECASE)
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -45,9 +49,25 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def read_classes(path: Path, encoding: str | None = None) -> list[str]:
     """Return the class names that a file lists, one on each line."""
     classes = [line.strip() for line in read_text(path, encoding).splitlines() if line.strip()]
+    if is_table(classes, DELIMITERS.get(path.suffix.lower(), "")):
+        raise UserError(
+            f"{path} is a table that begins with {classes[0]!r:.60}, not a list of classes. "
+            "data.classes takes one name on each line, with no header.\n"
+            "If it has the images' labels, as Roboflow's _classes.csv does, leave data.classes out "
+            "and use data=table task=classification, or task=multilabel."
+        )
     if repeated := [name for name, count in Counter(classes).items() if count > 1]:
         raise UserError(f"{path} lists a class more than once: {few(repeated)}.")
     return classes
+
+
+def is_table(lines: list[str], delimiters: str) -> bool:
+    """Return whether the lines have a header, or all have several cells."""
+    return any(
+        HEADING.fullmatch(lines[0].strip('"'))
+        or all(len(cells) > 1 for cells in csv.reader(lines, delimiter=delimiter))
+        for delimiter in delimiters
+    )
 
 
 def numbered_classes(largest: int, where: Path) -> list[str]:

@@ -18,7 +18,7 @@ from feedline.data.batch import Target
 from feedline.data.sources import Source, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.index import few
-from feedline.data.sources.items import as_sample, further_fields, is_picture
+from feedline.data.sources.items import as_sample, check_keys, further_fields, is_picture, keys_of
 from feedline.data.sources.parts import as_text, find_in_arrow, in_column
 from feedline.data.sources.splits import (
     WHOLE,
@@ -63,6 +63,7 @@ class FromTorch(Source):
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
         self.further, self.pairs_only = list[str](), further == []
+        self.first_keys: set[Any] | None = None  # of the item that chose the further fields
         if isinstance(first := dataset[0], Mapping):
             self.fields = (
                 find_field(first, image_field, IMAGE_FIELDS, "image"),
@@ -70,6 +71,7 @@ class FromTorch(Source):
             )
             self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
             self.further = further_fields(first, self.fields, further)
+            self.first_keys = {*keys_of(first), *self.fields} if further is None else None
             self.field_names = {"image": self.fields[0], "target": self.fields[1]}
         features = getattr(dataset, "features", None)  # Hugging Face's
         feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
@@ -94,6 +96,8 @@ class FromTorch(Source):
         is_pair = isinstance(item, tuple | list) and len(item) == 2
         if not (is_pair or hasattr(item, "keys")):
             raise ValueError(f"it is a {type(item).__name__}, not a pair or a dict")
+        if self.first_keys and not is_pair:
+            check_keys(item, self.first_keys, self.further, self.name(index))
         image, target = (None if key is None else item[key] for key in self.fields)
         if isinstance(image, Image.Image):
             image = image.copy()  # decoding it may change it

@@ -29,6 +29,22 @@ def further_fields(item: Mapping[Any, Any], taken: Any, wanted: list[str] | None
     return kept
 
 
+def keys_of(item: Mapping[Any, Any]) -> set[Any]:
+    """Return the keys under which an item has a value."""
+    return {key for key in item if item[key] is not None}
+
+
+def check_keys(item: Mapping[Any, Any], first: set[Any], further: list[str], name: str) -> None:
+    """Refuse an item with a field that the first lacked, and which so would never be batched."""
+    for key in item.keys() - first:
+        if item[key] is not None and (key == "mask" or is_numeric(item[key])):
+            raise UserError(
+                f'{name} has the field "{key}", and the first sample has none. Give it to every '
+                f"sample or, to leave it out, add this to the command: "
+                f"'data.fields=[{','.join(further)}]'"
+            )
+
+
 def is_numeric(value: Any) -> bool:
     """Return whether a value is numbers that can be batched."""
     with suppress(TypeError, ValueError):

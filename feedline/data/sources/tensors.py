@@ -21,12 +21,20 @@ from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.folder import by_class, open_root
 from feedline.data.sources.index import Listed, Listing, Names, few, no_files, read_file
-from feedline.data.sources.items import as_image, as_sample, further_fields, is_picture
+from feedline.data.sources.items import (
+    as_image,
+    as_sample,
+    check_keys,
+    further_fields,
+    is_picture,
+    keys_of,
+)
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
 
 EXTENSIONS = (".pt", ".pth")
+USUAL_KEYS = {"image", "images", "target", "targets"}
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Tensors(Listed):
     target_key: str | int | None
     fields: list[str] | None = None  # the further ones. An empty list gives only plain pairs
     by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
+    first_keys: set[Any] | None = None  # of the file that chose the further fields
 
     def read(self, index: int) -> Any:
         sample = self.open(index)
@@ -58,6 +67,8 @@ class Tensors(Listed):
     def open(self, index: int) -> dict[str, Any]:
         """Return a file's content as a dict of fields, with its target as it was saved."""
         content = load(self.name(index))
+        if self.first_keys and isinstance(content, dict):
+            check_keys(content, self.first_keys, self.fields or [], self.name(index))
         image = pick(content, "image", self.image_key)
         target = pick(content, "target", self.target_key)
         further = {name: content[name] for name in self.fields or ()}
@@ -123,7 +134,8 @@ def with_keys(source: Tensors) -> Tensors:
             for role, given in (("image", source.image_key), ("target", source.target_key))
         }
         further = further_fields(content, found.values(), source.fields)
-        return replace(source, inferred=found, fields=further or source.fields)
+        first = keys_of(content) | USUAL_KEYS if source.fields is None else None
+        return replace(source, inferred=found, fields=further or source.fields, first_keys=first)
     return source
 
 
