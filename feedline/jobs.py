@@ -10,8 +10,8 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +23,7 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from feedline.censor import censored, public
 from feedline.config.command_line import UNSET, quoted
@@ -32,6 +33,7 @@ from feedline.config.secrets import public_override, remember_secrets, settings_
 from feedline.distributed import cluster
 from feedline.distributed.failures import exit_code, is_first
 from feedline.distributed.signals import Stopped
+from feedline.errors import UserError
 
 AT_THE_END = ExitStack()  # what is left to do once Hydra has returned
 LONGEST_NAME = 120  # bytes, of a job's folder
@@ -55,32 +57,42 @@ def run(job: Callable[[], None]) -> float | None:
     return best_of(Path(hydra.runtime.output_dir)).get("score") if is_sweep else None
 
 
+@contextmanager
+def fatal() -> Iterator[None]:
+    """Exit at an error in a callback, of which Hydra would only warn."""
+    try:
+        yield
+    except (UserError, OSError, OmegaConfBaseException) as error:
+        sys.exit(censored(f"Error: {error}"))
+    except Exception as error:
+        sys.exit(exit_code(error))
+
+
 class Jobs(Callback):
-    """Hydra's first callback. It is called before the user's at a start, and after them at an end.
+    """Hydra's first callback, which runs before the user's at a start, and after them at an end."""
 
-    Hydra turns a callback's exceptions into warnings, so a refusal here is a sys.exit.
-    """
-
+    @fatal()
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         """Make Hydra's output folder the run's, if it is named or if Hydra has a use for it."""
         hydra = config.hydra
         uses = hydra.job.chdir, hydra.output_subdir, hydra.job_logging.root, [*hydra.callbacks][1:]
         if hydra.run.dir != UNSET or any(uses):
             refuse_saving_secrets(config)
-            hydra.run.dir = str(choose_folder(config, "hydra.run.dir"))
+            hydra.run.dir = str(choose_folder(config, "run"))
 
     def on_run_end(self, config: DictConfig, **ended: Any) -> None:
         """Exit with the report of a job that has failed."""
         if ended["job_return"].status == JobStatus.FAILED:
             sys.exit(ended["job_return"]._return_value.args[0])
 
+    @fatal()
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         """Choose the sweep's folder, and have each job ask `job_folder` for its own."""
         hydra = config.hydra
         remember_secrets(settings_of(config))
         check_plugins(config)
         refuse_saving_secrets(config)
-        self.folder = choose_folder(config, "hydra.sweep.dir")
+        self.folder = choose_folder(config, "sweep")
         self.folder.mkdir(parents=True, exist_ok=True)
         self.subdir = as_written(hydra.sweep)["subdir"]
         self.fixed = [parsed(override) for override in as_written(hydra.overrides.task)]
@@ -116,11 +128,11 @@ class Jobs(Callback):
     def claim(self, name: str, number: int) -> str:
         """Return the name, with the job's number if another job has it: it would be resumed."""
         claim = self.notes / f"{as_file_name(name)}.claim"
-        with suppress(FileExistsError):
-            claim.symlink_to(str(number))
-        if os.readlink(claim) != str(number):
+        with suppress(FileExistsError), open(claim, "x") as file:
+            file.write(str(number))
+        if claim.read_text() != str(number):
             name += f",job={number}"
-        self.name = name
+        self.name = name  # for on_job_end, in this same process
         return name
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
@@ -168,13 +180,17 @@ def run_dir_of(config: DictConfig) -> str | None:
     return os.path.expanduser(str(run_dir)) if run_dir else None
 
 
-def choose_folder(config: DictConfig, key: str) -> Path:
-    """Return the folder that run_dir or Hydra's `key` names, or else a new one."""
-    hydras = censored(OmegaConf.select(config, key))
+def choose_folder(config: DictConfig, kind: str) -> Path:
+    """Return the folder of a "run" or a "sweep": the one that the user names, or else a new one."""
+    hydras = config.hydra[kind].dir
+    if "override_dirname" in as_written(config.hydra[kind])["dir"]:
+        hydras = censored(hydras)  # it has the values of the variables that the command reads
     names = [run_dir_of(config), None if hydras == UNSET else hydras]
     folders = {Path(name).expanduser().absolute() for name in names if name}
     if len(folders) > 1:
-        sys.exit(f"Error: run_dir and {key} name different folders. Leave one of them out.")
+        raise UserError(
+            f"run_dir and hydra.{kind}.dir name different folders. Leave one of them out."
+        )
     if not (folders or is_first()):
         return scratch_folder(None)  # the job takes rank 0's
     folder = folders.pop() if folders else new_folder().absolute()
@@ -202,13 +218,13 @@ def check_plugins(config: DictConfig) -> None:
     """Refuse a launcher or a sweeper that cannot serve this command."""
     sweeper = config.hydra.sweeper
     if cluster.is_launched() and (is_plugin(sweeper) or is_plugin(config.hydra.launcher)):
-        sys.exit(
-            "Error: under torchrun or srun, each rank would start jobs of its own. With this "
+        raise UserError(
+            "Under torchrun or srun, each rank would start jobs of its own. With this "
             "hydra/launcher or hydra/sweeper, start python train.py alone, and give it nproc."
         )
     if "direction" in sweeper and (config.mode != "train" or OmegaConf.is_list(sweeper.direction)):
-        sys.exit(
-            "Error: a sweeper gets one score from each job, that of `monitor` in training. "
+        raise UserError(
+            "A sweeper gets one score from each job, that of `monitor` in training. "
             "It needs mode=train, and a single hydra.sweeper.direction."
         )
 
@@ -236,8 +252,8 @@ def refuse_saving_secrets(config: DictConfig) -> None:
         "this hydra/sweeper": is_sweep and is_plugin(hydra.sweeper),
     }
     if (used := [name for name in savers if savers[name]]) and (keys := secret_keys(config)):
-        sys.exit(
-            f"Error: {used[0]} would save the secret in {keys[0]}. Put it in a variable, such as "
+        raise UserError(
+            f"With {used[0]}, the secret in {keys[0]} would be saved. Put it in a variable such as "
             f"SECRET, and type this in its place: '++{keys[0]}=${{oc.env:SECRET}}'"
         )
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 from hydra.experimental.callback import Callback
 from omegaconf import OmegaConf
+from PIL import Image
 from running import command, curve, refusal, run, sources_of, summary
 
 from feedline.errors import UserError
@@ -41,6 +42,8 @@ def test_hydras_run_dir_is_the_run_folder_and_chdir_spares_the_typed_paths(short
     assert "different folders" in refusal(*short, "hydra.run.dir=other")
     assert "batch" in refusal(*short, "hydra.run.dir=other", "batch_size=400", run_dir=None)
     assert "summary.json" in refusal(*short, "hydra.run.dir=out/train/summary.json/a", run_dir=None)
+    assert "summary.json" in refusal(*short, "-m", run_dir="out/train/summary.json/a")
+    assert sorted(os.listdir()) == ["here", "out"]
 
 
 def test_a_recipe_may_set_the_sweeps_folders_and_jobs_never_share_one(short):
@@ -152,6 +155,22 @@ def test_each_job_of_a_sweep_over_folds_trains_on_the_others(tiny, photos):
         assert folds_in(sources["val"], fold_of) == [fold] * 16
     run(*tiny, *keys, "max_steps=1", "data.val_split=0,1,2", "-m")
     assert [summary(f"run/data.val_split={n}")["val"]["count"] for n in range(3)] == [16] * 3
+
+
+def folded():
+    from datasets import Dataset
+
+    columns = {"image": [Image.new("RGB", (8, 8))] * 12, "label": [0, 1] * 6, "fold": [0, 1, 2] * 4}
+    return Dataset.from_dict(columns)
+
+
+def test_folds_are_known_in_a_dataset_and_in_parquet_files():
+    Path("set").mkdir()
+    folded().to_parquet("set/train-00000-of-00001.parquet")
+    in_memory = "data=torch", "data.train._target_=test_hydra.folded"
+    for keys in in_memory, ("data=parquet", "data.root=set", "data.cache_dir=cache"):
+        sources = sources_of(*keys, "data.val_split=2")
+        assert (len(sources["train"]), len(sources["val"])) == (8, 4)
 
 
 @pytest.mark.parametrize(("header", "folds"), [("split", "012"), ("fold", ["-1", "1", "2"])])

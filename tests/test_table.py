@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import shlex
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -452,6 +453,16 @@ def test_a_group_stays_on_one_side(flat, tiny):
     assert not train & val and len(train | val) == 18 and 4 <= len(val) <= 7
     write([["file", "label", "split", "patient"], *([*line, patient[line[0]]] for line in flat)])
     assert "in train and in val: line" in refusal(*tiny, *keys, "data.group_column=patient")
+
+
+def test_a_holdout_that_divides_a_patient_is_refused_with_advice(flat, tiny):
+    patient = {line[0]: f"p{number // 3}" for number, line in enumerate(flat)}
+    lines = ([*line[:2], patient[line[0]]] for line in flat)
+    keys = write([["file", "label", "Patient ID"], *lines])
+    fixes = [shlex.split(line)[-1] for line in refusal(*tiny, *keys).splitlines()]
+    for fix, is_divided in zip(fixes, (False, True), strict=True):
+        train, val = ({patient[n] for n in each.names} for each in sources_of(*keys, fix).values())
+        assert bool(train & val) == is_divided
 
 
 def test_a_group_is_known_in_any_letter_case_and_among_test_rows(flat, tiny):

@@ -13,7 +13,7 @@ blank_as: null  # 0 or 1: what a blank cell means, in columns of flags
 minus_one_as: null  # the same for -1; by default 0, where the flags are all -1 or 1
 split_column: null  # a column that names the split; by default, one with a usual name; false: none
 fields: null  # further columns of numbers, as a [list], for a task to read as batch["NAME"]
-group_column: null  # a column, such as the patient, whose groups each stay on one side
+group_column: null  # a column, such as the patient, whose groups each stay on one side; or false
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md
 val_split: null  # the one that picks best.pt, or that mode=eval scores; false holds a share out
 test_split: null  # the one that is scored when the run has finished; false scores none

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feedline.censor import censored
 from feedline.data import plan
 from feedline.data.info import checksums, varying_fields
 from feedline.data.samples import ignoring_bad_files
@@ -91,4 +92,4 @@ def describe_data(sources: Mapping[str, Source], root: str) -> dict[str, Any]:
     if val.folder == root:
         held_out = "\0".join(relative_name(val, index, root) for index in range(len(val)))
     splits = {split: fingerprint(source, root) for split, source in sources.items()}
-    return splits | {"held_out": held_out}
+    return censored(splits | {"held_out": held_out})

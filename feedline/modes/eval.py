@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from feedline.censor import censored
 from feedline.checkpoints.migrations import held_out_in_format_1
 from feedline.checkpoints.storage import Checkpoint
 from feedline.config.nodes import updated
@@ -106,11 +107,12 @@ class Finder:
     def __init__(self, files: Any) -> None:
         self.files, self.by_name = files, defaultdict(list)
         for index in range(len(files)):
-            name = relative_name(files, index, files.folder)
+            name = censored(relative_name(files, index, files.folder))  # as they are saved
             self.by_name[name.rpartition("/")[2]].append((f"/{name}", index))
 
     def places(self, name: str) -> list[int]:
         """Return the indices of the samples that may be the one of this name."""
+        name = censored(name)  # an earlier release saved it whole
         alike = self.by_name.get(name.rpartition("/")[2], [])
         exact = [index for own, index in alike if own == f"/{name}"]
         return exact or [

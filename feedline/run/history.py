@@ -1,11 +1,13 @@
 """What a run's validations have shown so far. It decides best.pt, patience and the test score."""
 
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from omegaconf import DictConfig
 
 from feedline import world
+from feedline.censor import censored
 from feedline.data.loader import Loader
 from feedline.training.tasks import Scores
 
@@ -43,7 +45,7 @@ class History:
 
     def add_skipped(self, names: set[str]) -> None:
         """Note the files that each rank could not read."""
-        self.skipped = sorted(set(self.skipped).union(*world.gather(names)))
+        self.skipped = sorted(set(map(censored, chain(self.skipped, *world.gather(names)))))
 
     def out_of_patience(self, step: int) -> bool:
         """Return whether this step's validation is `patience` epochs past the last improvement."""

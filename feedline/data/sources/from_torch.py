@@ -218,9 +218,10 @@ def splits(
     scored = as_list(val_split) or ["val"]
     needs_train = training or val_split is False or not others.keys() >= set(scored)
     whole = create(train) if needs_train else None
-    parts = [] if train_split == WHOLE else parts_in(whole, split_column)
+    header, parts = ("", []) if train_split == WHOLE else parts_in(whole, split_column)
     names = [*(parts or ["train"]), *others] if parts or others or as_list(val_split) else []
-    sources = decide_rows(names, "The Dataset", training, (train_split, val_split, test_split))
+    choice = train_split, val_split, test_split
+    sources = decide_rows(names, "The Dataset", training, choice, header)
 
     for split, own in sources.wanted.items():
         if (apart := others.keys() & own) and own[1:]:
@@ -254,8 +255,8 @@ def holdout_by_row(source: Any, share: float) -> np.ndarray:
     return draw_holdout((b"%d" % row for row in source.rows), source.labels, share)
 
 
-def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
-    """Return each row's part, for a Hugging Face Dataset with a split column; or else []."""
+def parts_in(dataset: Any, key: str | bool | None = None) -> tuple[str, list[str]]:
+    """Return the header of a Hugging Face Dataset's split column and each row's part, if any."""
     features = getattr(dataset, "features", None) if hasattr(dataset, "column_names") else None
     features = features if isinstance(features, Mapping) else {}
 
@@ -265,7 +266,7 @@ def parts_in(dataset: Any, key: str | bool | None = None) -> list[str]:
 
     types = {name: getattr(feature, "pa_type", "") for name, feature in features.items()}
     header = find_in_arrow(types, cells, key)
-    return in_column(header, cells(header)) if header else []
+    return (header, in_column(header, cells(header))) if header else ("", [])
 
 
 def create(keys: dict[str, Any]) -> Any:

@@ -68,7 +68,7 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
         # A fork may delete this file.
         from feedline.data.sources.from_torch import FromTorch, holdout_by_row, parts_in
 
-        source, parts = FromTorch(data, classes), parts_in(data)
+        source, parts = FromTorch(data, classes), parts_in(data)[1]
         share, draw = holdout or 0, holdout_by_row
         if len(set(map(role_of, set(parts))) - {None}) > 1:
             part, share = choose_part(parts, "This Dataset", split, holdout)

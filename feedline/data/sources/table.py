@@ -1,5 +1,7 @@
 """data=table: image files under a folder, labelled by a table. See docs/data.md."""
 
+import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import combinations, compress, product
@@ -60,7 +62,7 @@ from feedline.logs import log
 
 Column = keys.Text | int
 SUFFIXES = ".csv", ".tsv", ".jsonl"
-GROUP_WORDS = "patient", "subject", "lesion", "site", "hospital"
+GROUP_HEADER = re.compile(r"(patient|subject|lesion)[\W_]?(id|no|number|name)?")
 EXACT = 2**24  # float32 has every whole number up to this
 
 
@@ -85,7 +87,7 @@ def splits(
     file_column: Column | None = None,
     label_column: Column | Annotated[list[Column], Field(min_length=1)] | None = None,
     split_column: Column | bool | None = None,
-    group_column: Column | None = None,
+    group_column: Column | Literal[False] | None = None,
     separator: keys.Text | None = None,
     targets: keys.Targets = "auto",
     holdout: keys.Holdout = 0.1,
@@ -111,7 +113,7 @@ def splits(
 
     split_at = find_split_column(sheet, split_column, label_column)
     group_at = None
-    if group_column is not None:
+    if group_column is not None and group_column is not False:
         group_at = sheet.column_named(group_column, "data.group_column")
     further = {sheet.column_named(name, "data.fields") for name in fields or ()}
     names = label_names(sheet, label_column, {sheet.file_column, split_at, group_at, *further})
@@ -153,8 +155,6 @@ def splits(
     files = Files(str(root), finder.names.take(file[rows]), labels, classes, inferred=inferred)
     if fields:
         files = with_fields(files, sheet, fields, file, rows)
-    if training and group_at is None:
-        suggest_group_column(sheet)
 
     sources.fill(files, role[rows])
     if "val" not in sources:
@@ -162,6 +162,8 @@ def splits(
             held = draw_holdout(names_as_in_folders(files), labels, holdout)
         else:
             held = holdout_of_groups(sheet, group_at, rows, labels, holdout)
+        if group_column is None:
+            refuse_divided_group(sheet, rows, held, columns)
         sources.update(divide(files, held))
     return sources
 
@@ -292,10 +294,20 @@ def parts_by_place(
     return [own[k] or by_path[row] for row, k in enumerate(sheet.tables)] if any(own) else by_path
 
 
-def suggest_group_column(sheet: Sheet) -> None:
-    """Log a hint at data.group_column, if a header names patients or the like."""
-    if hints := [name for name in sheet.header if any(word in fold(name) for word in GROUP_WORDS)]:
-        log.info(f"To keep each {hints[0]} on one side of the split: data.group_column={hints[0]}")
+def refuse_divided_group(
+    sheet: Sheet, rows: np.ndarray, held: np.ndarray, labels: list[int]
+) -> None:
+    """Refuse a holdout that has a patient or the like on both sides. `labels` are no groups."""
+    for column, header in enumerate(sheet.header):
+        if column not in labels and GROUP_HEADER.fullmatch(fold(header)):
+            cells = np.array(sheet.columns[column].to_pylist())[rows]
+            if divided := sorted(set(cells[held]) & set(cells[~held]) - {""}):
+                raise UserError(
+                    f"{header} {few(divided)} would be both trained and validated on, which "
+                    "flatters the scores. To keep each on one side, add "
+                    f"{shlex.quote(f'data.group_column={header}')}\n"
+                    "If the rows are independent, add data.group_column=false"
+                )
 
 
 def read_groups(sheet: Sheet, column: int) -> tuple[list[str], np.ndarray]:
