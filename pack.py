@@ -22,9 +22,10 @@ from feedline.config.nodes import plain
 from feedline.config.start import StartingPoint
 from feedline.data.plan import shuffled
 from feedline.data.sources import Source
-from feedline.data.sources.by_range import INDEX, write_index
+from feedline.data.sources.by_range import write_index
 from feedline.data.sources.classes import numbers_disagree
 from feedline.data.sources.index import Files, few
+from feedline.data.sources.tar_index import INDEX
 from feedline.errors import UserError
 from feedline.files import create_once, is_filled, writing
 from feedline.logs import log

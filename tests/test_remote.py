@@ -16,7 +16,7 @@ from running import all_batches, assert_same_batches, refusal, run, started, sum
 
 import pack
 from feedline import files
-from feedline.data.sources import remote
+from feedline.data.sources import remote, retries
 from feedline.data.sources.by_range import INDEX, check_copy
 from feedline.errors import UserError
 from feedline.logs import log
@@ -81,7 +81,7 @@ def test_it_is_copied_once_and_again_where_it_has_changed(bucket, requests, tiny
 def test_a_copy_continues_after_a_lost_connection_and_a_full_disk(
     bucket, requests, tiny, monkeypatch
 ):
-    monkeypatch.setattr(remote, "TRIES", 2)
+    monkeypatch.setattr(retries, "TRIES", 2)
     requests.faults = [ConnectionResetError()] * 99
     assert "What has arrived is kept" in refusal(*tiny, *KEYS)
     requests.faults = [ConnectionResetError()]  # one is forgiven
@@ -158,7 +158,7 @@ class Site(SimpleHTTPRequestHandler):
 def site(monkeypatch):
     """The host and port at which www/ is served."""
     monkeypatch.setattr(remote, "CHUNK", 20_000)
-    monkeypatch.setattr(remote, "TRIES", 1)
+    monkeypatch.setattr(retries, "TRIES", 1)
     Path("www/set/sub folder").mkdir(parents=True)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Site, directory="www")) as web:
         threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()

@@ -22,7 +22,7 @@ from running import (
 
 import feedline
 import pack
-from feedline.data.sources import Storage, for_each, in_flight, index, remote
+from feedline.data.sources import Storage, for_each, in_flight, index, retries
 from feedline.data.sources.by_range import INDEX
 
 
@@ -135,7 +135,7 @@ class Store(SimpleHTTPRequestHandler):
             return super().send_head()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         content, fault = Path(self.translate_path(self.path)).read_bytes()[first : last + 1], None
-        if self.path.endswith(".tar"):
+        if self.path.endswith(".tar") and last:  # byte 0 alone asks whether it has ranges
             self.server.served.append(len(content))
             with suppress(IndexError):
                 fault = self.server.faults.pop()
@@ -200,7 +200,7 @@ def test_passing_faults_are_retried_and_lasting_ones_are_never_skipped(store, ti
     store.faults += ["short", "busy", "dropped"]
     found = list(for_each(source, source.read, range(10, 30)))
     assert found == list(map(sources_of(*tiny)["train"].read, range(10, 30))) and not source.arrived
-    monkeypatch.setattr(remote, "TRIES", 1)
+    monkeypatch.setattr(retries, "TRIES", 1)
     store.faults += ["short"] * 999
     assert "bytes came in place of" in refusal(*store.keys, "data.on_error=skip")
 

@@ -1,17 +1,21 @@
 """Imagenette: ten of ImageNet's classes, chosen by fast.ai. Downloaded on first use."""
 
-import tarfile
+from functools import partial
 from http.client import HTTPException, InvalidURL
 from pathlib import Path
+from tarfile import TarError
 from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
 
-from torchvision.datasets.utils import download_and_extract_archive
+from torchvision.datasets.utils import check_integrity, extract_archive
+from tqdm import tqdm
 
 from feedline import keys
 from feedline.data.sources import folder
+from feedline.data.sources.retries import with_retries
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
-from feedline.files import create_once
+from feedline.files import create_once, writing
 from feedline.logs import log
 
 
@@ -23,13 +27,15 @@ def splits(
 
     def download(into: Path) -> None:
         parts = urlsplit(url)  # a mirror's query may be a signature, which stays out of the log
-        name, shown = Path(parts.path).name, f"{parts.scheme}://{parts.hostname}{parts.path}"
+        archive = into / Path(parts.path).name
+        shown = f"{parts.scheme}://{parts.hostname}{parts.path}"
         log.warning(f"Downloading {shown} into {root}")  # whichever rank came first
         try:
-            download_and_extract_archive(url, into, filename=name, md5=md5, remove_finished=True)
-        except InvalidURL:
-            raise UserError("data.url is not a valid URL. It may not hold a password.") from None
-        except (OSError, HTTPException, RuntimeError, EOFError, tarfile.TarError) as error:
+            with_retries(partial(fetch, url, archive))
+            if not check_integrity(archive, md5):
+                raise ValueError("its checksum is not data.md5")
+            extract_archive(archive, into, remove_finished=True)
+        except (OSError, HTTPException, RuntimeError, ValueError, EOFError, TarError) as error:
             raise UserError(
                 f"Cannot download {shown}: {error}\nTry again, or unpack it yourself and set "
                 "data.root to the folder that holds train/ and val/."
@@ -39,3 +45,18 @@ def splits(
 
     create_once(root, download)
     return folder.splits(root, classes, training)
+
+
+def fetch(url: str, archive: Path) -> None:
+    """Copy the URL to `archive`, in one request."""
+    try:
+        reply = urlopen(Request(url, headers={"User-Agent": "feedline"}), timeout=60)
+    except InvalidURL:
+        raise UserError("data.url is not a valid URL. It may not hold a password.") from None
+    bar = tqdm(total=reply.length, unit="B", unit_scale=True, disable=None)
+    with reply, bar, open(archive, "wb") as file:
+        while chunk := reply.read(1 << 20):
+            with writing(archive):
+                bar.update(file.write(chunk))
+    if reply.length:  # what is left of its Content-Length
+        raise ConnectionError("the connection ended too soon")

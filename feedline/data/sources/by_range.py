@@ -3,6 +3,7 @@
 That takes an index beside the shards, which pack.py writes. It has a checksum for each sample, so
 no changed or short object is ever accepted. The same checksum shows whether the local copy of a
 shard, a sparse file that fills as samples arrive, has a sample yet. So that copy needs no lock.
+Its length is its part of the budget: nothing is written past its end, and any run may shorten it.
 """
 
 import io
@@ -25,15 +26,13 @@ from feedline import machine
 from feedline.censor import without_credentials
 from feedline.data.sources import MOST, Storage, remote, tar_index
 from feedline.data.sources.index import few, files_in, read_file
-from feedline.data.sources.tar_index import Shards
+from feedline.data.sources.tar_index import INDEX, Shards
 from feedline.errors import UserError
-from feedline.files import create_once, write_atomically, writing
+from feedline.files import create_once, lock_for, write_atomically, writing
 from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
-INDEX = "feedline-index.npz"
 MARGIN = 2560  # bytes on each side of an image that its checksum covers too: its label is there
-WRITING = os.O_WRONLY | os.O_CREAT
 TO_INDEX = f"Run `python pack.py data=shards data.root=FOLDER` on the shards, and upload {INDEX}."
 TO_MEND = f"Upload the right shards again, unless the change is meant. If it is: {TO_INDEX}"
 
@@ -65,12 +64,13 @@ def with_checksums(shard: Path) -> np.ndarray:
 def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | Path":
     """Return a `ByRange` for the URL; or, if its shards must be copied whole, their folder."""
     system, objects = remote.list_objects(url, (*tar_index.SHARDS, INDEX))
-    if not (index := objects.pop(INDEX, None)):
+    if not objects.pop(INDEX, None):
         log.info(f"These shards have no index, so they are copied before training. {TO_INDEX}")
         return remote.local(url, (*tar_index.SHARDS, "classes.txt"), cache)
-    if len(remote.request_or_stop(system.cat_file, index["name"], start=1, end=2)) == 1:
+    largest = max(objects.values(), key=lambda info: info["size"], default=None)
+    if not largest or remote.serves_ranges(system, largest):
         return ByRange(url, objects, cache, budget_gb)
-    log.info("This server ignores ranges, so the shards are copied before the first step.")
+    log.info("These shards cannot be read by range, so they are copied before the first step.")
     copy = remote.local(url, (*tar_index.SHARDS, "classes.txt", INDEX), cache)
     with writing(cache):  # Each state of the URL has its own `copy`, and is checked once.
         create_once(cache / "checked" / copy.name, partial(check_copy, copy, objects))
@@ -79,12 +79,9 @@ def open_url(url: str, cache: Path, budget_gb: float | None) -> "ByRange | Path"
 
 def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:
     """Return each shard's table of samples, and refuse `objects` other than those indexed."""
-    try:
-        with np.load(folder / INDEX) as index:
-            names, sizes = index["names"].tolist(), index["sizes"].tolist()
-            tables = np.split(index["samples"], index["counts"].cumsum()[:-1])
-    except Exception as error:  # NumPy, zipfile and zlib each have their own kinds
-        raise UserError(f"{INDEX} is damaged ({error}). {TO_INDEX}") from error
+    with tar_index.open_index(folder, TO_INDEX) as index:
+        names, sizes = index["names"].tolist(), index["sizes"].tolist()
+        tables = np.split(index["samples"], index["counts"].cumsum()[:-1])
     listed = {(name, info["size"]) for name, info in objects.items()}
     if changed := sorted({name for name, _ in listed ^ set(zip(names, sizes))}):
         raise UserError(
@@ -108,6 +105,15 @@ def file_system(url: str, _process: int) -> Any:
     return remote.file_system(url)[0]
 
 
+def resize(sizes: dict[Path, int], budget: float) -> float:
+    """Give each file the same share of its size, so that all fit the budget. Return that share."""
+    share = min(1, budget / max(sum(sizes.values()), 1))
+    for path, size in sizes.items():
+        path.touch()
+        os.truncate(path, int(share * size))
+    return share
+
+
 class ByRange:
     """The shards behind one URL: their index, and their sparse local copies."""
 
@@ -118,28 +124,31 @@ class ByRange:
         self.folder = remote.local(url, (INDEX, "classes.txt"), cache)
         self.tables = read_index(self.folder, objects)  # until `source` takes each
         self.copies = cache / "ranges" / remote.digest(without_credentials(url))
-        with writing(self.copies):
-            self.kept = self.make_room(sum(info["size"] for info in objects.values()), budget_gb)
+        with writing(self.copies), lock_for(self.copies.parent):
+            self.make_room(budget_gb)
 
-    def make_room(self, total: int, budget_gb: float | None) -> float:
-        """Trim the local copies to the budget, and return the share of each shard to keep.
+    def make_room(self, budget_gb: float | None) -> None:
+        """Give this URL's copies their lengths, and cut other URLs' to the rest of the budget.
 
-        An epoch reads all parts alike, so any will do.
+        An epoch reads all parts of a shard alike, so its start is as good to keep as any.
         """
         self.copies.mkdir(parents=True, exist_ok=True)
-        held = sum(512 * path.stat().st_blocks for path in self.copies.iterdir())
+        found = {path: path.stat() for path in self.copies.parent.glob("*/*")}
+        held = sum(512 * status.st_blocks for status in found.values())
         usual = (shutil.disk_usage(self.copies).free + held) / 2
-        share = min(1, (usual if budget_gb is None else 1e9 * budget_gb) / max(total, 1))
-        sizes = {remote.digest(name): info["size"] for name, info in self.objects.items()}
-        for path in self.copies.iterdir():
-            os.truncate(path, min(path.stat().st_size, int(share * sizes.get(path.name, 0))))
+        budget = usual if budget_gb is None else 1e9 * budget_gb
+        ours = {self.copies / remote.digest(name): at["size"] for name, at in self.objects.items()}
+        others = {path: status.st_size for path, status in found.items() if path not in ours}
+        total = sum(ours.values())
+        resize(others, max(budget - total, 0))
+        share = resize(ours, budget)
         log.info(
             f"Reading {total / 1e9:.2f} GB of shards by range. {share:.0%} of what arrives is kept "
             f"in {self.copies}, and data.cache_gb sets that."
         )
-        return share
 
     def source(self, names: list[str]) -> "RemoteShards":
+        """Return the source of the samples in these shards."""
         shards = tar_index.from_indexes(names, list(map(self.tables.pop, names)))
         return RemoteShards(**vars(shards), store=self)
 
@@ -147,8 +156,7 @@ class ByRange:
         """Return the range to request for the image at `start` in a shard."""
         about = self.objects[name]
         first, end = span(start, length, about["size"])
-        copy = f"{self.copies}/{remote.digest(name)}" if end <= self.kept * about["size"] else None
-        return Range(about["name"], first, end, checksum, copy)
+        return Range(about["name"], first, end, checksum, f"{self.copies}/{remote.digest(name)}")
 
 
 class Range(NamedTuple):
@@ -158,7 +166,7 @@ class Range(NamedTuple):
     first: int
     end: int
     checksum: int
-    copy: str | None  # the local file, if this part of it is within the budget
+    copy: str  # the local file, which may end before these bytes
 
     def is_right(self, data: Any) -> bool:
         return isinstance(data, bytes) and zlib.crc32(data) == self.checksum
@@ -166,15 +174,16 @@ class Range(NamedTuple):
     def from_disk(self) -> bytes | None:
         """Return the bytes from the local copy, or None if it does not have them yet."""
         with suppress(OSError):
-            data = self.copy and read_file(self.copy, self.first, self.end - self.first)
-            return data if data and self.is_right(data) else None
+            data = read_file(self.copy, self.first, self.end - self.first)
+            return data if self.is_right(data) else None
         return None
 
     def keep(self, data: bytes) -> bytes:
-        """Write the bytes to the local copy, if any, and return them. A full disk costs speed."""
-        if self.copy:
-            with suppress(OSError), open(os.open(self.copy, WRITING, 0o666), "wb", 0) as file:
-                os.pwrite(file.fileno(), data, self.first)
+        """Write the bytes to the local copy if they fit, and return them. A failure costs speed."""
+        with suppress(OSError):
+            if self.end <= os.path.getsize(self.copy):
+                with open(self.copy, "r+b", buffering=0) as file:
+                    os.pwrite(file.fileno(), data, self.first)
         return data
 
 
@@ -189,15 +198,14 @@ class RemoteShards(Shards):
         shard, (start, length, checksum) = self.paths[self.shard[index]], self.places[index].item()
         wanted = self.store.range_of(shard, start, length, checksum)
         if not (data := self.arrived.pop(wanted, None) or wanted.from_disk()):
-            data = remote.request_or_stop(
-                self.request, wanted.path, start=wanted.first, end=wanted.end
-            )
+            data = remote.request_or_stop(wanted.path, partial(self.request, *wanted[:3]))
             if not wanted.is_right(data):
                 raise UserError(f"{shard} has changed since {INDEX} was written. {TO_MEND}")
             wanted.keep(data)
         return data[start - wanted.first : start - wanted.first + length]
 
     def request(self, path: str, start: int, end: int) -> bytes:
+        """Return those bytes of an object, from one request."""
         data = file_system(self.store.url, os.getpid()).cat_file(path, start=start, end=end)
         if len(data) != end - start:
             raise OSError(f"{len(data):,} bytes came in place of {end - start:,}")

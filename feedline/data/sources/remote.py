@@ -8,26 +8,29 @@ A web server's folder pages are listed and read as an object store is.
 import hashlib
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote
+from urllib.request import getproxies
 
+from fsspec import get_filesystem_class
+from fsspec.config import apply_config
 from fsspec.core import url_to_fs
 from tqdm import tqdm
 
 from feedline.censor import LOGIN, without_credentials
 from feedline.data.sources.index import is_clutter, require_folder
+from feedline.data.sources.retries import with_retries
 from feedline.errors import UserError, needs
 from feedline.files import atomic, create_once, lock_for, writing
 from feedline.logs import log
 
-CHUNK, THREADS, TRIES = 16 << 20, 8, 7  # the tries take 16 s in all
+CHUNK, THREADS = 16 << 20, 8
 CONNECTIONS = 100  # of each process, as aiohttp has by default. boto has 10
 # What file systems call the thing that changes with an object's content.
 VERSIONS = (
@@ -41,6 +44,7 @@ VERSIONS = (
     "created",
 )
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
+WEB = "http://", "https://"
 WEB_THREADS = 64  # that ask a web server for the sizes of its files
 
 
@@ -90,11 +94,33 @@ def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """Return fsspec's file system for a URL, and the URL's path in it."""
-    if LIBRARIES.get(scheme := url.partition("://")[0]) == "aiohttp":
+    """Return a new fsspec file system for a URL, and the URL's path in it."""
+    scheme, _, path = url.partition("://")
+    fresh = {"skip_instance_cache": True, "use_listings_cache": False}
+    if url.startswith(WEB):
         return web_file_system(url)
-    options = {"config_kwargs": {"max_pool_connections": CONNECTIONS}} if scheme == "s3" else {}
-    return url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **options)
+    if scheme in ("gs", "gcs"):
+        from gcsfs.core import GCSFileSystem  # the default one's gRPC client cannot cross a fork
+
+        options = under_users(scheme, session_kwargs=proxy_options())
+        return GCSFileSystem(**fresh, **options), path.rstrip("/")
+    if scheme == "s3":
+        options = under_users(scheme, config_kwargs={"max_pool_connections": CONNECTIONS})
+        return url_to_fs(url, **fresh, **options)
+    if scheme == "hf":
+        return url_to_fs(url, **fresh, block_size=1)  # or it reads 5 MB past each chunk
+    return url_to_fs(url, **fresh)
+
+
+def under_users(scheme: str, **defaults: dict[str, Any]) -> dict[str, Any]:
+    """Return these options, each updated with what the user's fsspec configuration has for it."""
+    theirs = apply_config(get_filesystem_class(scheme), {})
+    return {name: ours | theirs.get(name, {}) for name, ours in defaults.items()}
+
+
+def proxy_options() -> dict[str, Any]:
+    """Return the options with which aiohttp obeys https_proxy and the like."""
+    return {"trust_env": bool(getproxies())}  # not always, since it slows every request
 
 
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
@@ -105,11 +131,11 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
             import_module(library)
     try:
         system, top = file_system(url)
-        if library == "aiohttp":
+        if url.startswith(WEB):
             objects = list_web_objects(system, top, endings)
         else:
-            found = system.find(top, detail=True)
-            objects = {path.removeprefix(top).lstrip("/"): info for path, info in found.items()}
+            found = with_retries(partial(find, system, top))
+            objects = {info["name"].removeprefix(top).lstrip("/"): info for info in found}
     except ImportError as error:  # fsspec knows what the other schemes need
         raise UserError(f"{scheme}:// needs a library that is not installed. {error}") from error
     except Exception as error:  # each file system has its own kinds
@@ -120,9 +146,17 @@ def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any
         if name.lower().endswith(endings) and not any(map(is_clutter, name.split("/")))
     }
     if not objects:
-        hidden = "its page lists none" if library == "aiohttp" else "these credentials see none"
+        hidden = "its page lists none" if url.startswith(WEB) else "these credentials see none"
         raise UserError(f"{url} has no {endings[0]} files, or {hidden}. Give a folder's URL.")
     return system, objects
+
+
+def find(system: Any, top: str) -> list[dict[str, Any]]:
+    """Return the details of every object under `top`."""
+    if system.async_impl:  # an object store, which lists them all at once
+        return list(system.find(top, detail=True).values())
+    folders = system.walk(top, detail=True, on_error="raise")  # `find` skips a folder that fails
+    return [info for _, _, files in folders for info in files.values()]
 
 
 def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int) -> None:
@@ -142,50 +176,76 @@ def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path)
     if copy.exists():  # another machine was quicker
         bar.update(size)
         return
-    with atomic(copy, resume=True) as unfinished:
-        unfinished.touch()
-        with open(unfinished, "r+b") as file:
-            bar.update(file.seek(0, os.SEEK_END))
-            while (start := file.tell()) < size:
-                if stop.is_set():
-                    raise CancelledError
-                end = min(start + CHUNK, size)
-                if not (chunk := request_or_stop(system.cat_file, path, start=start, end=end)):
-                    break
-                if len(chunk) == size:  # a simple web server sends it all, whatever the range
-                    chunk = chunk[start:]
+
+    def download() -> None:
+        for chunk in (from_web if path.startswith(WEB) else from_store)(system, info, file):
+            if stop.is_set():
+                raise UserError("The copy was stopped.")
+            with writing(copy.parent):
                 bar.update(file.write(chunk))
                 file.flush()
-            os.fsync(file.fileno())
-        now = request_or_stop(system.info, path)
-        if unfinished.stat().st_size != size or version_of(now) != version_of(info):
-            unfinished.unlink()
-            raise UserError(f"{path} changed while it was being copied. Run the command again.")
+        if file.tell() != size:
+            raise ConnectionError(f"{file.tell():,} bytes came in place of {size:,}")
+
+    with atomic(copy, resume=True) as unfinished, open(unfinished, "ab") as file:
+        bar.update(file.tell())
+        request_or_stop(path, download, progress=file.tell)
+        os.fsync(file.fileno())
 
 
-def request_or_stop(request: Any, path: str, **options: Any) -> Any:
-    """Return a request's result, retrying after any error. A lasting one becomes a UserError."""
+def from_store(system: Any, info: dict[str, Any], file: BinaryIO) -> Iterator[bytes]:
+    """Yield the chunks that `file` lacks of an object, each from a request of its own."""
+    path, size = info["name"], info["size"]
+    for start in range(file.tell(), size, CHUNK):
+        yield system.cat_file(path, start=start, end=min(start + CHUNK, size))
+    if file.tell() != size or version_of(system.info(path)) != version_of(info):
+        file.truncate(file.seek(0))
+        raise UserError(f"{path} changed while it was being copied. Run the command again.")
+
+
+def from_web(system: Any, info: dict[str, Any], file: BinaryIO) -> Iterator[bytes]:
+    """Yield the chunks that `file` lacks, from one reply. If that cannot continue it, empty it.
+
+    One reply is of one version, so it does not matter that mirrors have unlike ETags.
+    """
+    if 0 < file.tell() < info["size"]:
+        with open_stream(system, info, f"bytes={file.tell()}-{info['size'] - 1}") as stream:
+            versions = {key: stream.r.headers[key] for key in VERSIONS if key in stream.r.headers}
+            if stream.r.status == 206 and version_of(info | versions) == version_of(info):
+                yield from iter(partial(stream.read, CHUNK), b"")
+                return
+    file.truncate(file.seek(0))
+    with open_stream(system, info) as stream:
+        yield from iter(partial(stream.read, CHUNK), b"")
+
+
+def open_stream(system: Any, info: dict[str, Any], part: str | None = None) -> Any:
+    """Request a web server's file, or a part. The stream's `r` is the reply, as yet unread."""
+    headers = system.kwargs["headers"] | ({"Range": part} if part else {})
+    return system.open(info["name"], block_size=0, size=info["size"], headers=headers)
+
+
+def serves_ranges(system: Any, info: dict[str, Any]) -> bool:
+    """Return whether small parts of an object can be fetched, many at a time."""
+    if not info["name"].startswith(WEB):
+        return system.async_impl or "file" in system.protocol
+    with request_or_stop(info["name"], partial(open_stream, system, info, "bytes=0-0")) as stream:
+        return stream.r.status == 206
+
+
+def request_or_stop(
+    path: str, request: Callable[[], Any], progress: Callable[[], int] = int
+) -> Any:
+    """Return the result of a request for `path`, with retries. A lasting error ends the run."""
     try:
-        return with_retries(lambda _: True, request, path, **options)
+        return with_retries(request, progress)
+    except UserError:
+        raise
     except Exception as error:
         raise UserError(
             without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
             + "\nRun the command again. What has arrived is kept."
         ) from None
-
-
-def with_retries(
-    may_pass: Callable[[Exception], bool], request: Any, path: str, **options: Any
-) -> Any:
-    """Return a request's result, retrying after ever longer waits while its error `may_pass`."""
-    for attempt in range(TRIES - 1):
-        try:
-            return request(path, **options)
-        except Exception as error:
-            if not may_pass(error):
-                raise
-        time.sleep(2**attempt / 4)
-    return request(path, **options)
 
 
 def version_of(info: dict[str, Any]) -> tuple[int, str]:
@@ -194,6 +254,7 @@ def version_of(info: dict[str, Any]) -> tuple[int, str]:
 
 
 def digest(*parts: object) -> str:
+    """Return a file name that stands for these values."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -204,30 +265,22 @@ def web_file_system(url: str) -> tuple[Any, str]:
 
     timeout = ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
     top, _, query = url.partition("?")
-    system = HTTPFileSystem(
-        skip_instance_cache=True,
-        simple_links=False,
-        client_kwargs={"timeout": timeout},
+    options = under_users(
+        "http",
+        client_kwargs={"timeout": timeout, **proxy_options()},
         headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
-        params=query or None,  # with every request, since it may be a token
     )
+    if query:
+        options["params"] = query  # with every request, since it may be a token
+    system = HTTPFileSystem(skip_instance_cache=True, simple_links=False, **options)
     return system, top.rstrip("/") + "/"
-
-
-def is_busy(error: Exception) -> bool:
-    """Return whether a web server's error may pass, unlike a wrong address or password."""
-    import aiohttp  # optional
-
-    cause = error.__cause__ or error  # `info` calls every failure a missing file
-    status = getattr(cause, "status", 0)
-    return status >= 500 or status == 429 or isinstance(cause, aiohttp.ServerConnectionError)
 
 
 def list_web_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, Any]:
     """Return each file's size and version, by its name under `top`."""
     links = {name: link for name, link in walk_pages(system, top) if name.lower().endswith(endings)}
     with ThreadPoolExecutor(WEB_THREADS) as pool:  # a page gives no sizes
-        infos = pool.map(partial(with_retries, is_busy, system.info), links.values())
+        infos = pool.map(with_retries, [partial(system.info, link) for link in links.values()])
         objects = dict(zip(links, infos))
     if unsized := [name for name, info in objects.items() if info["size"] is None]:
         raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
@@ -236,7 +289,7 @@ def list_web_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[st
 
 def walk_pages(system: Any, folder: str) -> Iterator[tuple[str, str]]:
     """Yield each file's name and link. fsspec's own walk skips a folder that it fails to fetch."""
-    for link in with_retries(is_busy, system.ls, folder, detail=False):
+    for link in with_retries(partial(system.ls, folder, detail=False)):
         relative = link.removeprefix(folder).removeprefix("./")
         name = unquote(relative).removesuffix("/")
         parts = name.split("/")
@@ -252,4 +305,4 @@ def walk_pages(system: Any, folder: str) -> Iterator[tuple[str, str]]:
 
 def is_page(system: Any, link: str) -> bool:
     """Return whether a link is a folder's page. Some servers leave out its closing slash."""
-    return with_retries(is_busy, system.info, link).get("mimetype") == "text/html"
+    return with_retries(partial(system.info, link)).get("mimetype") == "text/html"

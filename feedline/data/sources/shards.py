@@ -3,6 +3,7 @@
 They are read by position, not as streams, so the plan shuffles and resumes as it does for files.
 """
 
+import shlex
 from itertools import compress
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from feedline.data.sources.classes import (
 from feedline.data.sources.index import few, files_in
 from feedline.data.sources.parts import in_file_names
 from feedline.data.sources.splits import Splits, decide, divide, holdout_by_name
-from feedline.data.sources.tar_index import SHARDS, Shards
+from feedline.data.sources.tar_index import INDEX, SHARDS, Shards
 from feedline.errors import UserError
 
 
@@ -46,11 +47,18 @@ def splits(
     root = Path(root)
     cache = Path(index_dir).expanduser() if index_dir else None
     names = list(ranged.tables) if ranged else files_in(root, SHARDS)
+    lost = [] if ranged else lost_shards(root, names)
+    names += lost  # so that a split that has lost all its shards is still seen
     choice = train_split, val_split, test_split
     parts = in_file_names(names, choice)
     sources = decide(parts, root, training, choice)
     for split in sources.wanted:
         own = list(compress(names, sources.of_rows(parts, len(names)) == split))
+        if needed := [name for name in lost if training or name in own]:
+            raise UserError(
+                f"{root} lacks shards that its {INDEX} lists: {few(needed)}. Copy them again. If "
+                f"they are left out on purpose: {to_index(root)}"
+            )
         if ranged:
             sources[split] = ranged.source(own)
         else:
@@ -72,6 +80,19 @@ def splits(
     if "val" not in sources:
         sources.update(divide(sources["train"], holdout_by_name(sources["train"], holdout)))
     return sources
+
+
+def lost_shards(root: Path, names: list[str]) -> list[str]:
+    """Return the shards that the folder's index lists, if it has one, and that `names` lacks."""
+    if not (root / INDEX).exists():
+        return []
+    with tar_index.open_index(root, to_index(root)) as index:
+        return sorted(set(index["names"].tolist()) - set(names))
+
+
+def to_index(root: Path) -> str:
+    """Return the advice to write the folder's index again."""
+    return f"Run `python pack.py data=shards {shlex.quote(f'data.root={root}')}`."
 
 
 def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) -> None:

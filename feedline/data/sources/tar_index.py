@@ -9,8 +9,10 @@ import os
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import drop_fields
@@ -25,7 +27,8 @@ from feedline.files import lock_for, write_atomically
 from feedline.logs import log
 from feedline.processes import WORKERS, exit_with_parent
 
-VERSION = 2
+VERSION = 3  # of the cached indexes
+INDEX = "feedline-index.npz"  # of all the shards in its folder. pack.py writes it
 SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most, to refuse them
 LONGEST_KEY, LONGEST_HEADER = 512, 1 << 16  # bytes
 MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts at the end
@@ -76,6 +79,16 @@ def from_indexes(shards: list[str], indexes: list[np.ndarray]) -> Shards:
     return Shards("", names, labels[order], [], shards, shard_of[order], places[order])
 
 
+@contextmanager
+def open_index(folder: Path, remedy: str) -> Iterator[Any]:
+    """Yield the arrays in the folder's INDEX, by name. A damaged one is refused."""
+    try:
+        with np.load(folder / INDEX) as index:
+            yield index
+    except Exception as error:  # NumPy, zipfile and zlib each have their own kinds
+        raise UserError(f"{INDEX} is damaged ({error}). {remedy}") from error
+
+
 def index_all(shards: list[Path], cache: Path) -> list[Path]:
     """Cache the shards' indexes, and return their files. Several processes parse the headers."""
     paths = [path_of(shard, cache) for shard in shards]
@@ -116,6 +129,15 @@ def scan(shard: Path) -> np.ndarray:
         places = places or [sample[suffix] for suffix in sample if suffix in images]
         if len(places) != 1:
             places = [(SEVERAL_IMAGES if places else NO_IMAGE, 0)]
+        for suffix in sample:  # cat.0.jpg and cat.0.cls were meant as a sample of their own
+            inner = suffix.rpartition(".")[0]
+            is_paired = inner and f"{inner}.cls" in sample and not suffix.endswith(".cls")
+            if is_paired and sample[suffix] not in places:
+                raise UserError(
+                    f"{shard} has a dot in the key of {os.fsdecode(key)}{suffix}. WebDataset ends "
+                    "a key at its first dot, so samples would be mixed up. Write the shards with "
+                    "underscores in place of those dots."
+                )
         return key, label[0] if len(label) == 1 else NO_LABEL, *places[0]
 
     longest = max(map(len, keys), default=1)
