@@ -2,18 +2,32 @@
 
 import ctypes
 import io
+import re
+import shlex
 import shutil
 import sys
+import tempfile
 import time
 import zlib
 from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from photos import photo, pillow, save
 from probes import leave_all_to_the_gpu
-from running import ONE_LEVEL, all_batches, assert_same_batches, loading, refusal
+from running import (
+    ONE_LEVEL,
+    REPO,
+    all_batches,
+    assert_same_batches,
+    loading,
+    refusal,
+    run,
+    sources_of,
+)
 from test_files import encoded
 from test_streams import checksums
 
@@ -193,13 +207,54 @@ def test_a_damaged_file_is_named(shared, tmp_path):
     assert f"Cannot read {bad}" in refusal(*keys, f"data.root={root}", "loader=gpu_decode")
 
 
+@pytest.mark.parametrize("shared", ["png"], indirect=True)
+def test_a_fault_of_the_gpu_names_the_files_and_two_ways_round(
+    shared, tmp_path, monkeypatch, capsys
+):
+    def faulting(files, device):
+        if 77 in files.rows["index"]:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nSearch for")
+        return nvjpeg.Decoded.of({})
+
+    root = shutil.copytree(shared[0][-3].partition("=")[2], tmp_path / "copy")
+    keys = *shared[0], f"data.root={root}", "loader=gpu_decode", "epochs=1"
+    bad = Path(sources_of(*keys)["train"].name(77)).with_suffix(".png")
+    bad.write_bytes(png(40, 48, 3, change=lambda stream: stream[:2] + b"\xff" * 99))
+    monkeypatch.setattr(bulk, "png_decoder", lambda _: faulting)
+    monkeypatch.setattr(bulk.Bulk, "offer_to_cores", leave_all_to_the_gpu)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert "illegal memory access" in refusal(*keys)
+    (listing,), shown = tmp_path.glob("*-pngs.txt"), capsys.readouterr().out
+    assert str(listing) in shown and str(bad) in listing.read_text().splitlines()
+    check, on_cores = re.findall("`(.+?)`", shown.partition("The GPU failed")[2])
+    refusal(*keys, check, run_dir=None)
+    assert f"Bad: {bad}" in capsys.readouterr().out
+    bad.unlink()
+    run(*keys, on_cores, "max_steps=2", run_dir="again")
+
+
+@pytest.mark.parametrize(("cuda", "nvcomp"), [(None, None), ("13.0", None), ("13.0", "7.0.0")])
+def test_nvcomp_is_neither_advised_on_rocm_nor_called_in_an_unknown_version(
+    cuda, nvcomp, monkeypatch
+):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setitem(sys.modules, "nvidia.libnvcomp", nvcomp and Mock(__version__=nvcomp))
+    monkeypatch.setattr(bulk.uncropped, "kernel_works", lambda _: True)
+    monkeypatch.setattr(gpu_png, "works", pytest.fail)
+    monkeypatch.setattr(bulk, "log", log := Mock())
+    assert bulk.png_decoder.__wrapped__(torch.device("cuda")) is None
+    advice = [shlex.split(call.args[0].partition(": ")[2])[-1] for call in log.warning.mock_calls]
+    assert advice == (["nvidia-libnvcomp-cu13<7"] if cuda else [])
+    assert "nvidia-libnvcomp-cu13>=5.3,<7" in (REPO / "pyproject.toml").read_text()
+
+
 @pytest.mark.gpu
 def test_a_run_that_nvcomp_would_help_says_so(tiny, roots, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "nvidia.libnvcomp", None)
     monkeypatch.setattr(bulk, "png_decoder", bulk.cache(bulk.png_decoder.__wrapped__))
     keys = *tiny, f"data.root={roots['png']}", "device=cuda"
     assert_same_batches(all_batches(*keys, "loader=gpu_decode"), all_batches(*keys), ONE_LEVEL)
-    assert "".join(capsys.readouterr()).count("pip install nvidia-libnvcomp-cu") == 1
+    assert "".join(capsys.readouterr()).count("pip install 'nvidia-libnvcomp-cu") == 1
 
 
 @pytest.mark.gpu

@@ -3,10 +3,11 @@
 import json
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -341,6 +342,61 @@ def test_what_another_program_writes_meanwhile_stays():
     Path("runs/real.pt").touch()
     protection.clean_up()
     assert os.listdir("runs") == ["real.pt"]
+
+
+@pytest.mark.parametrize("ours", ["echo 1 > new.pt", "echo 1 > new.pt; rm new.pt", "! : < new.pt"])
+@pytest.mark.parametrize("replaced", [False, True])
+def test_another_jobs_file_stays_though_the_script_has_used_its_name(ours, replaced):
+    protection = guard.Guard(Path(tempfile.mkdtemp(dir=".")).absolute())
+    line = f"({ours}); mkdir ready; read go; echo spoilt > new.pt"
+    script = protection.start(lambda: subprocess.Popen(["sh", "-c", line], stdin=subprocess.PIPE))
+    wait_until(Path("ready").exists)
+    (theirs := Path("their.tmp" if replaced else "new.pt")).write_text("three days of training")
+    theirs.replace("new.pt")
+    script.communicate(b"\n")
+    protection.clean_up()
+    assert Path("new.pt").read_text() == "three days of training" and not Path("ready").exists()
+
+
+def test_an_open_file_keeps_its_mode_owner_and_attributes(work):
+    before = os.stat("work/best.pt").st_ctime_ns  # which any of these would change
+    calls = "os.chmod(f, 0o600); os.chown(f, os.getuid(), -1); os.setxattr(f, 'user.a', b'1')"
+    files = "os.open('best.pt', os.O_RDONLY), 'best.pt'"
+    guarded(sys.executable, "-c", f"import os\nfor f in {files}: {calls}")
+    assert os.stat("work/best.pt").st_ctime_ns == before
+
+
+def with_the_doctors_set_up(script):
+    inject = Path(guard.__file__).with_name("inject")
+    return "env", f"PYTHONPATH={inject}", sys.executable, "-B", "-c", script
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_that_was_there_takes_new_rows_and_stays_as_it_was(journal, work):
+    script = """
+import sqlite3
+for count, name in enumerate(["runs.db", "file:runs.db?mode=rwc", "./runs.db"], 2):
+    with sqlite3.connect(name, uri=True) as base:
+        base.execute("insert into runs values (1)")
+    assert base.execute("select count(*) from runs").fetchone() == (count,)
+for _ in range(2):
+    sqlite3.connect("new.db").executescript("create table if not exists a(b); vacuum")
+"""
+    with closing(sqlite3.connect("work/runs.db")) as base:  # open, so its rows are in runs.db-wal
+        base.execute(f"pragma journal_mode={journal}")
+        base.executescript("create table runs(loss); insert into runs values (0)")
+        guarded(*with_the_doctors_set_up(script))
+
+
+def test_a_signal_handler_interrupts_no_call(work):
+    script = """
+import os, signal, subprocess
+signal.signal(signal.SIGCHLD, lambda *_: None)
+children = [subprocess.Popen(["sleep", str(k / 100)]) for k in range(30)]
+while any([child.poll() is None for child in children]):
+    os.mkdir("a"), os.rename("a", "b"), os.rmdir("b")
+"""
+    guarded(*with_the_doctors_set_up(script))
 
 
 def test_no_script_is_started_where_files_cannot_be_protected(monkeypatch):

@@ -7,11 +7,14 @@ takes the rest in one call. Under a slow model, nothing is left for it.
 """
 
 import operator
+import os
 import shlex
 import sys
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
@@ -31,6 +34,7 @@ from feedline.data.images import nvjpeg
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.encoded import BASELINE, PNG, Encoded
 from feedline.data.plan import Job
+from feedline.errors import UserError
 from feedline.logs import log
 
 MANY = 0.2  # of the files. With fewer, the cores cope
@@ -38,6 +42,7 @@ MOST_FILES, FEWEST_FILES = 4096, 256  # in a group
 MOST_BYTES = 3 << 30  # of a group's pixels
 COPIES = 12  # the memory that groups take in all, on the GPU or the host, over one group's pixels
 READ_AT_ONCE = 128  # files, by one reader
+UNKNOWN_NVCOMP = 7  # the first version whose interface gpu_png.py has not been checked against
 SLOWER = 8  # the GPU's time for a single file, over a core's
 
 
@@ -77,20 +82,45 @@ def bulk_for(decoding: Decoding, batch_size: int, room: float) -> "Bulk | None":
 @cache  # so that the advice is given once
 def png_decoder(device: torch.device) -> Callable[[Encoded, torch.device], Decoded] | None:
     """Return the function that decodes PNGs on this GPU, or None if it cannot run."""
-    if device.type != "cuda" or not uncropped.kernel_works(device):
+    is_nvidia = device.type == "cuda" and torch.version.cuda  # ROCm's devices are "cuda" too
+    if not is_nvidia or not uncropped.kernel_works(device):
         return None
-    try:
-        import_module("nvidia.libnvcomp")
-    except ImportError:
-        wheel = f"nvidia-libnvcomp-cu{str(torch.version.cuda).partition('.')[0]}"
+    if not has_nvcomp():
+        wheel = f"nvidia-libnvcomp-cu{str(torch.version.cuda).partition('.')[0]}<{UNKNOWN_NVCOMP}"
         log.warning(
             "Only the cores decode these PNGs. With nvCOMP, the GPU would take what they cannot: "
-            f"{shlex.quote(sys.executable)} -m pip install {wheel}"
+            f"{shlex.quote(sys.executable)} -m pip install {shlex.quote(wheel)}"
         )
         return None
     from feedline.data.images import gpu_png
 
     return gpu_png.decode if gpu_png.works(device) else None
+
+
+def has_nvcomp() -> bool:
+    """Return whether a version of nvCOMP is installed whose interface is known."""
+    try:
+        return int(import_module("nvidia.libnvcomp").__version__.split(".")[0]) < UNKNOWN_NVCOMP
+    except ImportError:
+        return False
+
+
+@contextmanager
+def naming_files(names: Iterator[str]) -> Iterator[None]:
+    """List the PNG files of a call in which the GPU fails. nvCOMP has no mode that checks them."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        with tempfile.NamedTemporaryFile("wb", suffix="-pngs.txt", delete=False) as listing:
+            listing.writelines(os.fsencode(f"{name}\n") for name in names)
+        log.error(  # at once, since the loop's own thread may meet the fault first and end the run
+            f"The GPU failed while it decoded the PNG files that {listing.name} lists. A damaged "
+            "one can cause that. Add `mode=check` to find it, or `loader=gpu_preprocess` to "
+            "decode on the cores."
+        )
+        raise UserError(f"The GPU failed: {str(error).strip().splitlines()[0]}") from error
 
 
 @dataclass
@@ -149,7 +179,7 @@ class Bulk:
 
         started = decoding.start_on_cpu(job.without(files.rows["index"][for_gpu | shared]))
         offers, left_over = self.offer_to_cores(job, files[shared], due)
-        decoded = self.on_gpu(files[for_gpu | np.isin(files.rows["index"], left_over)])
+        decoded = self.on_gpu(files[for_gpu | np.isin(files.rows["index"], left_over)], job.split)
         decoded += decoding.upload(started + offers)
         refused = job.without(decoded.rows["index"]).parts(decoding.piece)
         # In this thread, since the cores are busy with the next group by now.
@@ -177,7 +207,7 @@ class Bulk:
                 kept.append(offer)
         return kept, left_over
 
-    def on_gpu(self, files: Encoded) -> Decoded:
+    def on_gpu(self, files: Encoded, split: str) -> Decoded:
         """Decode a group's JPEGs and PNGs on the GPU."""
         decoding, jpegs = self.decoding, files.of_kind(BASELINE)
         if nvjpeg.ENGINES in decoding.backends:
@@ -186,7 +216,9 @@ class Bulk:
         else:
             decoded = decoding.on_gpu(jpegs, nvjpeg.GPU_HUFFMAN)
         if self.decode_pngs:
-            whole = self.decode_pngs(files.of_kind(PNG), decoding.device)
+            pngs, source = files.of_kind(PNG), decoding.dataset.sources[split]
+            with naming_files(map(source.name, pngs.rows["index"].tolist())):
+                whole = self.decode_pngs(pngs, decoding.device)
             decoded += uncropped.shrink_all(whole, decoding.dataset.max_side)
         return decoded
 

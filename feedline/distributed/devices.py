@@ -59,7 +59,9 @@ def explained() -> Iterator[None]:
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
         cause, cuda = str(error).strip().partition("\n")[0], torch.version.cuda
         other_build = "a build of PyTorch that suits it (https://pytorch.org/get-started/locally)"
-        if "no kernel image" in cause:
+        if torch.version.hip:  # ROCm's devices are "cuda" too
+            fix = f"Check that the driver suits this build, which is for ROCm {torch.version.hip}"
+        elif "no kernel image" in cause:
             fix = f"This build, for CUDA {cuda}, has no code for this GPU. Install {other_build}"
         elif "out of memory" in cause or "busy" in cause:
             fix = (

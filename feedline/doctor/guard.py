@@ -2,13 +2,17 @@
 
 The script may do as it likes with files that it made itself. If it writes to any other, it gets a
 shadow copy in the doctor's folder. If it removes or replaces one, it is only told that this worked.
+A file stops being the script's once another program replaces it, or writes to it.
 """
 
 import errno
+import fcntl
 import hashlib
 import os
 import shutil
+import signal
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +24,7 @@ from feedline.errors import UserError
 
 T = TypeVar("T")
 LARGEST_COPY = 2**30  # bytes
+SQLITE_COMPANIONS = "-wal", "-journal"  # the endings of files that belong to a database
 DEVICES = "/dev/", "/proc/", "/sys/"
 SHARED_MEMORY = "/dev/shm/torch_", "/dev/shm/cuda."  # other files in /dev/shm may be the user's
 
@@ -30,7 +35,10 @@ class Guard:
     def __init__(self, folder: Path) -> None:
         """Keep the list of new files in `folder`, which the doctors of all ranks share."""
         self.folder, self.made = folder.resolve(), folder / "made"
+        self.stamps = folder / "stamps"  # by inode: how the script left each new file, if known
         self.made.mkdir(exist_ok=True)
+        self.stamps.mkdir(exist_ok=True)
+        self.being_written: deque[Path] = deque(maxlen=16)
         self.removed: set[Path] = set()  # as far as the script knows
 
     def start(self, popen: Callable[[], T]) -> T:
@@ -44,7 +52,7 @@ class Guard:
                     f"needs seccomp, in Linux 5.9 or later, and {error.strerror}.\nPoint the "
                     "script's output at a scratch folder, and pass --unprotected."
                 ) from None
-            arguments = listener, self.decide
+            arguments = listener, self.decide, self.stamp_closed
             threading.Thread(target=seccomp.serve, args=arguments, daemon=True).start()
             return thread.submit(popen).result()
 
@@ -55,10 +63,16 @@ class Guard:
         path = resolved(call.paths[0], follow=call.kind in ("open", "alter"))
         if path.is_relative_to(self.folder):
             return True
+        if call.flags & os.O_TMPFILE == os.O_TMPFILE:  # programs then make one with a name
+            raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
         if call.kind == "rename":
             return self.rename(path, resolved(call.paths[1], follow=False))
         if not os.path.lexists(path):
-            if call.kind == "create" or call.flags & os.O_CREAT:
+            if call.flags & os.O_CREAT:
+                path.touch(0o700, exist_ok=not call.flags & os.O_EXCL)  # here, to learn its inode
+                self.note_made(path)
+                return self.open_own(path)
+            if call.kind == "create":
                 self.note_made(path)
             return True
         if call.kind == "create":
@@ -66,9 +80,38 @@ class Guard:
         if call.kind == "remove":
             return self.remove(path)
         # A hard link that the script made may lead to a file of the user's.
-        if not self.is_users(path) and (path.is_dir() or path.stat().st_nlink == 1):
+        if self.is_users(path) or (not path.is_dir() and path.stat().st_nlink > 1):
+            return self.open(path, call.flags) if call.kind == "open" else False
+        if not path.is_file() or call.flags & os.O_EXCL:
             return True
-        return self.open(path, call.flags) if call.kind == "open" else False
+        if call.kind == "open":
+            return self.open_own(path)
+        self.stamp_of(path).write_text("")  # the call may change its time, and we see no end of it
+        return True
+
+    def open_own(self, path: Path) -> str:
+        """Note that the script is writing to a file of its own, and return it to be opened."""
+        self.stamp_of(path).write_text("")
+        if path not in self.being_written:
+            self.being_written.append(path)
+        return str(path)
+
+    def stamp_closed(self) -> None:
+        """Note the state of each file that the script has finished writing."""
+        for path in list(self.being_written):
+            if not os.path.exists(path):
+                self.being_written.remove(path)
+                continue
+            with suppress(OSError), open(path, "rb", buffering=0) as file:
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a lease's SIGIO would end us
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)  # fails while it has a writer
+                self.being_written.remove(path)
+                if self.stamp_of(path).exists():
+                    self.stamp_of(path).write_text(state_of(path))
+
+    def stamp_of(self, path: Path) -> Path:
+        status = path.stat()
+        return self.stamps / f"{status.st_dev}-{status.st_ino}"
 
     def open(self, path: Path, flags: int) -> seccomp.Answer:
         """Return the shadow copy that the script gets in place of a file of the user's."""
@@ -82,6 +125,9 @@ class Guard:
                 print(f"feedline doctor: {path} is too large to copy. Open it only to read.")
                 raise OSError(errno.EROFS, os.strerror(errno.EROFS))
             shutil.copyfile(path, shadow)
+            for ending in SQLITE_COMPANIONS:
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(f"{path}{ending}", f"{shadow}{ending}")
         self.removed.discard(path)
         return str(shadow)
 
@@ -112,19 +158,34 @@ class Guard:
     def is_users(self, path: Path) -> bool:
         """Return whether `path` holds data that the script did not make."""
         holds_data = path.is_symlink() or path.is_file() or path.is_dir()  # unlike a socket
-        return holds_data and not (self.made / digest(path)).is_symlink()
+        is_named = (self.made / digest(path)).is_symlink()
+        return holds_data and (not is_named or self.is_taken_over(path))
+
+    def is_taken_over(self, path: Path) -> bool:
+        """Return whether another program has put or changed a file where the script made one."""
+        if path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1:
+            return False
+        stamp = self.stamp_of(path)
+        return not stamp.exists() or stamp.read_text() not in ("", state_of(path))
 
     def note_made(self, path: Path) -> None:
         with suppress(FileExistsError):
             (self.made / digest(path)).symlink_to(path)
 
     def clean_up(self) -> None:
-        """Remove what the script made, but for a folder that another program has put a file in."""
+        """Remove what the script made, but for what another program has written meanwhile."""
         listed = self.made.rename(self.folder / "ended")  # from now on, nothing can be made
         for path in sorted((each.readlink() for each in listed.iterdir()), reverse=True):
             with suppress(OSError):
-                if path == resolved(str(path), follow=False):  # or a link now leads elsewhere
+                is_same_place = path == resolved(str(path), follow=False)  # links may have changed
+                if is_same_place and not self.is_taken_over(path):
                     (os.rmdir if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+
+
+def state_of(path: Path) -> str:
+    """Return what changes when a file is written to."""
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def is_device(path: str) -> bool:

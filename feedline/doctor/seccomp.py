@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 ON_ARM, ON_X86 = platform.machine() == "aarch64", platform.machine() == "x86_64"
 # Each call's number on x86-64 and on ARM64, its kind, and which of its arguments are paths. A pair
-# is a folder's descriptor and a path inside that folder. An open's flags follow its path.
-TABLE: list[tuple[int, int | None, str, list[tuple[int | None, int]]]] = [
+# is a folder's descriptor and a path inside that folder, or a file's descriptor alone. An open's
+# flags follow its path.
+TABLE: list[tuple[int, int | None, str, list[tuple[int | None, int | None]]]] = [
     (2, None, "open", [(None, 0)]),
     (257, 56, "open", [(0, 1)]),  # openat
     (85, None, "creat", [(None, 0)]),
@@ -38,17 +39,32 @@ TABLE: list[tuple[int, int | None, str, list[tuple[int | None, int]]]] = [
     (76, 45, "alter", [(None, 0)]),  # truncate
     (90, None, "alter", [(None, 0)]),  # chmod
     (268, 53, "alter", [(0, 1)]),  # fchmodat
+    (452, 452, "alter", [(0, 1)]),  # fchmodat2
+    (91, 52, "alter", [(0, None)]),  # fchmod
+    (92, None, "alter", [(None, 0)]),  # chown
+    (94, None, "alter", [(None, 0)]),  # lchown
+    (260, 54, "alter", [(0, 1)]),  # fchownat
+    (93, 55, "alter", [(0, None)]),  # fchown
+    (188, 5, "alter", [(None, 0)]),  # setxattr
+    (189, 6, "alter", [(None, 0)]),  # lsetxattr
+    (190, 7, "alter", [(0, None)]),  # fsetxattr
+    (197, 14, "alter", [(None, 0)]),  # removexattr
+    (198, 15, "alter", [(None, 0)]),  # lremovexattr
+    (199, 16, "alter", [(0, None)]),  # fremovexattr
     (280, 88, "alter", [(0, 1)]),  # utimensat
 ]
 CALLS = {n: (kind, paths) for x86, arm, kind, paths in TABLE if (n := arm if ON_ARM else x86)}
 SECCOMP, ARCHITECTURE = (277, 0xC00000B7) if ON_ARM else (317, 0xC000003E)
-OPENAT2, IO_URING_SETUP = 437, 425  # made to seem absent, so that programs use the calls above
+# openat2, io_uring_setup, setxattrat and removexattrat seem absent, so that those above are used.
+HIDDEN = 437, 425, 463, 466
+TICK = 50  # milliseconds
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # From linux/filter.h, linux/seccomp.h, linux/prctl.h and fcntl.h.
 LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
 ALLOW, NOTIFY, ABSENT = 0x7FFF0000, 0x7FC00000, 0x50000 | errno.ENOSYS
 SET_NO_NEW_PRIVS, SET_MODE_FILTER, SPEC_ALLOW, NEW_LISTENER, CONTINUE = 38, 1, 4, 8, 1
+WAIT_KILLABLE_RECV = 32  # no signal interrupts a call that is being answered. From Linux 5.19
 RECEIVE, SEND, ADD_FD = 0xC0502100, 0xC0182101, 0x40182103
 AT_FDCWD, PATH_MAX = -100, 4096
 
@@ -71,12 +87,12 @@ def install() -> int:
     # An instruction is its operation, how many to skip if true and if false, and its operand.
     code = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, ARCHITECTURE), (RETURN, 0, 0, ABSENT)]
     code.append((LOAD, 0, 0, 0))  # the call's number
-    for number in OPENAT2, IO_URING_SETUP:
+    for number in HIDDEN:
         code += [(IF_EQUAL, 0, 1, number), (RETURN, 0, 0, ABSENT)]
     for number, (kind, paths) in CALLS.items():
         body = [(RETURN, 0, 0, NOTIFY)]
         if kind == "open":
-            flags = 16 + 8 * (paths[0][1] + 1)  # their offset in struct seccomp_data
+            flags = 16 + 8 * ((paths[0][1] or 0) + 1)  # their offset in struct seccomp_data
             body = [(LOAD, 0, 0, flags), (IF_ANY_BIT, 0, 1, WRITING), *body, (RETURN, 0, 0, ALLOW)]
         code += [(IF_EQUAL, 0, len(body), number), *body]
     code.append((RETURN, 0, 0, ALLOW))
@@ -86,17 +102,24 @@ def install() -> int:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(SET_NO_NEW_PRIVS, 1, 0, 0, 0)  # which lets a user without privileges set a filter
     # Without SPEC_ALLOW, older kernels turn on a Spectre mitigation that would slow the script.
-    listener: int = libc.syscall(SECCOMP, SET_MODE_FILTER, NEW_LISTENER | SPEC_ALLOW, program)
+    options = NEW_LISTENER | SPEC_ALLOW | (WAIT_KILLABLE_RECV if release >= [5, 19] else 0)
+    listener: int = libc.syscall(SECCOMP, SET_MODE_FILTER, options, program)
     if listener < 0:
         raise OSError(ctypes.get_errno(), f"seccomp gave: {os.strerror(ctypes.get_errno())}")
     return listener
 
 
-def serve(listener: int, decide: Callable[[Call], Answer]) -> None:
-    """Answer calls until no process is left. An OSError from `decide` becomes the call's error."""
+def serve(listener: int, decide: Callable[[Call], Answer], tick: Callable[[], None]) -> None:
+    """Answer calls until no process is left. An OSError from `decide` becomes the call's error.
+
+    `tick` is called before each answer, and at every TICK that has none.
+    """
     poller = select.poll()
     poller.register(listener, select.POLLIN)
-    while poller.poll()[0][1] != select.POLLHUP:
+    while (events := poller.poll(TICK)) != [(listener, select.POLLHUP)]:
+        tick()
+        if not events:
+            continue
         with suppress(FileNotFoundError):  # the caller was killed or interrupted meanwhile
             fcntl.ioctl(listener, RECEIVE, request := bytearray(80))
             ticket, thread, _, number, _, _, *arguments = struct.unpack("QIIiIQ6Q", request)
@@ -116,7 +139,7 @@ def decode(thread: int, number: int, arguments: list[int]) -> Call:
     paths = []
     with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
         for folder, place in places:
-            address = arguments[place]  # utimensat has none if it is given an open file
+            address = 0 if place is None else arguments[place]  # utimensat may have none too
             name = os.pread(memory.fileno(), PATH_MAX, address) if address else b""
             path = os.fsdecode(name.partition(b"\0")[0])
             if not os.path.isabs(path):
@@ -126,7 +149,8 @@ def decode(thread: int, number: int, arguments: list[int]) -> Call:
             paths.append(path)
     if kind == "creat":
         return Call("open", paths, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    return Call(kind, paths, ctypes.c_int(arguments[place + 1]).value if kind == "open" else 0)
+    flags = ctypes.c_int(arguments[(place or 0) + 1]).value
+    return Call(kind, paths, flags if kind == "open" else 0)
 
 
 def hand_over(listener: int, ticket: int, path: str, call: Call) -> int:

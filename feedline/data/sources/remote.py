@@ -155,8 +155,11 @@ def find(system: Any, top: str) -> list[dict[str, Any]]:
     """Return the details of every object under `top`."""
     if system.async_impl:  # an object store, which lists them all at once
         return list(system.find(top, detail=True).values())
-    folders = system.walk(top, detail=True, on_error="raise")  # `find` skips a folder that fails
-    return [info for _, _, files in folders for info in files.values()]
+    found = []
+    for info in system.ls(top, detail=True):  # `find` and `walk` skip a folder that fails
+        if (name := info["name"].rstrip("/")) != top:
+            found += find(system, name) if info["type"] == "directory" else [info]
+    return found
 
 
 def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int) -> None:
