@@ -79,6 +79,18 @@ class Handler(SimpleHTTPRequestHandler):
         pass
 
 
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """A client that falls back on its public host fails before it sends anything."""
+    look_up = socket.getaddrinfo
+
+    def look_up_loopback(host, *arguments, **options):
+        assert host == "127.0.0.1", host
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up_loopback)
+
+
 @pytest.fixture
 def web(monkeypatch):
     """The server. Its clock moves only while the client waits to retry."""
@@ -264,6 +276,8 @@ def test_hugging_faces_shards_are_fetched_once(web, monkeypatch):
     web.prefix = "/datasets/me/set/resolve/main"
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": web.url, "token": False})
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", web.url)
+    template = web.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(remote, "CHUNK", 50_000)
     assert images_of(opened("hf://datasets/me/set")) == images

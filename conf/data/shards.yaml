@@ -9,5 +9,5 @@ test_split: null  # the one that is scored when the run has finished; false scor
 holdout: 0.1  # with no validation split: the share of each class to validate on
 index_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline/shards  # where the indexes are kept
 cache_dir: ${oc.env:XDG_CACHE_HOME,"~/.cache"}/feedline  # where a URL's files are kept
-cache_gb: null  # how much of a URL's indexed shards is kept there; by default, half of the free disk
+cache_gb: null  # how much of all URLs' indexed shards is kept there; by default, half of the free disk
 image_size: 224  # the default for image_size

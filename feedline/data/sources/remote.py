@@ -155,7 +155,7 @@ def find(system: Any, top: str) -> list[dict[str, Any]]:
     """Return the details of every object under `top`."""
     if system.async_impl:  # an object store, which lists them all at once
         return list(system.find(top, detail=True).values())
-    found = []
+    found: list[dict[str, Any]] = []
     for info in system.ls(top, detail=True):  # `find` and `walk` skip a folder that fails
         if (name := info["name"].rstrip("/")) != top:
             found += find(system, name) if info["type"] == "directory" else [info]
