@@ -35,6 +35,8 @@ from feedline.data import bulk
 from feedline.data.decoding import Decoding
 from feedline.data.images import gpu_png, nvjpeg
 from feedline.data.images.encoded import BASELINE, Encoded, file_type, for_gpu
+from feedline.distributed import devices
+from feedline.errors import UserError
 
 HAS_NVCOMP = bool(find_spec("nvidia") and find_spec("nvidia.libnvcomp"))
 
@@ -246,6 +248,12 @@ def test_nvcomp_is_neither_advised_on_rocm_nor_called_in_an_unknown_version(
     advice = [shlex.split(call.args[0].partition(": ")[2])[-1] for call in log.warning.mock_calls]
     assert advice == (["nvidia-libnvcomp-cu13<7"] if cuda else [])
     assert "nvidia-libnvcomp-cu13>=5.3,<7" in (REPO / "pyproject.toml").read_text()
+
+
+def test_a_rocm_build_that_cannot_start_is_not_told_of_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(UserError, match=r"for ROCm 7\.0, or use device=cpu"), devices.explained():
+        raise RuntimeError("HIP error: no kernel image is available")
 
 
 @pytest.mark.gpu

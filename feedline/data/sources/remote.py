@@ -120,7 +120,7 @@ def under_users(scheme: str, **defaults: dict[str, Any]) -> dict[str, Any]:
 
 def proxy_options() -> dict[str, Any]:
     """Return the options with which aiohttp obeys https_proxy and the like."""
-    return {"trust_env": bool(getproxies())}  # not always, since it slows every request
+    return {"trust_env": bool(getproxies())}  # not always: it triples a request's CPU time
 
 
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
@@ -225,7 +225,8 @@ def from_web(system: Any, info: dict[str, Any], file: BinaryIO) -> Iterator[byte
 def open_stream(system: Any, info: dict[str, Any], part: str | None = None) -> Any:
     """Request a web server's file, or a part. The stream's `r` is the reply, as yet unread."""
     headers = system.kwargs["headers"] | ({"Range": part} if part else {})
-    return system.open(info["name"], block_size=0, size=info["size"], headers=headers)
+    options = {"headers": headers, "read_bufsize": 1 << 20}
+    return system.open(info["name"], block_size=0, size=info["size"], **options)
 
 
 def serves_ranges(system: Any, info: dict[str, Any]) -> bool:
