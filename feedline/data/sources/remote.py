@@ -225,8 +225,7 @@ def from_web(system: Any, info: dict[str, Any], file: BinaryIO) -> Iterator[byte
 def open_stream(system: Any, info: dict[str, Any], part: str | None = None) -> Any:
     """Request a web server's file, or a part. The stream's `r` is the reply, as yet unread."""
     headers = system.kwargs["headers"] | ({"Range": part} if part else {})
-    options = {"headers": headers, "read_bufsize": 1 << 20}
-    return system.open(info["name"], block_size=0, size=info["size"], **options)
+    return system.open(info["name"], block_size=0, size=info["size"], headers=headers)
 
 
 def serves_ranges(system: Any, info: dict[str, Any]) -> bool:
