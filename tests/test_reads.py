@@ -18,6 +18,8 @@ from torch import nn
 
 import feedline
 from feedline.data.sources.classes import read_classes
+from feedline.data.sources.folder import splits
+from feedline.data.sources.index import Files
 from feedline.errors import UserError
 from feedline.tasks.classification import Classification
 
@@ -248,6 +250,23 @@ def test_a_random_dataset_resumes_exactly(tiny):
     keys = *tiny, "data=torch", "data.train._target_=test_reads.Noisy"
     run(*keys, "max_steps=1")
     assert_same_weights(run(*keys, "loader.workers=2"), run(*keys, run_dir="unbroken"))
+
+
+class SeldomBlank(Files):
+    def read(self, index):
+        image, target = super().read(index)
+        return torch.zeros(
+            3, 16, 16, dtype=torch.uint8
+        ) if random.random() < 1e-6 else image, target
+
+
+def seldom_splits(**options):
+    return {split: SeldomBlank(**vars(files)) for split, files in splits(**options).items()}
+
+
+def test_a_source_that_is_seldom_random_is_not_cached_unasked(tiny):
+    keys = *tiny, "max_steps=1", "data._target_=test_reads.seldom_splits"
+    assert summary(run(*keys))["loader"] == "pinned"
 
 
 def test_plain_files_are_not_seeded(photos, monkeypatch):

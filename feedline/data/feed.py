@@ -49,8 +49,8 @@ def choose_strategy(dataset: Dataset, device: torch.device, room: float) -> str:
     """Name a cache if all the decoded images fit in `room` bytes, or else the fastest decoder."""
     names = []
     # Only plain files: any other source may give a new image each time that it is read.
-    is_plain = isinstance(dataset.info.source, Files) and not dataset.info.is_random
-    if is_plain and dataset.total_bytes <= room:
+    is_plain = isinstance(source := dataset.info.source, Files) and not source.needs_seeding
+    if is_plain and not dataset.info.is_random and dataset.total_bytes <= room:
         names.append("cached")
     if device.type == "cuda":
         names.append("gpu_decode")

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from feedline.checkpoints.storage import Checkpoint
-from feedline.config.nodes import flatten
+from feedline.config.nodes import flatten, is_under
 from feedline.config.secrets import for_saving
 from feedline.data.dataset import Dataset
 from feedline.data.sources.index import few
@@ -132,7 +132,3 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
         for key in before | now
         if before.get(key) != now.get(key) and not is_under(key, HARMLESS)
     }
-
-
-def is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return key in sections or key.split(".")[0] in sections

@@ -21,6 +21,7 @@ from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.normalise import normalisation, usual_statistics
 from feedline.errors import UserError, message_of
+from feedline.logs import silenced
 from feedline.tasks.classification import Classification
 
 PREPROCESSED = (
@@ -101,7 +102,8 @@ class Distill(Classification, nn.Module):
 def from_run(path: str, dataset: Dataset, trust: list[str]) -> Teacher:
     """Load a checkpoint as the teacher, or refuse one whose images cannot be made from these."""
     try:
-        run = feedline.load(Path(path), device="cpu", trust=trust)
+        with silenced():  # its lines would seem to be about this run
+            run = feedline.load(Path(path), device="cpu", trust=trust)
     except Untrusted as error:
         if not error.targets:
             raise
