@@ -69,9 +69,10 @@ def from_script(function: Any) -> Any:
 
     They find it by its name in `__main__`, which under joblib or submitit is not yet the script.
     """
-    if getattr(function, "__module__", None) != "__main__":
+    script = getattr(function, "__globals__", {})
+    if script.get("__name__") != "__main__" or "__file__" not in script:
         return function
-    import_main_path(function.__globals__["__file__"])
+    import_main_path(script["__file__"])  # it does nothing in the script's own process
     return getattr(sys.modules["__main__"], function.__name__, function)
 
 
