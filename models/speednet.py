@@ -74,11 +74,11 @@ def decorrelating_filters(channels: int) -> Tensor:
     The paper computes the principal components of 2 x 2 patches. In photos, those are close to a
     cosine basis along the colours, the rows and the columns.
     """
-    filters = torch.kron(cosines(channels), torch.kron(cosines(2), cosines(2)))
+    filters = torch.kron(dct_basis(channels), torch.kron(dct_basis(2), dct_basis(2)))
     return torch.cat([filters, -filters]).view(-1, channels, 2, 2)
 
 
-def cosines(size: int) -> Tensor:
+def dct_basis(size: int) -> Tensor:
     """Return the orthonormal basis of the discrete cosine transform, in rows."""
     waves = torch.outer(torch.arange(size), torch.arange(size) + 0.5).mul(torch.pi / size).cos()
     return nn.functional.normalize(waves)

@@ -34,7 +34,7 @@ from test_streams import checksums
 from feedline.data import bulk
 from feedline.data.decoding import Decoding
 from feedline.data.images import gpu_png, nvjpeg
-from feedline.data.images.encoded import BASELINE, Encoded, file_type, for_gpu
+from feedline.data.images.encoded import BASELINE, Encoded, for_gpu, row_dtype
 from feedline.distributed import devices
 from feedline.errors import UserError
 
@@ -77,7 +77,7 @@ def decoded_on(device, files):
     found = [for_gpu(data, pngs=True) for data in files]
     rows = [(k, k, 0, len(data), *header, 0) for k, (data, header) in enumerate(found)]
     blocks = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data, _ in found]
-    decoded = gpu_png.decode(Encoded(np.array(rows, file_type(0)), blocks), torch.device(device))
+    decoded = gpu_png.decode(Encoded(np.array(rows, row_dtype(0)), blocks), torch.device(device))
     images = [image.permute(1, 2, 0).cpu().numpy() for image in decoded.images()]
     return dict(zip(decoded.rows["index"].tolist(), images))
 

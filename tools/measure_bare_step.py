@@ -35,7 +35,7 @@ def compare(workload: Workload, steps: int = 30) -> None:
 
     workload.warm_up()
     with workload.stopwatch() as watch:
-        _warm_up, *turns = [(bare(workload.spare), watch.run(steps)[0]) for _ in range(3)]
+        _warm_up, *turns = [(bare(workload.first_batch), watch.run(steps)[0]) for _ in range(3)]
     for theirs, ours in turns:
         print(f"hand-written {theirs:,.0f}, ceiling {ours:,.0f} images/s: {ours / theirs:.1%}")
 

@@ -25,7 +25,6 @@ def generate(root: Path) -> None:
 
 
 def draw(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
-    """Return a random image and its mask."""
     size = rng.integers(96, 160, size=2)
     pen = ImageDraw.Draw(mask := Image.new("L", size.tolist()))
     for number, shape in enumerate([pen.ellipse, pen.rectangle], 1):

@@ -69,7 +69,7 @@ def load(
         (data, targets), view = read([files.name(index) for index in every]), views[0]
         flips = [fn.random.coin_flip(probability=each.crop.flip) for each in views]
         if dataset.has_mask:
-            corner, sides = fn.random_crop_generator(fn.peek_image_shape(data), **boxes(view))
+            corner, sides = fn.random_crop_generator(fn.peek_image_shape(data), **crop_keys(view))
             corner, end = (fn.cast(each, dtype=types.FLOAT) for each in (corner, corner + sides))
             box = {"roi_start": corner, "roi_end": end, "size": view.size}
             crops = [fn.resize(fn.decoders.image(data, **decoding), **box, **resizing)]
@@ -78,14 +78,15 @@ def load(
             masks = fn.resize(masks, **box, interp_type=types.INTERP_NN, antialias=False)
             targets = fn.flip(masks, horizontal=flips[0])
         elif len(views) == 1:  # it then decodes only the part that the crop needs
-            images = fn.decoders.image_random_crop(data, **decoding, **boxes(view))
+            images = fn.decoders.image_random_crop(data, **decoding, **crop_keys(view))
             crops = [fn.resize(images, size=view.size, **resizing)]
         else:
             images = fn.decoders.image(data, **decoding)
             crops = [
-                fn.random_resized_crop(images, size=v.size, **boxes(v), **resizing) for v in views
+                fn.random_resized_crop(images, size=v.size, **crop_keys(v), **resizing)
+                for v in views
             ]
-        return targets.gpu() if on_gpu else targets, *map(finished, crops, views, flips)
+        return targets.gpu() if on_gpu else targets, *map(add_last_steps, crops, views, flips)
 
     names = [str(number) for number in range(1 + len(views))]
     for (batch,), _ in zip(DALIGenericIterator(pipeline(), names), jobs):
@@ -94,13 +95,13 @@ def load(
         yield as_batch(dataset, images, targets[..., 0].long())
 
 
-def boxes(view: View) -> dict[str, Any]:
+def crop_keys(view: View) -> dict[str, Any]:
     """Return DALI's arguments for a view's random crop."""
     ratios = view.crop.ratios(view.size)
     return {"random_area": list(view.crop.scale), "random_aspect_ratio": list(ratios)}
 
 
-def finished(images: Any, view: View, flip: Any) -> Any:
+def add_last_steps(images: Any, view: View, flip: Any) -> Any:
     """Add a view's colour changes, flip and normalisation to the pipeline."""
 
     def sometimes(chance: float, low: float, high: float, usual: float, zeros: float = 0) -> Any:

@@ -43,7 +43,7 @@ def restart_with_slow_open() -> None:
 
 @contextmanager
 def handicaps(cfg: DictConfig) -> Iterator[None]:
-    """Apply `latency_ms` and `engines` inside the block."""
+    """Apply `engines`, and `latency_ms` if slow_open.c is preloaded, inside the block."""
     if cfg.latency_ms and not has_slow_open():
         raise UserError("Give latency_ms on the command line.")
     delay = {

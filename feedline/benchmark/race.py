@@ -59,7 +59,7 @@ def entrants(cfg: DictConfig) -> dict[str, DictConfig]:
 
 
 def time_ceiling(workload: Workload) -> list[float]:
-    """Time the step on one batch that is on the device: images a second, for each repeat."""
+    """Time the step without loading, on all ranks together. Return each repeat's images/s."""
     cfg = workload.cfg
     with workload.stopwatch() as watch:
         watch.run(cfg.warmup_steps)
@@ -67,7 +67,7 @@ def time_ceiling(workload: Workload) -> list[float]:
 
 
 def row_for(workload: Workload, loader: DictConfig) -> dict[str, Any]:
-    """Return a loader's figures, or its error."""
+    """Measure a loader on all ranks together, and return its figures or its error."""
     try:
         chosen = chosen_loader(workload.cfg, loader, workload.dataset, workload.device)
         return measure(workload, chosen) | ({} if chosen is loader else {"chose": chosen.name})
@@ -76,7 +76,7 @@ def row_for(workload: Workload, loader: DictConfig) -> dict[str, Any]:
 
 
 def measure(workload: Workload, loader: DictConfig) -> dict[str, Any]:
-    """Time a loader's first batch, its first epoch, its steady speed and its speed alone."""
+    """Time a loader's first batch, first epoch, steady speed and speed alone, on all ranks."""
     cfg, plan = workload.cfg, workload.plan
     machine.release_memory()  # of the row before
     workload.warm_up()  # the model takes its own back

@@ -55,8 +55,8 @@ class Workload:
         self.train_step = acceleration.accelerate_step(train_step, cfg)
 
     @cached_property
-    def spare(self) -> Batch:
-        """The first batch, made without a loader."""
+    def first_batch(self) -> Batch:
+        """The plan's first batch, made without a loader, and kept on the device for reuse."""
         job = next(self.plan.train_jobs(0, 1))
         return self.augment(self.dataset.make_on_cpu(job).to(self.device), job)
 
@@ -67,7 +67,7 @@ class Workload:
     def warm_up(self) -> None:
         """Compile, record any graph, and take the model's memory."""
         for _ in range(warm_up_steps(self.device)):
-            self.step(self.spare)
+            self.step(self.first_batch)
 
     @contextmanager
     def loading(self, loader: DictConfig, jobs: Iterator[Job]) -> Iterator[Iterator[Batch]]:
@@ -89,14 +89,14 @@ class Workload:
         """Yield a stopwatch for these batches or, without any, for the ceiling."""
         timer = StallTimer(self.cfg.stall_timeout)
         with closing(timer), explained(self.cfg, self.network, self.task):
-            yield Stopwatch(self, self.step, batches or repeat(self.spare), timer, longest)
+            yield Stopwatch(self, self.step, batches or repeat(self.first_batch), timer, longest)
 
 
 @dataclass
 class Stopwatch:
     """Feeds `step` from `batches`. Every rank must make the same calls, and gets one result.
 
-    If the loader fails on one rank, that rank finishes its steps on the `spare` batch, so that the
+    If the loader fails on one rank, that rank finishes its steps on `first_batch`, so that the
     others are not left waiting for its gradients. Then all raise the same UserError.
     """
 
@@ -107,21 +107,21 @@ class Stopwatch:
     longest: float  # seconds, for one call of `run`
     failure: str | None = None
 
-    def next_batch(self) -> Batch:
+    def next_batch_or_fallback(self) -> Batch:
         try:
-            return self.workload.spare if self.failure else next(self.batches)
+            return self.workload.first_batch if self.failure else next(self.batches)
         except Exception as error:
             self.failure = message_of(error)
-            return self.workload.spare
+            return self.workload.first_batch
 
     def run(self, steps: int, train: bool = True, whole: bool = False) -> tuple[float, float]:
-        """Take steps. Return images a second, and the worst rank's share of waiting."""
+        """Step on all ranks together. Return images a second, and the worst share of waiting."""
         clock = Clock(self.workload.device)
         # Several ranks could not agree on where to stop without waiting for each other.
         end = math.inf if whole or world.size() > 1 else time.monotonic() + self.longest
         for done in range(1, steps + 1):
             with clock.waiting(), self.timer.waiting():
-                batch = self.next_batch()
+                batch = self.next_batch_or_fallback()
             if train:
                 self.step(batch)
             if time.monotonic() > end:

@@ -1,4 +1,4 @@
-"""Composes a job's configuration from conf/ and the command line, and checks it."""
+"""Composes a run's configuration from conf/ and the command line, and checks it."""
 
 import argparse
 import os
@@ -29,7 +29,7 @@ from feedline.config.secrets import find_secrets, public_override, remember_secr
 from feedline.config.start import last_checkpoint
 from feedline.errors import UserError
 
-COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the job was started
+COMMAND = "FEEDLINE_COMMAND"  # the variable that tells spawned ranks how the run was started
 UNSET = "."  # what conf/hydra/settings.yaml gives Hydra's folders
 PATHS = (
     "run_dir",
@@ -45,21 +45,21 @@ PATHS = (
 
 
 def with_hydra(main: Callable[[DictConfig], Any], name: str) -> None:
-    """Call `main` with conf/`name`.yaml and the command line; with -m, once for each job."""
+    """Call `main` with conf/`name`.yaml and the command line; with -m, once for each sweep job."""
     if sys.version_info >= (3, 14):  # its argparse rejects one of Hydra 1.3's help texts
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     sys.argv[1:] = map(quote_text, sys.argv[1:])
     remember_secrets([*os.environ.items(), *settings_in(sys.argv[1:])])
     censor_output()
     flags = get_args_parser().parse_args()
-    if flags.cfg or flags.info or flags.help:  # these print the files' values, and start no job
+    if flags.cfg or flags.info or flags.help:  # these print the files' values, and run nothing
         remember_secrets(leaves_in_conf(filter(None, [flags.config_dir])))
     os.environ["HYDRA_FULL_ERROR"] = "1"  # it then raises its errors, and prints no advice
     try:
         hydra.main(str(CONF), name, version_base="1.3")(main)()
     except (HydraException, OmegaConfBaseException) as error:
         sys.exit(censored(f"Error: {explain(error)}"))
-    except OSError as error:  # Hydra makes its output folder before the job starts
+    except OSError as error:  # Hydra makes its output folder before `main` starts
         sys.exit(censored(f"Error: {error}"))
 
 
@@ -104,9 +104,10 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
     """Check Hydra's configuration. Return it, and the checkpoint that it continues, if any.
 
     The result is read-only, has absolute paths, and has no ${...}, which a rank could not resolve.
+    It must run under Hydra. It also records the secrets, and puts the command in the environment.
     """
-    job = HydraConfig.get()
-    overrides: Any = OmegaConf.to_container(job.overrides.task)  # with each ${...} as typed
+    hydra_cfg = HydraConfig.get()
+    overrides: Any = OmegaConf.to_container(hydra_cfg.overrides.task)  # with each ${...} as typed
     try:
         if missing := sorted(OmegaConf.missing_keys(cfg)):
             raise UserError(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
@@ -120,17 +121,17 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
             remember(key, value, secret=True)
         raise
 
-    choices = {k: v for k, v in job.runtime.choices.items() if not re.search("[/@]", k)}
+    choices = {k: v for k, v in hydra_cfg.runtime.choices.items() if not re.search("[/@]", k)}
     changes = absolute_paths(cfg) | {"loader.name": choices["loader"], "choices": choices}
-    if job.mode == RunMode.MULTIRUN or job.run.dir != UNSET:  # see feedline/jobs.py
-        changes["run_dir"] = job.runtime.output_dir
-    folders = [each.path for each in job.runtime.config_sources if each.schema == "file"]
+    if hydra_cfg.mode == RunMode.MULTIRUN or hydra_cfg.run.dir != UNSET:  # see feedline/jobs.py
+        changes["run_dir"] = hydra_cfg.runtime.output_dir
+    folders = [each.path for each in hydra_cfg.runtime.config_sources if each.schema == "file"]
     if own := [folder for folder in folders if Path(folder) != CONF]:  # from --config-dir
         changes["conf_dirs"] = own
     cfg = updated(cfg, changes)
     note_command(cfg, overrides)
 
-    script = job.job.config_name
+    script = hydra_cfg.job.config_name
     if script != "config" and cfg.mode != "train":
         raise UserError(f"mode={cfg.mode} is for train.py, not {script}.py.")
     if script == "bench" and "loader" in cfg.given.typed:
@@ -144,13 +145,13 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
 
 
 def record_given(cfg: DictConfig, overrides: list[str]) -> dict[str, Any]:
-    """Return `cfg.given`, which tells every rank what the command set, and is never saved."""
+    """Return `cfg.given`, the unsaved record of what the command set. Also record its secrets."""
     written = flatten(OmegaConf.to_container(cfg))
-    links = [[key, name] for key, value in written.items() for name in referred_to(key, str(value))]
+    pairs = [[key, name] for key, value in written.items() for name in referred_to(key, str(value))]
     return {
         "typed": [override.partition("=")[0].lstrip("+") for override in overrides],
-        "links": links,  # each is a key, and one that its ${...} refers to
-        **find_secrets(cfg, links),
+        "interpolations": pairs,  # each is a key, and one that its ${...} refers to
+        **find_secrets(cfg, pairs),
     }
 
 

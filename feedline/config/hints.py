@@ -47,7 +47,7 @@ def namesakes(key: str, others: list[str]) -> list[str]:
 
 def check_typed_keys(cfg: DictConfig, overrides: list[str]) -> None:
     """Refuse the typed keys that can have no effect. One that a ${...} refers to always has one."""
-    referred_to = [name for _, name in cfg.given.links]
+    referred_to = [name for _, name in cfg.given.interpolations]
     for key, override in zip(cfg.given.typed, overrides):
         section, _, name = key.partition(".")
         if overlap([key], referred_to) or key in cfg.choices:
@@ -64,7 +64,7 @@ def check_typed_keys(cfg: DictConfig, overrides: list[str]) -> None:
 
 
 def check_added_key(cfg: DictConfig, key: str, override: str) -> None:
-    """Refuse a +key that has the name of another key of this job, and note any other new one."""
+    """Refuse a +key that has the name of another key of this run, and note any other new one."""
     section, *names = key.split(".")
     if section == "augment" and names and names[0] in schema.Augment.model_fields:
         return
@@ -77,8 +77,8 @@ def check_added_key(cfg: DictConfig, key: str, override: str) -> None:
     declared = declared_keys()
     if override.startswith("++") and overlap([key], declared):  # it replaces a value
         return
-    in_this_job = flatten(plain(cfg))
-    if likely := [other for other in namesakes(key, declared) if other in in_this_job]:
+    in_this_run = flatten(plain(cfg))
+    if likely := [other for other in namesakes(key, declared) if other in in_this_run]:
         value = public(key, override.partition("=")[2])
         raise UserError(
             f"+{key} adds a key that Feedline does not read. Did you mean {' or '.join(likely)}? "
@@ -103,9 +103,9 @@ def check_schedule_key(cfg: DictConfig, key: str) -> None:
 
 
 def check_references(cfg: DictConfig) -> None:
-    """Refuse a typed key of READ_BY_REFERENCE if no key of this job refers to it."""
-    in_this_job = flatten(plain(cfg))
-    referred_to = {name for key, name in cfg.given.links if key in in_this_job}
+    """Refuse a typed key of READ_BY_REFERENCE if no key of this run refers to it."""
+    in_this_run = flatten(plain(cfg))
+    referred_to = {name for key, name in cfg.given.interpolations if key in in_this_run}
     for key in READ_BY_REFERENCE:
         if key in cfg.given.typed and not overlap([key], referred_to):
             raise UserError(

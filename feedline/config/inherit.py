@@ -1,4 +1,4 @@
-"""Applies the table under "Settings" in docs/training.md: which keys a job takes from a checkpoint.
+"""Applies the table under "Settings" in docs/training.md: which keys come from a checkpoint.
 
 What the command gives is obeyed. A value that cannot be obeyed is refused later, where it is used.
 """
@@ -20,7 +20,7 @@ from feedline.logs import log
 
 
 class Row(NamedTuple):
-    """The keys that a job takes from its checkpoint. A section stands for all the keys in it."""
+    """The keys that are taken from a checkpoint. A section stands for all the keys in it."""
 
     takes: tuple[str, ...]  # these replace the values in conf/
     fills: tuple[str, ...] = ()  # these replace only null and auto
@@ -51,15 +51,15 @@ RESOLVED_ONCE = "data.", "optim."  # even a typed auto there means what the run 
 USUAL_CROPS = ".RandomResizedCrop", ".RandomWindow"  # a recipe has one of these with no `augment=`
 
 
-def inherit(cfg: DictConfig, job: str, checkpoint: Checkpoint) -> DictConfig:
-    """Return `cfg` with the checkpoint's values for the keys in the job's row of TABLE."""
-    row, ours, saved = TABLE[job], plain(cfg), checkpoint["config"]
-    path = Path(cfg.run_dir, "last.pt") if job == "resume" else cfg.weights
+def inherit(cfg: DictConfig, purpose: str, checkpoint: Checkpoint) -> DictConfig:
+    """Return `cfg` with the checkpoint's values for the keys in TABLE[purpose]."""
+    row, ours, saved = TABLE[purpose], plain(cfg), checkpoint["config"]
+    path = Path(cfg.run_dir, "last.pt") if purpose == "resume" else cfg.weights
     if saved.get("max_steps") == checkpoint["step"]:  # that stop has been reached
         saved = saved | {"max_steps": None}
 
-    chosen = chosen_anew(cfg, job, saved)
-    left_out = [*row.never, *outdated_keys(cfg, job, saved, chosen)]
+    chosen = chosen_anew(cfg, purpose, saved)
+    left_out = [*row.never, *outdated_keys(cfg, purpose, saved, chosen)]
     theirs = selected(saved, [*row.takes, *row.fills], left_out)
     merged = merge(ours, theirs, typed_keys(cfg, theirs), {*chosen, *row.fills})
     merged["choices"] = ours["choices"] | inherited_choices(saved, theirs, chosen)
@@ -72,32 +72,32 @@ def inherit(cfg: DictConfig, job: str, checkpoint: Checkpoint) -> DictConfig:
     return cfg
 
 
-def chosen_anew(cfg: DictConfig, job: str, saved: Tree) -> set[str]:
+def chosen_anew(cfg: DictConfig, purpose: str, saved: Tree) -> set[str]:
     """Return the sections for which the command makes another choice than the saved run did."""
     typed = set(cfg.choices) & set(cfg.given.typed)
     chosen = {group for group in typed if cfg.choices[group] != saved["choices"].get(group)}
-    if job == "resume" and "experiment" in chosen:  # a recipe may set any key
+    if purpose == "resume" and "experiment" in chosen:  # a recipe may set any key
         chosen.add(EVERY_KEY)
-    if job == "start":  # its recipe keeps its own crops, unless the weights need another kind
+    if purpose == "start":  # its recipe keeps its own crops, unless the weights need another kind
         ours, theirs = cfg.augment.train._target_, saved["augment"]["train"]["_target_"]
         if "augment" in typed or not ours.endswith(USUAL_CROPS) or theirs.endswith(USUAL_CROPS):
             chosen.add("augment")
     return chosen
 
 
-def outdated_keys(cfg: DictConfig, job: str, saved: Tree, chosen: set[str]) -> Iterator[str]:
+def outdated_keys(cfg: DictConfig, purpose: str, saved: Tree, chosen: set[str]) -> Iterator[str]:
     """Yield the saved keys that no longer apply, since what they were set for has changed."""
     typed, root = cfg.given.typed, saved["data"]["root"]
     is_resized = cfg.image_size not in (None, saved["image_size"])
 
-    if job == "resume":
+    if purpose == "resume":
         has_moved = "://" not in root and not Path(root).exists()
         if "data" in typed and has_moved:
             yield "data.root"
         stays_auto = cfg.loader.name == saved["choices"].get("loader") == "auto"  # it chooses again
         if stays_auto or is_under("loader", chosen):
             yield from (f"loader.{name}" for name in saved["loader"] if name != "workers")
-    elif job == "start":
+    elif purpose == "start":
         if is_resized:
             yield from ("val_image_size", "data.max_side")
         if not (saved["augment"]["model"] or {}).get("validate"):  # it was only an augmentation
@@ -109,14 +109,14 @@ def outdated_keys(cfg: DictConfig, job: str, saved: Tree, chosen: set[str]) -> I
             yield from {f"data.{name}" for name in saved["data"]} - set(DECODING)
         if "data" in chosen or ("data.root" in typed and cfg.data.root != root):
             yield from (f"data.{name}" for name in OF_THE_FILES)
-        if job == "predict" and "image_key" not in cfg.data:
+        if purpose == "predict" and "image_key" not in cfg.data:
             yield "data.image_key"
 
 
 def typed_keys(cfg: DictConfig, theirs: Tree) -> set[str]:
     """Return the keys that the command sets, those that refer to them, and those with secrets."""
     typed = set(cfg.given.typed) - set(cfg.choices)
-    referring = {key for key, name in cfg.given.links if overlap([name], typed)}
+    referring = {key for key, name in cfg.given.interpolations if overlap([name], typed)}
     return typed | ({*referring, *cfg.given.private} & set(flatten(theirs)))
 
 
@@ -164,7 +164,6 @@ def inherited_choices(saved: Tree, theirs: Tree, chosen: set[str]) -> Tree:
 
 
 def log_inherited(ours: Tree, merged: Tree, path: Path | str) -> None:
-    """List the keys whose values the checkpoint has changed."""
     before, after = flatten(ours), flatten(merged)
     changed = [key for key in after if key in before and after[key] != before[key]]
     if taken := [key for key in changed if not key.startswith("choices.")]:

@@ -17,7 +17,7 @@ CONF = HOME / "conf"
 Tree = dict[str, Any]  # a configuration, or a section of one, as plain values
 
 
-def scaled(size: Any, factor: float) -> Any:
+def scaled(size: Any, factor: float) -> int | list[int] | None:
     """Multiply a size, which may be [H,W]. conf/ calls it as ${scaled:${image_size},1.5}."""
     try:
         return np.rint(np.multiply(size, factor)).astype(int).tolist()
@@ -92,7 +92,7 @@ def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def leaves_in_conf(other_folders: Iterable[str] = ()) -> Iterator[tuple[str, str]]:
-    """Yield the `leaves` of every file in conf/, whether or not this job has chosen it."""
+    """Yield the `leaves` of every file in conf/, whether or not this run has chosen it."""
     for folder in CONF, *map(Path, other_folders):
         for file in folder.rglob("*.yaml"):
             group = ".".join(file.parent.relative_to(folder).parts)

@@ -27,7 +27,7 @@ WITH_BATCH_NORM, WITHOUT_BATCH_NORM = (0.005, 1.0), (0.0072, 0.7)
 
 
 def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
-    """Return the job's final settings. Every rank must call it, and gets the same result.
+    """Return the run's final settings. Every rank must call it, and gets the same result.
 
     A key comes from the command, or else from the checkpoint, or else from the steps below.
     """
@@ -45,7 +45,7 @@ def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
 
 
 def check_weights(cfg: DictConfig, start: StartingPoint) -> None:
-    """Refuse a job that needs trained weights and has none, or has them for other classes."""
+    """Refuse a run that needs trained weights and has none, or has them for other classes."""
     if not (start.resumed or cfg.weights or cfg.model.get("pretrained")):
         needy = f"mode={cfg.mode}" if cfg.mode in INFERENCE else "freeze_backbone=true"
         if cfg.mode in INFERENCE or cfg.freeze_backbone:
@@ -60,7 +60,7 @@ def check_weights(cfg: DictConfig, start: StartingPoint) -> None:
 
 
 def run_dir(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Choose a folder if the command names none. All ranks get rank 0's."""
+    """Choose a folder if the command names none. All ranks must call it, and get rank 0's."""
     return {"run_dir": world.from_rank_zero(lambda: cfg.run_dir or str(new_folder().absolute()))}
 
 
@@ -108,7 +108,7 @@ def kind_of_targets(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
 
 
 def model_size(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Tell a pretrained transformer the image's size. A checkpoint's model knows it already.
+    """Return keys that tell a pretrained transformer the image's size, if it has no checkpoint.
 
     It has a weight for each position, which timm then resamples.
     """
@@ -127,7 +127,7 @@ def model_size(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
 
 
 def rates(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
-    """Choose optim.lr and layer_decay to suit the weights that the run starts from."""
+    """Choose an auto optim.lr or layer_decay for the first weights. All ranks must call it."""
     if "auto" not in (cfg.optim.lr, cfg.layer_decay):
         return {}
     found = world.from_rank_zero(lambda: rates_for(first_weights(cfg, start)))

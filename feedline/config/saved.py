@@ -35,7 +35,7 @@ def trusted(settings: Tree, cfg: DictConfig, path: Path | str, also: Container[s
     They may call the code that conf/, `cfg` or `also` names.
     """
     new = set(leaves(settings)) - set(leaves(plain(cfg)))
-    code = {(key, value) for key, value in new if names_code(key) and value not in also}
+    code = {(key, value) for key, value in new if is_key_of_code(key) and value not in also}
     private = {(key, value) for key, value in new if "${" in value or value == WITHHELD}
     if code or private:
         in_conf = set(leaves_in_conf(cfg.get("conf_dirs", [])))
@@ -48,12 +48,12 @@ def trusted(settings: Tree, cfg: DictConfig, path: Path | str, also: Container[s
     lines = []
     if code:
         lines.append(
-            f"{path} asks for {listed(code)}, which neither conf/ nor the command names. A "
+            f"{path} asks for {as_text(code)}, which neither conf/ nor the command names. A "
             "checkpoint cannot choose what code runs."
         )
     if private:
         lines.append(
-            f"{path} has {listed(private)}. Nothing in a checkpoint is interpolated, and it keeps "
+            f"{path} has {as_text(private)}. Nothing in a checkpoint is interpolated, and it keeps "
             "no secret."
         )
     overrides = overrides_for({key for key, _ in code | private}, settings)
@@ -66,11 +66,11 @@ def trusted(settings: Tree, cfg: DictConfig, path: Path | str, also: Container[s
     raise error
 
 
-def names_code(key: str) -> bool:
+def is_key_of_code(key: str) -> bool:
     return key.endswith("._target_") or is_under(key, [TRUST])
 
 
-def listed(pairs: set[tuple[str, str]]) -> str:
+def as_text(pairs: set[tuple[str, str]]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(pairs))
 
 

@@ -1,4 +1,4 @@
-"""Finds the secrets in a job's settings, and says how those settings may be saved."""
+"""Finds the secrets in a run's settings, and says how those settings may be saved."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def settings_in(arguments: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def remember_secrets(settings: Iterable[tuple[str, str]]) -> None:
-    """Teach the filter the secrets in these `leaves`, which still have their ${...}.
+    """Add the secrets in these `leaves`, which still have their ${...}, to censor.KNOWN.
 
     A variable that a key of the user's own reads is one too, whatever its name, unless it is part
     of a path. The keys that conf/ declares hold paths and names, which messages need.
@@ -52,8 +52,8 @@ def public_override(override: str) -> str:
     return override if public(key, value) == value else f"{key}={public(key, value)}"
 
 
-def find_secrets(cfg: DictConfig, links: list[list[str]]) -> dict[str, Any]:
-    """Teach the filter the secrets of `cfg`, which still has its ${...}, and return their keys.
+def find_secrets(cfg: DictConfig, interpolations: list[list[str]]) -> dict[str, Any]:
+    """Add the secrets of the unresolved `cfg` to censor.KNOWN, and return a dict of their keys.
 
     `private` lists the keys that hold a secret, read the environment, or refer to one that does.
     `references` has them as they were written, which is how they are saved.
@@ -64,11 +64,11 @@ def find_secrets(cfg: DictConfig, links: list[list[str]]) -> dict[str, Any]:
     folders = [os.getcwd(), str(values.get("run_dir")), str(values.get("data.root"))]
     KNOWN.difference_update([s for s in KNOWN for f in folders if s in f and "://" not in f])
     private = {k for k, v in written.items() if "oc.env:" in str(v) or public(k, v) != v}
-    while more := {key for key, name in links if overlap([name], private)} - private:
+    while more := {key for key, name in interpolations if overlap([name], private)} - private:
         private |= more
     # A number such as a seed is no secret, and a resumed run must be able to compare it.
     hidden = [k for k in private if k.startswith("data.") or not isinstance(values[k], int | float)]
-    return {"private": sorted(private), "references": packed({key: written[key] for key in hidden})}
+    return {"private": sorted(private), "references": as_json({k: written[k] for k in hidden})}
 
 
 def references_after(cfg: DictConfig, merged: Tree) -> str:
@@ -76,11 +76,11 @@ def references_after(cfg: DictConfig, merged: Tree) -> str:
     values = flatten(merged)
     inherited = {key: value for key, value in values.items() if "${" in str(value)}
     own = {key: value for key, value in json.loads(cfg.given.references).items() if key in values}
-    return packed(inherited | own)
+    return as_json(inherited | own)
 
 
-def packed(references: dict[str, Any]) -> str:
-    """Return them as JSON that has no $, which OmegaConf would resolve."""
+def as_json(references: dict[str, Any]) -> str:
+    """Return JSON in which each $ is escaped, or OmegaConf would resolve it."""
     return json.dumps(references).replace("$", r"\u0024")
 
 

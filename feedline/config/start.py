@@ -1,4 +1,4 @@
-"""Where a job's weights come from, and what they expect: their classes and their preprocessing."""
+"""Where a run's weights come from, and what they expect: their classes and their preprocessing."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ ABOUT_RUN = "step", "config", "data", "classes", "train_size", "sample"
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The checkpoint or the pretrained weights that a job begins from, if there are any."""
+    """The checkpoint or the pretrained weights that a run begins from, if there are any."""
 
     resumed: Checkpoint | None = None  # run_dir/last.pt, without its state; this run continues it
     initial: Checkpoint | None = None  # `weights`, from which a new run starts
@@ -41,7 +41,7 @@ class StartingPoint:
 
     @property
     def dependencies(self) -> dict[str, str]:
-        """The digests of the files and networks that this job must share with its checkpoint."""
+        """The digests of the files and networks that this run must share with its checkpoint."""
         saved = self.resumed or self.trained
         return dict(saved["data"]["dependencies"]) if saved and saved["data"] else {}
 
@@ -64,7 +64,7 @@ def last_checkpoint(cfg: DictConfig) -> Checkpoint | None:
 
 
 def find_starting_point(cfg: DictConfig, last: Checkpoint | None) -> StartingPoint:
-    """Read what the job begins from, on all ranks together. `last` is `last_checkpoint`'s."""
+    """Read what the run begins from, on all ranks together. `last` is `last_checkpoint`'s."""
     resumed, initial = world.from_rank_zero(lambda: last or last_checkpoint(cfg)), None
     if cfg.weights and not resumed:
         initial = world.from_rank_zero(lambda: load_run(Path(cfg.weights), "model"))
@@ -98,7 +98,7 @@ def as_pretrained(cfg: DictConfig, start: StartingPoint) -> StartingPoint:
 
 
 def bare_model(cfg: DictConfig) -> Any:
-    """Build the model with random weights, only to read what timm says about it."""
+    """Build the nn.Module with random weights, only to read what timm says about it."""
     return instantiate(cfg.model, without=("static",), channels=3, outputs=1, pretrained=False)
 
 

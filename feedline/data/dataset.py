@@ -111,7 +111,7 @@ class Dataset:
     def depends_on(self, key: str, content: str | Path | nn.Module) -> None:
         """Record a file or a network that the run reads, under the key that names it.
 
-        A job that continues or uses the run's checkpoint is refused here, if it has another.
+        A command that continues or uses its checkpoint is refused here, if it has another.
         """
         digest = digest_of(content)
         if self.dependencies.setdefault(key, digest) != digest:
@@ -189,7 +189,7 @@ class Dataset:
                         "Mend it, or pass data.on_error=skip. mode=check lists them all."
                     ) from error
             # Another key would give a resumed run other fallback samples.
-            draw = plan.uniform(np.array([index]), 1, "stand-in", tries).item()
+            draw = plan.uniform(np.array([index]), 1, "stand-in", tries).item()  # a fixed seed key
             attempt = int(draw * len(source))
         raise UserError(
             f"Cannot read {source.name(index)}, or any of {FALLBACKS - 1} others tried in its "

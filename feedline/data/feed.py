@@ -185,6 +185,7 @@ class Feed:
         return batch
 
     def start(self) -> Stream:
+        """Start the strategy's stream, and register it to be closed when the process ends."""
         self.started_for = self.plan, self.device
         self.stream = Stream(self.load(), self.make_augment(), self.plan.jobs_from)
         self.timer = StallTimer(self.stall_timeout)

@@ -17,7 +17,7 @@ LIGHTNING = "lightning.pytorch", "pytorch_lightning"
 
 
 def calling_trainer() -> tuple[Any, Any]:
-    """Return Lightning's package and its Trainer, if that is what asks for a batch."""
+    """Return Lightning's package and its Trainer if that asks for a batch, or else two Nones."""
     for frame, _ in traceback.walk_stack(None):
         package = frame.f_globals.get("__name__", "").removesuffix(".trainer.trainer")
         if package in LIGHTNING and "self" in frame.f_locals:

@@ -19,7 +19,7 @@ def announce() -> None:
 
 
 def count(world_size: int, device: torch.device) -> int:
-    """Count this machine's ranks, from the launcher or the ranks' own word, or as one a GPU."""
+    """Count this machine's ranks: by the launcher's variables, by `announce`, or one per GPU."""
     if said := int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or srun_tasks_here(world_size):
         return said
     if world.size() > 1:

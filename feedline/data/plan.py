@@ -55,7 +55,6 @@ class Job:
         return replace(self, indices=self.indices[~np.isin(self.indices, indices)])
 
     def parts(self, size: int) -> list["Job"]:
-        """Split the samples into jobs of at most `size`."""
         starts = range(0, len(self.indices), size)
         return [replace(self, indices=self.indices[start : start + size]) for start in starts]
 

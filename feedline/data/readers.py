@@ -20,7 +20,7 @@ from torch import Tensor
 from feedline.data import uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import COSTS, OTHER, Encoded, file_type, for_gpu
+from feedline.data.images.encoded import COSTS, OTHER, Encoded, for_gpu, row_dtype
 from feedline.data.plan import Job
 from feedline.data.samples import record_of
 from feedline.data.sources import Storage
@@ -51,7 +51,7 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
                 memory[used : used + len(piece)] = piece
                 used += len(piece)
     overflow = None if isinstance(memory, memoryview) else np.frombuffer(memory, np.uint8)
-    return (np.array(rows, file_type(dataset.info.record)), used, Storage.slow), overflow
+    return (np.array(rows, row_dtype(dataset.info.record)), used, Storage.slow), overflow
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:

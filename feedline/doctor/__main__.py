@@ -27,7 +27,6 @@ received: list[int] = []  # they are only noted, so that none can cut the cleani
 
 
 def main() -> None:
-    """Run the script under the probe, and print the findings."""
     parser = argparse.ArgumentParser("feedline doctor", description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--seconds", type=float, default=10, help="to time the script as it is")

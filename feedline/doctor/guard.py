@@ -58,7 +58,7 @@ class Guard:
 
     def decide(self, call: seccomp.Call) -> seccomp.Answer:
         """Let a call go ahead, only pretend that it did, or name the file to open instead."""
-        if all(map(is_device, call.paths)):
+        if all(map(is_system_path, call.paths)):
             return True
         path = resolved(call.paths[0], follow=call.kind in ("open", "alter"))
         if path.is_relative_to(self.folder):
@@ -70,28 +70,28 @@ class Guard:
         if not os.path.lexists(path):
             if call.flags & os.O_CREAT:
                 path.touch(0o700, exist_ok=not call.flags & os.O_EXCL)  # here, to learn its inode
-                self.note_made(path)
+                self.record_new_path(path)
                 return self.open_own(path)
             if call.kind == "create":
-                self.note_made(path)
+                self.record_new_path(path)
             return True
         if call.kind == "create":
             return path not in self.removed  # if it goes ahead, it fails, as the path exists
         if call.kind == "remove":
             return self.remove(path)
         # A hard link that the script made may lead to a file of the user's.
-        if self.is_users(path) or (not path.is_dir() and path.stat().st_nlink > 1):
+        if self.belongs_to_user(path) or (not path.is_dir() and path.stat().st_nlink > 1):
             return self.open(path, call.flags) if call.kind == "open" else False
         if not path.is_file() or call.flags & os.O_EXCL:
             return True
         if call.kind == "open":
             return self.open_own(path)
-        self.stamp_of(path).write_text("")  # the call may change its time, and we see no end of it
+        self.stamp_file(path).write_text("")  # the call may change its time, and we see no end
         return True
 
     def open_own(self, path: Path) -> str:
         """Note that the script is writing to a file of its own, and return it to be opened."""
-        self.stamp_of(path).write_text("")
+        self.stamp_file(path).write_text("")
         if path not in self.being_written:
             self.being_written.append(path)
         return str(path)
@@ -106,18 +106,18 @@ class Guard:
                 fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a lease's SIGIO would end us
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)  # fails while it has a writer
                 self.being_written.remove(path)
-                if self.stamp_of(path).exists():
-                    self.stamp_of(path).write_text(state_of(path))
+                if self.stamp_file(path).exists():
+                    self.stamp_file(path).write_text(size_and_mtime(path))
 
-    def stamp_of(self, path: Path) -> Path:
+    def stamp_file(self, path: Path) -> Path:
         status = path.stat()
         return self.stamps / f"{status.st_dev}-{status.st_ino}"
 
     def open(self, path: Path, flags: int) -> seccomp.Answer:
-        """Return the shadow copy that the script gets in place of a file of the user's."""
+        """Return the shadow copy to open in place of a user's file, or True if none is needed."""
         if path.is_dir() or (flags & os.O_CREAT and flags & os.O_EXCL and path not in self.removed):
             return True  # neither can change it
-        shadow = self.folder / digest(path)
+        shadow = self.folder / hash_of_path(path)
         if flags & os.O_TRUNC or not flags & os.O_RDWR or path in self.removed:
             shadow.write_bytes(b"")  # the script will not read the old content
         elif not shadow.exists():
@@ -133,7 +133,7 @@ class Guard:
 
     def remove(self, path: Path) -> bool:
         """Return whether `path` may really be removed. If not, it only counts as gone."""
-        if users := self.is_users(path):
+        if users := self.belongs_to_user(path):
             self.removed.add(path)
         return not users
 
@@ -145,32 +145,32 @@ class Guard:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))  # mv relies on this
         if not self.remove(source):
             if not os.path.lexists(target):  # the script expects to find it there
-                self.note_made(target)
+                self.record_new_path(target)
                 target.symlink_to(source)
             return False
-        if self.is_users(target):
+        if self.belongs_to_user(target):
             (shutil.rmtree if is_folder else os.unlink)(source)
             return False
         for each in [source, *source.rglob("*")] if is_folder else [source]:
-            self.note_made(target / each.relative_to(source))
+            self.record_new_path(target / each.relative_to(source))
         return True
 
-    def is_users(self, path: Path) -> bool:
+    def belongs_to_user(self, path: Path) -> bool:
         """Return whether `path` holds data that the script did not make."""
         holds_data = path.is_symlink() or path.is_file() or path.is_dir()  # unlike a socket
-        is_named = (self.made / digest(path)).is_symlink()
+        is_named = (self.made / hash_of_path(path)).is_symlink()
         return holds_data and (not is_named or self.is_taken_over(path))
 
     def is_taken_over(self, path: Path) -> bool:
         """Return whether another program has put or changed a file where the script made one."""
         if path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1:
             return False
-        stamp = self.stamp_of(path)
-        return not stamp.exists() or stamp.read_text() not in ("", state_of(path))
+        stamp = self.stamp_file(path)
+        return not stamp.exists() or stamp.read_text() not in ("", size_and_mtime(path))
 
-    def note_made(self, path: Path) -> None:
+    def record_new_path(self, path: Path) -> None:
         with suppress(FileExistsError):
-            (self.made / digest(path)).symlink_to(path)
+            (self.made / hash_of_path(path)).symlink_to(path)
 
     def clean_up(self) -> None:
         """Remove what the script made, but for what another program has written meanwhile."""
@@ -182,23 +182,22 @@ class Guard:
                     (os.rmdir if path.is_dir() and not path.is_symlink() else os.unlink)(path)
 
 
-def state_of(path: Path) -> str:
-    """Return what changes when a file is written to."""
+def size_and_mtime(path: Path) -> str:
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def is_device(path: str) -> bool:
+def is_system_path(path: str) -> bool:
     return path.startswith(SHARED_MEMORY if path.startswith("/dev/shm/") else DEVICES)
 
 
 def resolved(name: str, follow: bool) -> Path:
-    """Return the path without links. Its last part is only followed with `follow`."""
+    """Return the path with symbolic links resolved, but its last part only with `follow`."""
     path = Path(name)
     if follow:
         return Path(os.path.realpath(path))
     return Path(os.path.realpath(path.parent), path.name)
 
 
-def digest(path: Path) -> str:
+def hash_of_path(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()

@@ -1,6 +1,6 @@
 """Runs inside the script. It takes the training loader through these phases:
 
-    as_is       its own batches
+    baseline    its own batches
     replay      one batch over and over, which gives the ceiling
     transfers   the same, with each copy to the GPU and each wait for it timed
     unblocked   the same, pinned, and copied with non_blocking=True
@@ -30,6 +30,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from feedline.doctor import report, stages, timing
 from feedline.files import write_atomically
 
+PHASES = "warm_up", "baseline", "replay", "transfers", "unblocked", "trial", "feedline"
 MIN_STEPS = 6  # in each phase
 LEAD = 3  # the ranks agree on a change of phase this many steps ahead
 MAX_WARM_UP = 3  # times --seconds
@@ -40,6 +41,7 @@ ORIGINALS: dict[type, Any] = {}  # each watched class's own __iter__
 
 @cache
 def the_probe() -> "Probe":
+    """Return this process's one probe. It needs FEEDLINE_DOCTOR, which the doctor sets."""
     return Probe(**json.loads(os.environ["FEEDLINE_DOCTOR"]))
 
 
@@ -49,7 +51,7 @@ def original_iter(loader: Any) -> Iterator[Any]:
 
 
 def watch(kind: Any) -> None:
-    """Time every iteration over `kind`, which is DataLoader or feedline.Loader.
+    """Patch `kind`, which is DataLoader or feedline.Loader, so that every iteration is timed.
 
     The second may use the first for its own jobs, and those are not timed.
     """
@@ -62,7 +64,7 @@ def watch(kind: Any) -> None:
 
 
 def install() -> None:
-    """Begin to count backward passes, and to watch every DataLoader."""
+    """Patch torch to count backward passes, and to time every DataLoader."""
     probe, backward = the_probe(), torch.autograd.backward
 
     @wraps(backward)
@@ -135,7 +137,7 @@ class TimedIterator:
 class Probe:
     """Takes the training loader through the phases, and saves its `notes` for the doctor.
 
-    As a phase ends, the method after_PHASE begins the next.
+    Each method begin_PHASE begins that phase or, if it does not apply, skips ahead or finishes.
     """
 
     def __init__(self, folder: str, seconds: float) -> None:
@@ -152,7 +154,7 @@ class Probe:
 
     def replaces(self, loader: Any) -> bool:
         """Return whether the script now gets `substitutes` in place of this loader's batches."""
-        return loader is self.loader and self.phase not in ("warm_up", "as_is")
+        return loader is self.loader and self.phase not in ("warm_up", "baseline")
 
     def begin(self, phase: str) -> None:
         self.phase, self.began, self.steps = phase, time.perf_counter(), timing.StepTimes()
@@ -193,7 +195,9 @@ class Probe:
             self.steps.add((iterator.waited, seconds, iterator.taken), iterator.asked)
         if changing := self.time_is_up():
             self.steps.collect(wait=True)
-            getattr(self, f"after_{self.phase}")(iterator)
+            if self.phase == PHASES[-1]:
+                self.finish()
+            getattr(self, f"begin_{PHASES[PHASES.index(self.phase) + 1]}")(iterator)
         if changing or self.notes["steps"] == 1 or time.perf_counter() > self.saved_at + 0.5:
             self.save()
 
@@ -210,7 +214,7 @@ class Probe:
         queue = stages.batches_in_advance(self.loader)
         if self.phase == "warm_up":  # until the batches that piled up at the start are gone
             return steps >= LEAD and (steps >= queue or elapsed > MAX_WARM_UP)
-        if self.phase == "as_is":
+        if self.phase == "baseline":
             return elapsed > 1 and steps >= max(MIN_STEPS, queue)
         if self.phase == "feedline":
             return steps >= (FEEDLINE_STEPS if elapsed < MAX_WARM_UP else 2 * MIN_STEPS)
@@ -218,34 +222,35 @@ class Probe:
         share = 0.1 if self.phase == "transfers" else 0.5
         return elapsed > share and steps >= MIN_STEPS * max(rounds, 1)
 
-    def after_warm_up(self, iterator: TimedIterator) -> None:
+    def begin_baseline(self, iterator: TimedIterator) -> None:
         self.notes["loop"] = timing.line_of_the_script()
         self.notes |= stages.describe(self.loader, iterator.first.batch)
-        self.begin("as_is")
+        self.begin("baseline")
 
-    def after_as_is(self, iterator: TimedIterator) -> None:
+    def begin_replay(self, iterator: TimedIterator) -> None:
         self.substitutes = iter(iterator.first)
         self.begin("replay")
 
-    def after_replay(self, iterator: TimedIterator) -> None:
+    def begin_transfers(self, iterator: TimedIterator) -> None:
         if not torch.cuda.is_initialized():
-            return self.after_unblocked(iterator)
+            return self.begin_trial(iterator)
         self.unpatch = timing.time_transfers(self.notes.setdefault("transfers", {}))
         self.begin("transfers")
 
-    def after_transfers(self, iterator: TimedIterator) -> None:
+    def begin_unblocked(self, iterator: TimedIterator) -> None:
         self.unpatch()
         if not report.slow_copies(self.notes):
-            return self.after_unblocked(iterator)
+            return self.begin_trial(iterator)
         self.substitutes = iter(Replay(pin_memory(next(self.substitutes))))
         self.unpatch = timing.unblock()
         self.begin("unblocked")
 
-    def after_unblocked(self, iterator: TimedIterator) -> None:
+    def begin_trial(self, iterator: TimedIterator) -> None:
+        """Profile the loader, and try another number of workers if that may help."""
         self.unpatch()
         self.notes["stages"] = stages.profile(self.loader, self.seconds / 5)
         if (workers := stages.workers_to_try(self.notes)) is None:
-            return self.after_trial(iterator)
+            return self.begin_feedline(iterator)
         other = copy.copy(self.loader)
         # Through vars(), since a DataLoader refuses to have some of these set once it is built.
         vars(other).update(num_workers=workers, persistent_workers=workers > 0, _iterator=None)
@@ -253,7 +258,7 @@ class Probe:
         self.notes["trial_workers"], self.substitutes = workers, endless(other)
         self.begin("trial")
 
-    def after_trial(self, iterator: TimedIterator) -> None:
+    def begin_feedline(self, iterator: TimedIterator) -> None:
         self.substitutes = iter(())  # which ends the trial's workers
         if not report.is_slow(self.notes):
             self.finish()
@@ -271,9 +276,6 @@ class Probe:
             self.finish()
         self.substitutes = endless(other)
         self.begin("feedline")
-
-    def after_feedline(self, _: TimedIterator) -> None:
-        self.finish()
 
 
 def endless(loader: Any) -> Iterator[Any]:

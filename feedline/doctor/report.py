@@ -67,17 +67,17 @@ class Timings:
 def step_seconds(notes: Notes, phase: str) -> float | None:
     """Return the mean time of a step in a phase, or None if too few were timed.
 
-    After as_is, a phase's first half is left out: workers are still filling their queues.
+    After the baseline, a phase's first half is left out: workers are still filling their queues.
     """
     times = notes["times"].get(phase, [])
-    if phase != "as_is":  # and so is the first batch of each epoch
+    if phase != "baseline":  # and so is the first batch of each epoch
         times = [(wait, rest, place) for wait, rest, place in times[len(times) // 2 :] if place > 1]
     return fmean(wait + rest for wait, rest, _ in times) if times[1:] else None
 
 
 def is_slow(notes: Notes) -> bool:
     """Return whether the loader holds the script well below its ceiling."""
-    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    actual, ceiling = (step_seconds(notes, phase) or 0 for phase in ("baseline", "replay"))
     return 0 < ceiling < HEALTHY * actual
 
 
@@ -115,9 +115,9 @@ def failure(ranks: list[Notes], status: int | None, timeout: float) -> str | Non
 def findings(ranks: list[Notes]) -> dict[str, Any]:
     """Return what --json saves: the speeds, losses and advice of the rank that waits longest."""
     ranks = [notes for notes in ranks if notes["steps"]]
-    notes = max(ranks, key=lambda each: fmean(wait for wait, *_ in each["times"]["as_is"]))
-    actual, ceiling = step_seconds(notes, "as_is") or 0, step_seconds(notes, "replay") or 0
-    times, ceiling = notes["times"]["as_is"], min(ceiling, actual)
+    notes = max(ranks, key=lambda each: fmean(wait for wait, *_ in each["times"]["baseline"]))
+    actual, ceiling = step_seconds(notes, "baseline") or 0, step_seconds(notes, "replay") or 0
+    times, ceiling = notes["times"]["baseline"], min(ceiling, actual)
     waits = [wait for wait, _, place in times if place > 1]
     if not waits and not notes["workers"]:  # an epoch is one batch, and starts no process
         waits = [wait for wait, _, _ in times]
@@ -196,7 +196,6 @@ def sample_changes(notes: Notes, times: Timings) -> Iterator[Change]:
 
 
 def worker_changes(notes: Notes, times: Timings) -> Iterator[Change]:
-    """Yield the changes to a DataLoader's workers."""
     workers, steady = notes["workers"], times.actual - times.restart
     wanted = notes["trial_workers" if "trial_workers" in notes else "cores"]
     if workers and not notes["persistent"]:

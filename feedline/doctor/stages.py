@@ -174,7 +174,7 @@ def find_composes(holder: Any, depth: int = 3) -> list[Any]:
 def workers_to_try(notes: dict[str, Any]) -> int | None:
     """Return the number of workers that the profile suggests, if it may help a slow loader."""
     spent, workers = notes["stages"].get("seconds"), notes["workers"]
-    actual, ceiling = (report.step_seconds(notes, phase) or 0 for phase in ("as_is", "replay"))
+    actual, ceiling = (report.step_seconds(notes, phase) or 0 for phase in ("baseline", "replay"))
     if not (spent and report.is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:
         return None
     sample = sum(spent.values())

@@ -32,7 +32,7 @@ class Moment:
         if self.event:
             self.event.record()
 
-    def is_reached(self) -> bool:
+    def gpu_has_reached(self) -> bool:
         return not self.event or self.event.query()
 
     def lag_since(self, earlier: "Moment") -> float:
@@ -52,13 +52,12 @@ class StepTimes:
         self.queued: deque[tuple[Step, Moment, Moment]] = deque()
 
     def add(self, on_the_host: Step, began: Moment) -> None:
-        """Note a step that the host has just ended."""
         self.queued.append((on_the_host, began, Moment()))
         self.collect(wait=False)
 
     def collect(self, wait: bool) -> None:
         """Note the steps that the GPU has ended too. With `wait`, that is all of them."""
-        while self.queued and (wait or self.queued[0][2].is_reached()):
+        while self.queued and (wait or self.queued[0][2].gpu_has_reached()):
             (waited, rest, place), began, ended = self.queued.popleft()
             self.ended.append((waited, rest + ended.lag_since(began), place))
 
@@ -71,7 +70,7 @@ def line_of_the_script() -> str:
 
 
 def time_transfers(found: dict[str, Any]) -> Callable[[], Any]:
-    """Time each copy and wait into `found`, by line. Return the function that stops this."""
+    """Patch Tensor to time copies and waits into `found`. Return the function that undoes this."""
 
     def note(kind: str, seconds: float, **facts: bool) -> None:
         place = line_of_the_script()
@@ -106,7 +105,7 @@ def time_transfers(found: dict[str, Any]) -> Callable[[], Any]:
 
 
 def unblock() -> Callable[[], Any]:
-    """Make copies from pinned memory non-blocking. Return the function that undoes this."""
+    """Patch Tensor so that pinned copies do not block. Return the function that undoes this."""
 
     def unblocked(method: Any) -> Any:
         def copy(tensor: Tensor, *args: Any, **options: Any) -> Any:

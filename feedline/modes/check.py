@@ -44,6 +44,7 @@ class Finding(NamedTuple):
 
 
 def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
+    """Read every sample, on all ranks together. Print the counts, and refuse any bad files."""
     changes = {"data.index_dir": None} if "index_dir" in cfg.data else {}
     # Whole images, since the decoder that shrinks them does not report damage.
     whole = {"data.max_side": None} if cfg.image_size else {}
@@ -76,7 +77,6 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
 
 
 def inspect_all(dataset: Dataset, job: Job) -> list[Finding]:
-    """Inspect a job's samples, in a worker."""
     with captured_stderr() as complaints:
         return [inspect(dataset, job.split, index, complaints) for index in job.indices.tolist()]
 

@@ -34,13 +34,13 @@ SPLIT_KEYS = "train_split", "val_split", "test_split", "split_column"
 def run(
     cfg: DictConfig, start: StartingPoint, device: torch.device, validate: Callable[..., Any]
 ) -> None:
-    """Choose the samples to score, and run mode=predict on them."""
+    """Choose the samples to score, and run mode=predict on them. All ranks must call it."""
     typed = set(cfg.given.typed) & {"data.val_split", "data.val_labels"}
     if typed == {"data.val_split"} and cfg.data.get("val_labels"):
         cfg = updated(cfg, {"data.val_labels": None})  # the run's labels may be another folder's
     sources, saved = open_data(cfg, start), start.trained
     if saved and not saved["classes"]:
-        compare_columns(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
+        check_order(saved["config"]["data"].get("label_column"), cfg.data.get("label_column"))
     role = sources.scored  # None if the data names no parts
     if names := sources.parts.get(role or ""):
         log.info(f"Scoring the split {few(names)}. data.val_split=NAME scores another.")
@@ -51,7 +51,7 @@ def run(
     is_chosen |= "val_split" not in cfg.data  # Such a source returns its own validation split.
     if saved and files.folder:
         if saved["data"]:
-            sources["val"] = unseen(files, saved, is_chosen)
+            sources["val"] = without_training_files(files, saved, is_chosen)
         elif files.folder == cfg.data.root:
             sources["val"] = held_out_in_format_1(files, saved)
     predict.run(cfg, start, device, validate, sources)
@@ -65,14 +65,14 @@ def open_data(cfg: DictConfig, start: StartingPoint) -> Splits:
     keys = {key: value for key, value in keys.items() if key not in cfg.given.typed}
     if saved and keys:
         with suppress(UserError):
-            sources = labelled(updated(cfg, keys), start)
+            sources = open_labelled(updated(cfg, keys), start)
             is_stated = sources.scored in ("val", "test")
             if is_stated or not saved["data"] or Finder(sources["val"]).is_the_runs(saved["data"]):
                 return sources
-    return labelled(updated(cfg, dict.fromkeys(keys)), start)
+    return open_labelled(updated(cfg, dict.fromkeys(keys)), start)
 
 
-def labelled(cfg: DictConfig, start: StartingPoint) -> Splits:
+def open_labelled(cfg: DictConfig, start: StartingPoint) -> Splits:
     """Open the data, and pass over a test split that has no labels, unless it was asked for."""
     try:
         return make_sources(cfg, start)
@@ -87,7 +87,7 @@ def labelled(cfg: DictConfig, start: StartingPoint) -> Splits:
         return sources
 
 
-def compare_columns(trained_on: Any, given: Any) -> None:
+def check_order(trained_on: Any, given: Any) -> None:
     """Refuse a regression's columns in another order: outputs meet them by position alone."""
     if trained_on is None or given is None:
         return
@@ -136,7 +136,7 @@ class Finder:
         return self.count(train["probes"]) > len(train["probes"]) / 2
 
 
-def unseen(files: Files, saved: Checkpoint, is_chosen: bool) -> Files:
+def without_training_files(files: Files, saved: Checkpoint, is_chosen: bool) -> Files:
     """Leave out or refuse the model's training files. With `is_chosen`, warn of them instead."""
     finder, data = Finder(files), saved["data"]
     held_out, probes = data["held_out"], data["train"]["probes"]

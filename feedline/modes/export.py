@@ -39,7 +39,7 @@ class ExportKeys(keys.Keys):
 
 
 def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
-    """Export the model in float32 and on the CPU, so that the files load anywhere."""
+    """Export the model in float32 on the CPU, so that it loads anywhere. All ranks must call it."""
     keys.check(ExportKeys, plain(cfg)["export"], "export")
     if unknown := set(cfg.export.formats) - set(known := files_in("exports")):
         raise UserError(f"export.formats has {min(unknown)}. Choose from: {', '.join(known)}.")
@@ -47,14 +47,14 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     dataset = make_dataset(cfg, start, without_data(start))
     trained = Trained(cfg, start, augmented(cfg, dataset, torch.device("cpu")))
     export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
-    files = world.from_rank_zero(lambda: converted(export))
+    files = world.from_rank_zero(lambda: convert_and_check(export))
     earlier = world.from_rank_zero(lambda: earlier_export(Path(cfg.run_dir), files))
     with claim_for_results(cfg, *files) as run_dir:
         world.from_rank_zero(lambda: replace_export(run_dir, earlier, files))
         log.info(f"Results are in {run_dir}")
 
 
-def converted(export: Export) -> dict[str, bytes]:
+def convert_and_check(export: Export) -> dict[str, bytes]:
     """Convert the model to each format, check each against it, and return the files by name."""
     files = {"model.json": json.dumps(export.about, indent=2).encode()}
     if export.about["channels"] == 3 and export.about["divide_by"] == 255:  # it takes photos

@@ -57,7 +57,7 @@ def run(
     validate: Callable[..., Any],
     sources: dict[str, Source] | None = None,
 ) -> None:
-    """Run the model over the files, or over `sources`, through train.py's `validate`."""
+    """Write the predictions for the files, or for `sources`. All ranks must call it."""
     keys.check(PredictKeys, plain(cfg)["predict"], "predict")
     dataset = make_dataset(cfg, start, sources or {"val": files_to_label(cfg, start)})
     trained = Trained(cfg, start, make_feed(cfg, dataset, device))
@@ -111,10 +111,10 @@ class Predictions(Scores):
         self.unwritten: dict[str, list[Tensor]] = defaultdict(list)  # columns, on the device
         self.readable: list[bool] = []  # for each of those rows
         self.head_inputs: list[Tensor] = []
-        self.hook = self.watch_head() if self.wanted.embeddings else None
+        self.hook = self.record_head_inputs() if self.wanted.embeddings else None
         self.bar = progress_bar(0, len(self.jobs))
 
-    def watch_head(self) -> RemovableHandle:
+    def record_head_inputs(self) -> RemovableHandle:
         head = head_of(self.trained.network)
         first = head[0] if isinstance(head, torch.nn.ModuleList) else head
         return first.register_forward_pre_hook(lambda _, given: self.head_inputs.append(given[0]))
@@ -138,7 +138,6 @@ class Predictions(Scores):
     def columns(
         self, outputs: Tensor, batch: Batch, figures: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        """Return a batch's columns for the tables."""
         wanted, indices = self.wanted, torch.from_numpy(self.jobs[self.done].indices)
         found = {"index": indices, **self.task.predictions(outputs)}
         if figures and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
@@ -170,7 +169,7 @@ class Predictions(Scores):
         return torch.cat(seen).float().flatten(1).unflatten(0, (-1, len(outputs))).mean(dim=0)
 
     def write_rows(self) -> None:
-        """Gather the rows that all ranks have so far, and write them in the source's order."""
+        """Gather the rows so far, and write them in the source's order. All ranks must call it."""
         own = {
             k: torch.cat(each).cpu().numpy()[self.readable] for k, each in self.unwritten.items()
         }

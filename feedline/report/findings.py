@@ -28,14 +28,15 @@ class Findings:
 
 def of(outcome: Outcome) -> Findings:
     """Return the findings of any task that keeps the same rows as a built-in one."""
-    kinds = {"_confidence": classes, "_present": labels, "_amount": amounts, "_preview": masks}
-    for key, find in kinds.items():
+    finders = of_classification, of_multilabel, of_regression, of_segmentation
+    for key, find in zip(("_confidence", "_present", "_amount", "_preview"), finders):
         if key in outcome.rows:
             return find(outcome)
     return Findings()
 
 
-def classes(outcome: Outcome) -> Findings:
+def of_classification(outcome: Outcome) -> Findings:
+    """Write confusion.csv in the run folder, and return the confusions and the worst mistakes."""
     names, rows, found = outcome.dataset.classes, outcome.rows, Findings()
     target, predicted, size = rows["_target"], rows["_predicted"], len(names)
     pairs, counts = np.unique(np.column_stack([target, predicted]), axis=0, return_counts=True)
@@ -63,7 +64,7 @@ def classes(outcome: Outcome) -> Findings:
     return found
 
 
-def labels(outcome: Outcome) -> Findings:
+def of_multilabel(outcome: Outcome) -> Findings:
     outputs, present = outcome.rows["_outputs"], outcome.rows["_present"]
     names = outcome.dataset.classes or list(map(str, range(present.shape[1])))
     precisions = [average_precision(*p) if p[1].any() else None for p in zip(outputs.T, present.T)]
@@ -82,7 +83,7 @@ def labels(outcome: Outcome) -> Findings:
     )
 
 
-def amounts(outcome: Outcome) -> Findings:
+def of_regression(outcome: Outcome) -> Findings:
     actual, estimate = outcome.rows["_amount"], outcome.rows["_estimate"]
     errors = np.abs(estimate - actual) / actual.std(axis=0).clip(1e-12)
 
@@ -95,7 +96,7 @@ def amounts(outcome: Outcome) -> Findings:
     return Findings(charts=charts, mistakes=gallery(outcome, highest(errors.max(axis=1)), caption))
 
 
-def masks(outcome: Outcome) -> Findings:
+def of_segmentation(outcome: Outcome) -> Findings:
     wrong = 1 - outcome.rows["_hits"].sum(axis=1) / outcome.rows["_actual"].sum(axis=1).clip(1)
 
     def caption(row: int) -> str:
@@ -129,7 +130,7 @@ def highest(values: np.ndarray, count: int = MISTAKES) -> list[int]:
 
 
 def gallery(outcome: Outcome, rows: Any, caption: Callable[[int], str]) -> list[dict[str, str]]:
-    """Return a picture, a caption and a path for each of these validation rows."""
+    """Return a picture, a caption and a path for the validation rows with these numbers."""
     dataset, found = outcome.dataset, []
     for row in rows:
         index = int(outcome.rows["_index"][row])

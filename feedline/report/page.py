@@ -37,7 +37,7 @@ def write(outcome: Outcome) -> Path:
     history = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
     command = folder / "command.txt"
     hidden = {"count", "top5"} if len(outcome.dataset.classes) <= 5 else {"count"}  # it is 100
-    scores = as_text(summary["val"], hidden)
+    scores = format_scores(summary["val"], hidden)
     charted = [name for name in scores if name not in ("loss", "mse")][:3]
     content: dict[str, Any] = {
         "cfg": cfg,
@@ -45,7 +45,7 @@ def write(outcome: Outcome) -> Path:
         "root": cfg.data.root.removeprefix(f"{Path.cwd()}/"),
         "summary": summary,
         "scores": scores,
-        "test": as_text(summary.get("test", {}), hidden),
+        "test": format_scores(summary.get("test", {}), hidden),
         "curves": pictures.curves(history, charted) if cfg.mode == "train" else [],
         "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
         "advice": outcome.advice,
@@ -62,6 +62,6 @@ def write(outcome: Outcome) -> Path:
     return folder / "report.html"
 
 
-def as_text(scores: dict[str, float], hidden: set[str]) -> dict[str, str]:
+def format_scores(scores: dict[str, float], hidden: set[str]) -> dict[str, str]:
     shown = {name: value for name, value in scores.items() if name not in hidden}
     return {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in shown.items()}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
@@ -21,7 +22,7 @@ SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
 BLUE, ORANGE = "#1f6fb2", "#d9730d"
 
 
-def as_url(content: io.BytesIO, kind: str) -> str:
+def as_data_url(content: io.BytesIO, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
@@ -32,7 +33,7 @@ def thumbnail(image: Tensor) -> str:
         image = (255 * to_unit_range(image)).byte()
     pixels = image.expand(3, -1, -1).permute(1, 2, 0).numpy()
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=88)
-    return as_url(file, "jpeg")
+    return as_data_url(file, "jpeg")
 
 
 def of_batch(images: Tensor) -> list[str]:
@@ -40,7 +41,7 @@ def of_batch(images: Tensor) -> list[str]:
     return list(map(thumbnail, (255 * to_unit_range(images)).byte()))
 
 
-def chart(x_label: str, y_label: str) -> Any:
+def new_axes(x_label: str, y_label: str) -> Axes:
     axes = Figure(figsize=(4.4, 2.9), dpi=150, layout="constrained").subplots()
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label, parse_math=False)
@@ -49,9 +50,9 @@ def chart(x_label: str, y_label: str) -> Any:
     return axes
 
 
-def drawn(axes: Any) -> str:
+def chart_as_data_url(axes: Any) -> str:
     axes.figure.savefig(file := io.BytesIO(), format="png")
-    return as_url(file, "png")
+    return as_data_url(file, "png")
 
 
 def curves(history: list[dict[str, float]], scores: list[str]) -> list[str]:
@@ -59,25 +60,27 @@ def curves(history: list[dict[str, float]], scores: list[str]) -> list[str]:
     lines = {"loss": ["train/loss", "val/loss"], "validation": [f"val/{s}" for s in scores]}
     charts = []
     for title, tags in lines.items():
-        axes = chart("step", title)
+        axes = new_axes("step", title)
         for tag in tags:
             points = [(line["step"], line[tag]) for line in history if tag in line]
             points = points[::-1][:: len(points) // POINTS + 1]
             axes.plot(*zip(*points), marker="." if len(points) < 40 else "", label=tag)
         if tags:
             axes.legend(frameon=False)
-            charts.append(drawn(axes))
+            charts.append(chart_as_data_url(axes))
     return charts
 
 
 def scatter(actual: np.ndarray, estimate: np.ndarray, number: int) -> str:
-    axes, every = chart(f"target {number}", "predicted"), len(actual) // POINTS + 1
+    """Return a chart of one target's predictions against its true values, as a data URL."""
+    axes, every = new_axes(f"target {number}", "predicted"), len(actual) // POINTS + 1
     axes.scatter(actual[::every], estimate[::every], s=9, alpha=0.5, color=BLUE)
     axes.axline((actual[0], actual[0]), slope=1, color=ORANGE, linewidth=1)
-    return drawn(axes)
+    return chart_as_data_url(axes)
 
 
 def overlay(dataset: Dataset, index: int, predicted: np.ndarray) -> str:
+    """Return a thumbnail of a validation image twice: under its mask, and under the prediction."""
     batch = dataset.make_on_cpu(Job("val", 0, np.array([index])))
     image, labelled = to_unit_range(batch.images[0, :3].mean(dim=0)), batch["mask"][0]
     enlarged = F.interpolate(torch.from_numpy(predicted)[None, None], image.shape)[0, 0].long()

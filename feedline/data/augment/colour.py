@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ def hue(images: Tensor, turn: Tensor) -> Tensor:
     return top - span * torch.minimum(place, 4 - place).clamp(0, 1)
 
 
-def fused(images: Tensor) -> Any:
+def fused(images: Tensor) -> ModuleType | None:
     """Return the module of fused kernels if they can run on these images, or else None."""
     if images.is_cuda and images.shape[1] == 3 and kernel_works(images.device):
         return import_module("feedline.data.augment.colour_kernels")

@@ -75,7 +75,7 @@ def jitter_kernel(
     BLOCK: tl.constexpr,
     TO_CONTRAST: tl.constexpr,
 ) -> None:
-    """Each program takes BLOCK pixels of one image. The operations are numbered as in Jitter."""
+    """Jitter BLOCK pixels of one image in each program. Operations are numbered as in Jitter."""
     sample = tl.program_id(1).to(tl.int64)
     pixel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     wanted, at = pixel < PIXELS, (sample * PIXELS + pixel) * 3

@@ -73,9 +73,9 @@ class RandomResizedCrop:
         tallest = np.rint(full_width / ratio[0]).clip(1, full_height)
         width = np.where(found, widths[first], widest)
         height = np.where(found, heights[first], tallest)
-        spare_x, spare_y = full_width - width, full_height - height
-        left = np.where(found, draws[:, -3] * (spare_x + 1), spare_x // 2)
-        top = np.where(found, draws[:, -2] * (spare_y + 1), spare_y // 2)
+        slack_x, slack_y = full_width - width, full_height - height
+        left = np.where(found, draws[:, -3] * (slack_x + 1), slack_x // 2)
+        top = np.where(found, draws[:, -2] * (slack_y + 1), slack_y // 2)
         return as_params(left, top, width, height, out[1], out[0], 0, 0, draws[:, -1] < self.flip)
 
 

@@ -69,7 +69,7 @@ def shares_of_kinds(info: SourceInfo) -> np.ndarray:
     return np.bincount(kinds, minlength=len(COSTS)) / len(found)
 
 
-def file_type(record: Any) -> np.dtype:
+def row_dtype(record: Any) -> np.dtype:
     """Return the type of a row of `Encoded`, for samples whose records are like this one."""
     fields = [(name, np.int64) for name in ("index", "block", "start", "length", *Header._fields)]
     return np.dtype([*fields, ("record", row_type(record)["record"])])
@@ -79,7 +79,7 @@ def file_type(record: Any) -> np.dtype:
 class Encoded:
     """Files that are read, and not yet decoded."""
 
-    rows: np.ndarray  # one per file; see file_type
+    rows: np.ndarray  # one per file; see row_dtype
     blocks: list[Tensor]  # uint8
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import PNG, Encoded, Header, empty_block, file_type
+from feedline.data.images.encoded import PNG, Encoded, Header, empty_block, row_dtype
 from feedline.data.transfer import to_device, wait_for_stream
 from feedline.logs import log
 
@@ -43,7 +43,7 @@ def library() -> ctypes.CDLL:
 def works(device: torch.device) -> bool:
     """Return whether nvCOMP runs here. It may be built for another CUDA, or for newer GPUs."""
     black = zlib.compress(bytes(2))[2:]  # one gray pixel, behind its filter's number
-    rows = np.array([(0, 0, 0, len(black), *Header(PNG, 1, 1, channels=1), 0)], file_type(0))
+    rows = np.array([(0, 0, 0, len(black), *Header(PNG, 1, 1, channels=1), 0)], row_dtype(0))
     try:
         return bool(decode(Encoded(rows, [torch.tensor([*black], dtype=torch.uint8)]), device))
     except Exception as error:
@@ -83,16 +83,16 @@ def inflate(files: Encoded, places: np.ndarray, sizes: np.ndarray) -> Tensor:
     device, nvcomp = files.blocks[0].device, library()
     columns = np.stack([files.addresses(), files.rows["length"], sizes, 0 * sizes, places])
     starts, lengths, wanted, got, outputs = to_device(torch.from_numpy(columns), device)
-    count, spare = c_size_t(len(files)), c_size_t()
+    count, asked = c_size_t(len(files)), c_size_t()
     stream = c_void_p(torch.cuda.current_stream().cuda_stream)
     name = "nvcompBatchedDeflateDecompressGetTempSize"  # version 5, which DALI needs, adds Async
     ask = getattr(nvcomp, f"{name}Async", None) or getattr(nvcomp, name)
     largest, total = c_size_t(sizes.max()), c_size_t(sizes.sum())
-    status = ask(count, largest, Options(), byref(spare), total, stream)
-    scratch, faults = empty_block(spare.value, device), torch.ones_like(got, dtype=torch.int32)
+    status = ask(count, largest, Options(), byref(asked), total, stream)
+    scratch, faults = empty_block(asked.value, device), torch.ones_like(got, dtype=torch.int32)
     status = status or nvcomp.nvcompBatchedDeflateDecompressAsync(
         *map(pointer, (starts, lengths, wanted, got)),
-        *(count, pointer(scratch), spare, pointer(outputs), Options(), pointer(faults), stream),
+        *(count, pointer(scratch), asked, pointer(outputs), Options(), pointer(faults), stream),
     )
     if status:
         raise RuntimeError(f"nvCOMP failed with status {status}.")

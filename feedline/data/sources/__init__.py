@@ -87,7 +87,6 @@ class Source:
 
     @cached_property
     def generators(self) -> list[Any]:
-        """The random generators that it holds."""
         return generators_in(self)
 
     @cached_property
@@ -110,7 +109,7 @@ class Source:
             return next_draws() != untouched
 
     @cached_property
-    def targets(self) -> Any:
+    def targets(self) -> list[Any] | None:
         """The `labels` as a list, as ImageFolder has them; or None, if they are not known."""
         return None if self.labels is None else np.asarray(self.labels).tolist()
 
@@ -176,7 +175,7 @@ def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) 
     """Yield `read(item)` for each item, in order, and overlap the reads if they are slow.
 
     Once two reads have had to wait, up to `most` threads share the rest. A pool starts a thread
-    only when none is idle, so their number follows the latency.
+    only when none is idle, so their number follows the latency. It updates `Storage.slow`.
     """
     items, most = iter(items), min(most, MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     alone = most <= 1 or threading.current_thread().name.startswith("in_flight")
@@ -188,7 +187,7 @@ def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) 
             break
     # Starting a thread costs more than a read does, so a loader's own processes keep theirs.
     is_worker = isinstance(current_process(), Worker)
-    with nullcontext(lasting_pool(os.getpid())) if is_worker else new_pool() as pool:
+    with nullcontext(lasting_pool(os.getpid())) if is_worker else new_read_pool() as pool:
         started = (pool.submit(timed, read, item) for item in items)
         pending, slow = deque(islice(started, most)), True
         while pending:
@@ -198,11 +197,11 @@ def in_flight(read: Callable[[Any], Any], items: Iterable[Any], most: int = 16) 
             yield result
 
 
-def new_pool(_process: int = 0) -> ThreadPoolExecutor:
+def new_read_pool(_process: int = 0) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MOST, "in_flight")
 
 
-lasting_pool = cache(new_pool)  # one for each process id, since threads do not survive a fork
+lasting_pool = cache(new_read_pool)  # one for each process id, since threads do not survive a fork
 
 
 def timed(read: Callable[[Any], Any], item: Any) -> tuple[Any, bool]:

@@ -101,12 +101,12 @@ def check_copy(folder: Path, objects: dict[str, Any], record: Path) -> None:
 
 @cache
 def file_system(url: str, _process: int) -> Any:
-    """Return this process's own file system for the URL: connections do not survive a fork."""
+    """Return this process's own fsspec file system for the URL: no connection survives a fork."""
     return remote.file_system(url)[0]
 
 
-def resize(sizes: dict[Path, int], budget: float) -> float:
-    """Give each file the same share of its size, so that all fit the budget. Return that share."""
+def truncate_to_budget(sizes: dict[Path, int], budget: float) -> float:
+    """Create or cut each file to one share of its size, so that all fit. Return that share."""
     share = min(1, budget / max(sum(sizes.values()), 1))
     for path, size in sizes.items():
         path.touch()
@@ -140,15 +140,14 @@ class ByRange:
         ours = {self.copies / remote.digest(name): at["size"] for name, at in self.objects.items()}
         others = {path: status.st_size for path, status in found.items() if path not in ours}
         total = sum(ours.values())
-        resize(others, max(budget - total, 0))
-        share = resize(ours, budget)
+        truncate_to_budget(others, max(budget - total, 0))
+        share = truncate_to_budget(ours, budget)
         log.info(
             f"Reading {total / 1e9:.2f} GB of shards by range. {share:.0%} of what arrives is kept "
             f"in {self.copies}, and data.cache_gb sets that."
         )
 
     def source(self, names: list[str]) -> "RemoteShards":
-        """Return the source of the samples in these shards."""
         shards = tar_index.from_indexes(names, list(map(self.tables.pop, names)))
         return RemoteShards(**vars(shards), store=self)
 
@@ -168,14 +167,14 @@ class Range(NamedTuple):
     checksum: int
     copy: str  # the local file, which may end before these bytes
 
-    def is_right(self, data: Any) -> bool:
+    def crc_matches(self, data: Any) -> bool:
         return isinstance(data, bytes) and zlib.crc32(data) == self.checksum
 
     def from_disk(self) -> bytes | None:
         """Return the bytes from the local copy, or None if it does not have them yet."""
         with suppress(OSError):
             data = read_file(self.copy, self.first, self.end - self.first)
-            return data if self.is_right(data) else None
+            return data if self.crc_matches(data) else None
         return None
 
     def keep(self, data: bytes) -> bytes:
@@ -199,7 +198,7 @@ class RemoteShards(Shards):
         wanted = self.store.range_of(shard, start, length, checksum)
         if not (data := self.arrived.pop(wanted, None) or wanted.from_disk()):
             data = remote.request_or_stop(wanted.path, partial(self.request, *wanted[:3]))
-            if not wanted.is_right(data):
+            if not wanted.crc_matches(data):
                 raise UserError(f"{shard} has changed since {INDEX} was written. {TO_MEND}")
             wanted.keep(data)
         return data[start - wanted.first : start - wanted.first + length]
@@ -224,7 +223,7 @@ class RemoteShards(Shards):
             if missing := [each for each in found if not found[each]]:
                 paths, firsts, ends, *_ = map(list, zip(*missing))
                 replies = zip(missing, system.cat_ranges(paths, firsts, ends, batch_size=MOST))
-                found |= {each: each.keep(data) for each, data in replies if each.is_right(data)}
+                found |= {each: each.keep(data) for each, data in replies if each.crc_matches(data)}
             Storage.slow = bool(missing)
             self.arrived.update(found)  # `fetch` tries again for any that failed
             results = list(map(work, some))

@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ with needs("pyarrow clevercsv", "Reading a table"):
 MISSING, AMBIGUOUS = -1, -2  # in place of a file's number
 
 
-def to_numpy(array: Any) -> np.ndarray:
+def to_numpy(array: pa.Array) -> np.ndarray:
     return np.array(array.to_numpy(zero_copy_only=False))
 
 
@@ -42,7 +41,7 @@ class FileFinder:
             self.paths = pa.array(map(composed, spelt), pa.large_binary())
         self.paths = self.paths.cast(pa.string())
 
-    def find(self, cells: Any, beside: Path, prefix: str | None = None) -> np.ndarray:
+    def find(self, cells: pa.Array, beside: Path, prefix: str | None = None) -> np.ndarray:
         """Return each cell's index in `names`, or MISSING or AMBIGUOUS.
 
         `beside` is the table's folder. `prefix` is a start of the cells that stands for `folder`.
@@ -54,12 +53,13 @@ class FileFinder:
             # A table among its images, as train/metadata.csv is, means those and no others.
             local = pc.binary_join_element_wise(below[len(self.folder) + 1 :], cells, "/")
             if any(
-                (match(local, each) >= 0).any() for each in with_and_without_extension(self.paths)
+                (match(local, each) >= 0).any()
+                for each in as_given_then_without_extension(self.paths)
             ):
                 cells = local
         found = np.full(len(cells), MISSING)
 
-        def look_up(wanted: Any, spellings: Iterable[Any]) -> bool:
+        def look_up(wanted: pa.Array, spellings: Iterable[pa.Array]) -> bool:
             """Try each spelling on the cells still missing, and return whether all are found."""
             for each in spellings:
                 rows = np.flatnonzero(found == MISSING)
@@ -77,7 +77,7 @@ class FileFinder:
         if not look_up(cells, endings(paths)):  # The cells may be paths from a folder above.
             folders = self.folder.lower().split("/")
             above = ["/".join(folders[k:]) for k in range(len(folders))]
-            look_up(without_start(cells, above), with_and_without_extension(paths))
+            look_up(without_start(cells, above), as_given_then_without_extension(paths))
         return found
 
     def follow(self, cells: list[str], beside: Path) -> np.ndarray:
@@ -97,7 +97,7 @@ class FileFinder:
         return np.array([self.outsiders.get(path, k) for path, k in zip(paths, inside)], int)
 
     @cached_property
-    def stems(self) -> Any:
+    def stems(self) -> pa.Array:
         """The files' names in lower case, without their folders and extensions."""
         names = self.paths
         if b"/" in self.names.text:
@@ -124,7 +124,7 @@ class FileFinder:
         return f"{self.folder} has no image of a kind that is read. It has: {few(others) or 0}."
 
 
-def match(cells: Any, spellings: Any) -> np.ndarray:
+def match(cells: pa.Array, spellings: pa.Array) -> np.ndarray:
     """Return each cell's index in `spellings`, or MISSING or AMBIGUOUS.
 
     Hashing the cells keeps this quick, for a few of them among a million files.
@@ -137,25 +137,25 @@ def match(cells: Any, spellings: Any) -> np.ndarray:
     return answers[to_numpy(coded.indices)]
 
 
-def endings(paths: Any) -> Iterator[Any]:
+def endings(paths: pa.Array) -> Iterator[pa.Array]:
     """Yield the paths, and then what is left of them as their first folders are dropped."""
-    yield from with_and_without_extension(paths)
+    yield from as_given_then_without_extension(paths)
     if pc.any(pc.match_substring(paths, "/")).as_py():
         yield from endings(pc.replace_substring_regex(paths, "^[^/]*/", "", max_replacements=1))
 
 
-def with_and_without_extension(paths: Any) -> Iterator[Any]:
+def as_given_then_without_extension(paths: pa.Array) -> Iterator[pa.Array]:
     yield paths
     yield without_extension(paths)
 
 
-def without_start(cells: Any, folders: list[str]) -> Any:
+def without_start(cells: pa.Array, folders: list[str]) -> pa.Array:
     """Return the cells without a leading folder that is one of these."""
     pattern = f"^({'|'.join(map(re.escape, map(composed, folders)))})/"
     return pc.replace_substring_regex(cells, pattern, "", max_replacements=1)
 
 
-def without_extension(paths: Any) -> Any:
+def without_extension(paths: pa.Array) -> pa.Array:
     """Return names, or paths that have an extension, without it. A regex takes twice as long."""
     return pc.list_element(pc.split_pattern(paths, ".", max_splits=1, reverse=True), 0)
 
@@ -166,6 +166,6 @@ def stem_of(cell: str) -> str:
     return name.rpartition(".")[0] if name.endswith(EXTENSIONS) else name
 
 
-def as_arrow(names: Names) -> Any:
+def as_arrow(names: Names) -> pa.Array:
     buffers = [None, pa.py_buffer(bytes(names.starts)), pa.py_buffer(bytes(names.text))]
     return pa.Array.from_buffers(pa.large_binary(), len(names), buffers)

@@ -22,7 +22,7 @@ from feedline.data.sources.index import (
     composed,
     few,
     loose_in,
-    no_files,
+    no_files_error,
     read_file,
     require_folder,
     subfolders,
@@ -50,7 +50,7 @@ from feedline.logs import log
 class Images(Files):
     """A source of image files with no targets, for a task that learns without labels."""
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> dict[str, bytes]:  # type: ignore[override]
         return {"image": read_file(self.name(index))}
 
 
@@ -203,7 +203,7 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
         names.extend(in_class)
         counts.append(len(in_class))
     if not (all(counts) if training else any(counts)):
-        raise empty_class(folder, dict(zip(found, counts)), finder)
+        raise empty_class_error(folder, dict(zip(found, counts)), finder)
 
     finder.report(folder)
     if training and (absent := sorted(set(classes) - set(found.values()))):
@@ -218,18 +218,17 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
 def without_labels(folder: Path, finder: Listing) -> Images:
     """Index all the images under a folder, at any depth, with no targets."""
     if not (names := Names(finder.walk(folder))):
-        raise no_files(folder, finder.extensions)
+        raise no_files_error(folder, finder.extensions)
     finder.report(folder)
     return Images(str(folder), names, None, [])
 
 
-def empty_class(folder: Path, counts: dict[str, int], finder: Listing) -> UserError:
-    """Return the error for the first class folder that has no files."""
+def empty_class_error(folder: Path, counts: dict[str, int], finder: Listing) -> UserError:
     filled = [name for name, count in counts.items() if count]
     empty = folder / next(name for name in counts if name not in filled)
     if len(filled) == 1 and only_folders(inner := folder / filled[0], finder):
         return UserError(f"{empty} has no {finder.kinds} files. Try data.root={inner}")
-    return no_files(empty, finder.extensions, "Add some, or remove it.")
+    return no_files_error(empty, finder.extensions, "Add some, or remove it.")
 
 
 def check_classes(
@@ -237,7 +236,7 @@ def check_classes(
 ) -> None:
     """Refuse if the subfolders that were `found` cannot really be the classes."""
     if not any(Listing(finder.extensions).walk(folder)):
-        raise no_files(folder, finder.extensions)
+        raise no_files_error(folder, finder.extensions)
     hint = "" if training else " Or list their classes in data.val_labels=FILE."
     if not found:
         if training and is_usual(folder.name):

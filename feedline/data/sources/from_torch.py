@@ -111,7 +111,7 @@ class FromTorch(Source):
     def target(self, index: int) -> Target:
         return self.open(index).get("target")
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> tuple[Any, ...] | dict[str, Any]:
         """Return a dict for an item that is one, and otherwise a pair."""
         sample = self.open(index)
         if isinstance(target := sample.get("target"), int) and self.classes:
@@ -131,12 +131,12 @@ class FromTorch(Source):
         return part
 
     @cached_property
-    def targets(self) -> Any:
+    def targets(self) -> list[Any] | None:
         """Each sample's class, as ImageFolder has them; or None, if its targets are not classes."""
-        self.know_labels()
+        self.ensure_labels()
         return super().targets
 
-    def know_labels(self) -> None:
+    def ensure_labels(self) -> None:
         """Set `labels`, unless they are set already or the targets are not classes."""
         if self.labels is None and self.has_classes():
             self.find_labels()
@@ -179,7 +179,7 @@ class FromTorch(Source):
 
 def find_field(
     item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str
-) -> Any:
+) -> str | None:
     """Return the name of an item's image or target field, or None if it has none.
 
     An item may have no target, and no image unless some field looks like one.
@@ -251,7 +251,7 @@ def splits(
 
 def holdout_by_row(source: Any, share: float) -> np.ndarray:
     """Return the mask of a `FromTorch`'s holdout, seeded by the samples' places in the Dataset."""
-    source.know_labels()
+    source.ensure_labels()
     return draw_holdout((b"%d" % row for row in source.rows), source.labels, share)
 
 

@@ -190,8 +190,8 @@ class Listing:
                     others[os.path.splitext(name)[1].lower() or "no extension"] += 1
         with COUNTING:
             self.left_out.update(others)
-        yield from map(prefix.__add__, self.in_order(files))
-        for names in self.walk_each(folder, self.in_order(folders), prefix, (*above, real)):
+        yield from map(prefix.__add__, self.sort_names(files))
+        for names in self.walk_each(folder, self.sort_names(folders), prefix, (*above, real)):
             yield from names
 
     def walk_each(
@@ -200,7 +200,7 @@ class Listing:
         """Yield the files of each named subfolder. On slow storage, many are listed at once."""
         return in_flight(lambda n: list(self.walk(folder / n, f"{prefix}{n}/", above)), names, 64)
 
-    def in_order(self, names: list[str]) -> list[str]:
+    def sort_names(self, names: list[str]) -> list[str]:
         plain = all(map(str.isascii, names))
         names.sort()
         return names if plain else sorted(names, key=self.spell)
@@ -223,7 +223,7 @@ def files_in(root: Path, extensions: tuple[str, ...]) -> list[str]:
     """Return the names of the files under `root` with these extensions. There must be some."""
     require_folder(root)
     if not (names := list(Listing(extensions, spell=str).walk(root))):
-        raise no_files(root, extensions)
+        raise no_files_error(root, extensions)
     return names
 
 
@@ -232,7 +232,7 @@ def require_folder(root: Path) -> None:
         raise UserError(f"data.root={root} is not a folder.")
 
 
-def no_files(folder: Path, extensions: tuple[str, ...], otherwise: str = "") -> UserError:
+def no_files_error(folder: Path, extensions: tuple[str, ...], otherwise: str = "") -> UserError:
     """Return the error for a folder that lacks the wanted files. It names the kinds that it has."""
     finder = Listing(extensions)
     list(finder.walk(folder))

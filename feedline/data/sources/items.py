@@ -55,6 +55,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def is_picture(value: Any) -> bool:
+    """Return whether a value is a Pillow image, any bytes, or an array of 3 or more dimensions."""
     return isinstance(value, Image | bytes) or getattr(value, "ndim", 0) >= 3
 
 

@@ -53,7 +53,10 @@ class Claim:
 
 
 def open_source(data: Any, split: str, classes: list[str] | None, holdout: float | None) -> Source:
-    """Return a split of a folder, a source or a Dataset. `holdout` is None if none was given."""
+    """Return a split of a folder, a source or a Dataset. `holdout` is None if none was given.
+
+    It records a `Claim` in LIVE while the source lives, and refuses one that conflicts with those.
+    """
     source: Source
     draw: Callable[[Source, float], np.ndarray]  # gives the mask of a holdout
     if isinstance(data, str | os.PathLike):

@@ -6,6 +6,7 @@ images are copied once, end to end, into a plain file that is read by position.
 
 import json
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -93,7 +94,7 @@ def splits(
     sources, rows, column = find_rows(folder, training, choice, split_column)
     for split, files in rows.items():
         paths = list(files)
-        image, label = find_columns(paths[0], image_column, label_column, column)
+        image, label = image_and_label_columns(paths[0], image_column, label_column, column)
         log.info(f"The {split} split has its images in {image}, and its targets in {label}.")
         used = np.flatnonzero(np.concatenate(list(files.values())))
         labels, known, classes = read_labels(paths, used, label, classes, targets == "regression")
@@ -133,7 +134,7 @@ def open_split(
 
 def convert_all(paths: list[Path], column: str, cache: Path) -> list[Path]:
     """Convert the files that have no copy in the cache yet, and return each copy's folder."""
-    copies = [copy_of(path, column, cache) for path in paths]
+    copies = [folder_in_cache(path, column, cache) for path in paths]
     with lock_for(copies[0]):  # one process converts, and the others wait
         if missing := [(path, copy) for path, copy in zip(paths, copies) if not copy.exists()]:
             log.warning(f"Converting {len(missing)} file(s) into {cache}. This happens once.")
@@ -144,8 +145,7 @@ def convert_all(paths: list[Path], column: str, cache: Path) -> list[Path]:
     return copies
 
 
-def copy_of(path: Path, column: str, cache: Path) -> Path:
-    """Return the folder in the cache for a file's converted copy."""
+def folder_in_cache(path: Path, column: str, cache: Path) -> Path:
     status = path.stat()  # a file that has changed gets a new copy
     identity = str(path.resolve()), status.st_size, status.st_mtime_ns, column
     return cache / "parquet" / remote.digest(*identity)
@@ -191,7 +191,7 @@ def find_rows(
         part = files[path]
         is_used = part in usual or not role_of(part)
         if header and is_used and header in open_file(path).schema_arrow.names:
-            cells = in_column(header, cells_of(path, header))
+            cells = in_column(header, column_as_text(path, header))
             if column is None:
                 refuse_conflict(header, cells, repeat(part))
             if [role_of(cell) for cell in set(cells)] != [role_of(part)]:
@@ -221,15 +221,15 @@ def some_values(paths: list[Path], column: str) -> set[str]:
     values: set[str] = set()
     for path in paths:
         if len(values) < ENOUGH_VALUES and column in open_file(path).schema_arrow.names:
-            values.update(cells_of(path, column))
+            values.update(column_as_text(path, column))
     return values
 
 
-def cells_of(path: Path, column: str) -> list[str]:
+def column_as_text(path: Path, column: str) -> list[str]:
     return as_text(open_file(path).read([column])[column], class_names(path).get(column, []))
 
 
-def open_file(path: Path) -> Any:
+def open_file(path: Path) -> pq.ParquetFile:
     try:
         return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
@@ -240,7 +240,7 @@ def row_count(path: Path) -> int:
     return open_file(path).metadata.num_rows
 
 
-def batches_of(path: Path, column: str) -> Any:
+def batches_of(path: Path, column: str) -> Iterator[list[Any]]:
     """Yield a column's cells, a few rows at a time."""
     try:
         for batch in open_file(path).iter_batches(
@@ -263,7 +263,7 @@ def class_names(path: Path) -> dict[str, list[str]]:
     return found
 
 
-def find_columns(
+def image_and_label_columns(
     path: Path, image: str | None, label: str | None, split: str | None
 ) -> tuple[str, str]:
     schema, names = open_file(path).schema_arrow, class_names(path)
@@ -312,7 +312,7 @@ def read_labels(
     return flags, known, classes
 
 
-def as_amounts(cells: Any, where: str) -> np.ndarray:
+def as_amounts(cells: pa.Array, where: str) -> np.ndarray:
     """Return float32 [N, K], from numbers or lists of K numbers. A missing one becomes NaN."""
     flat, widths = cells.drop_null(), [1]
     if isinstance(cells.type, LISTS):
@@ -326,7 +326,7 @@ def as_amounts(cells: Any, where: str) -> np.ndarray:
 
 
 def as_classes(
-    cells: Any, names: list[str] | None, classes: list[str] | None, path: Path, column: str
+    cells: pa.Array, names: list[str] | None, classes: list[str] | None, path: Path, column: str
 ) -> tuple[np.ndarray, list[str]]:
     """Return each cell's class number, or -1; and the classes. `names` are the file's own."""
     coded, where = cells.dictionary_encode(), f"{column} in {path}"
@@ -351,7 +351,7 @@ def as_classes(
     return np.array([*lookup, -1])[coded.indices.fill_null(-1).to_numpy()], classes
 
 
-def as_flags(lists: Any) -> np.ndarray | None:
+def as_flags(lists: pa.Array) -> np.ndarray | None:
     """Return uint8 [N, K] if each list has a 0 or a 1 for every label, and otherwise None."""
     lengths, values = lists.value_lengths().unique().to_pylist(), lists.flatten()
     if len(lengths) == 1 and (lengths[0] or 0) > 1 and set(values.unique().to_pylist()) <= {0, 1}:

@@ -1,7 +1,7 @@
 """Lists the files behind a URL in data.root, and copies them to this machine through fsspec.
 
 Each version of an object has its own file in the cache, and each state of the whole URL has its own
-folder of links to those. So a changed object is fetched again, and no run in progress is disturbed.
+folder of symlinks to those. So a changed object is fetched again, and no other run is disturbed.
 A web server's folder pages are listed and read as an object store is.
 """
 
@@ -49,7 +49,7 @@ WEB_THREADS = 64  # that ask a web server for the sizes of its files
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
-    """Return `root` if it is a folder, or else a folder of the URL's files with these endings."""
+    """Return `root` if it is a folder. For a URL, download its files with these endings to one."""
     if "://" not in (url := str(root)):
         require_folder(Path(root))
         return Path(root)
@@ -69,7 +69,7 @@ def hiding_credentials(function: Callable[..., Any], url: str, *arguments: Any) 
 
 
 def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
-    """Fetch the objects that the cache lacks, and return a folder of links to all of them."""
+    """Fetch the objects that the cache lacks, and return a folder of symlinks to all of them."""
     system, objects = list_objects(url, endings)
     url = without_credentials(url)
     copies = {
@@ -102,17 +102,17 @@ def file_system(url: str) -> tuple[Any, str]:
     if scheme in ("gs", "gcs"):
         from gcsfs.core import GCSFileSystem  # the default one's gRPC client cannot cross a fork
 
-        options = under_users(scheme, session_kwargs=proxy_options())
+        options = with_user_options(scheme, session_kwargs=proxy_options())
         return GCSFileSystem(**fresh, **options), path.rstrip("/")
     if scheme == "s3":
-        options = under_users(scheme, config_kwargs={"max_pool_connections": CONNECTIONS})
+        options = with_user_options(scheme, config_kwargs={"max_pool_connections": CONNECTIONS})
         return url_to_fs(url, **fresh, **options)
     if scheme == "hf":
         return url_to_fs(url, **fresh, block_size=1)  # or it reads 5 MB past each chunk
     return url_to_fs(url, **fresh)
 
 
-def under_users(scheme: str, **defaults: dict[str, Any]) -> dict[str, Any]:
+def with_user_options(scheme: str, **defaults: dict[str, Any]) -> dict[str, Any]:
     """Return these options, each updated with what the user's fsspec configuration has for it."""
     theirs = apply_config(get_filesystem_class(scheme), {})
     return {name: ours | theirs.get(name, {}) for name, ours in defaults.items()}
@@ -124,7 +124,7 @@ def proxy_options() -> dict[str, Any]:
 
 
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
-    """Return the file system, and the size and version of each object with these endings."""
+    """Return the fsspec file system, and the details of each object with these endings, by name."""
     scheme = url.partition("://")[0]
     if library := LIBRARIES.get(scheme):
         with needs(library, f"{scheme}://"):
@@ -257,7 +257,7 @@ def version_of(info: dict[str, Any]) -> tuple[int, str]:
 
 
 def digest(*parts: object) -> str:
-    """Return a file name that stands for these values."""
+    """Return a hash of these values, to use as a file name."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -268,7 +268,7 @@ def web_file_system(url: str) -> tuple[Any, str]:
 
     timeout = ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
     top, _, query = url.partition("?")
-    options = under_users(
+    options = with_user_options(
         "http",
         client_kwargs={"timeout": timeout, **proxy_options()},
         headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
@@ -291,7 +291,7 @@ def list_web_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[st
 
 
 def walk_pages(system: Any, folder: str) -> Iterator[tuple[str, str]]:
-    """Yield each file's name and link. fsspec's own walk skips a folder that it fails to fetch."""
+    """Yield each file's name and URL. fsspec's own walk skips a folder that it fails to fetch."""
     for link in with_retries(partial(system.ls, folder, detail=False)):
         relative = link.removeprefix(folder).removeprefix("./")
         name = unquote(relative).removesuffix("/")

@@ -37,7 +37,7 @@ def splits(
     val_split: SplitKey = None,
     test_split: SplitKey = None,
 ) -> Splits:
-    """Return the sources of the shards in a folder or behind a URL, by split."""
+    """Return a folder's or a URL's shards, by split. With `index_dir`, all ranks must call it."""
     given, copies, ranged = str(root), Path(cache_dir).expanduser(), None
     if "://" in given:
         from feedline.data.sources.by_range import open_url  # a fork may delete it
@@ -57,7 +57,7 @@ def splits(
         if needed := [name for name in lost if training or name in own]:
             raise UserError(
                 f"{root} lacks shards that its {INDEX} lists: {few(needed)}. Copy them again. If "
-                f"they are left out on purpose: {to_index(root)}"
+                f"they are left out on purpose: {advice_to_index_again(root)}"
             )
         if ranged:
             sources[split] = ranged.source(own)
@@ -86,12 +86,11 @@ def lost_shards(root: Path, names: list[str]) -> list[str]:
     """Return the shards that the folder's index lists, if it has one, and that `names` lacks."""
     if not (root / INDEX).exists():
         return []
-    with tar_index.open_index(root, to_index(root)) as index:
+    with tar_index.open_index(root, advice_to_index_again(root)) as index:
         return sorted(set(index["names"].tolist()) - set(names))
 
 
-def to_index(root: Path) -> str:
-    """Return the advice to write the folder's index again."""
+def advice_to_index_again(root: Path) -> str:
     return f"Run `python pack.py data=shards {shlex.quote(f'data.root={root}')}`."
 
 
@@ -109,7 +108,7 @@ def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) 
 
 
 def load(shards: list[Path], cache: Path | None) -> Shards:
-    """Return the source of these local shards, indexing any that the cache lacks."""
+    """Return the source of these local shards. With an index `cache`, all ranks must call it."""
     if cache:
         tar_index.index_all(shards[world.local_rank() :: world.local_size()], cache)
         world.gather(None)  # The ranks of a machine have shared the work.

@@ -200,7 +200,7 @@ def columns_naming_files(sheet: Sheet, files: FileFinder, header: str | int | No
             k: s for k, s in samples.items() if sheet.header[k] == str(header)
         }
     known = files.known(chain.from_iterable(samples.values()))
-    known = known or set(filter(is_image, chain.from_iterable(samples.values())))
+    known = known or set(filter(is_image_name, chain.from_iterable(samples.values())))
     hits = {k: len(known.intersection(cells)) for k, cells in samples.items()}  # different files
     close = [k for k in hits if hits[k] and hits[k] >= max(hits.values()) / 2]
     if not close:
@@ -211,21 +211,20 @@ def columns_naming_files(sheet: Sheet, files: FileFinder, header: str | int | No
             f"The table begins with {' and '.join(f'{row!s:.150}' for row in start)}. If those "
             f"are not its cells, data=table takes a data.delimiter: {', '.join(DELIMITERS)}."
         )
-    return [k for k in close if not counts_rows(samples[k])] or close
+    return [k for k in close if not is_pandas_row_index(samples[k])] or close
 
 
-def counts_rows(cells: list[str]) -> bool:
-    """Return whether a column is the row numbers that pandas writes."""
+def is_pandas_row_index(cells: list[str]) -> bool:
     return cells[0] in ("", "Unnamed: 0") and all(cell.isdecimal() for cell in cells[1:] if cell)
 
 
-def is_image(cell: str) -> bool:
+def is_image_name(cell: str) -> bool:
     return cell.lower().endswith(EXTENSIONS)
 
 
 def looks_like_a_name(cell: str, header: str | int | None) -> bool:
     """Return whether a cell seems to name a file, so a missing file is not taken for a header."""
-    return bool(is_image(cell) or re.search(r"\d\d|^\d", cell)) and fold(cell) != fold(header)
+    return bool(is_image_name(cell) or re.search(r"\d\d|^\d", cell)) and fold(cell) != fold(header)
 
 
 def refuse_stray_quotes(sheet: Sheet, files: FileFinder) -> None:

@@ -49,9 +49,9 @@ from feedline.data.sources.tags import Tags
 from feedline.data.sources.targets import (
     LABEL_NAMES,
     TargetKeys,
-    any_value,
     as_numbers,
     distinct,
+    has_filled_cell,
     holds_flags,
     read_targets,
     refuse_failed_formulas,
@@ -73,7 +73,7 @@ class FilesWithFields(Files):
     fields: list[str]
     values: np.ndarray  # [N, fields]
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> dict[str, Any]:  # type: ignore[override]
         image, target = super().read(index)
         return {"image": image, "target": target} | dict(zip(self.fields, self.values[index]))
 
@@ -140,7 +140,7 @@ def splits(
         refuse_overlap(sheet, rows_of, file, group_at)
         sheet, file, role = sheet.subset(role != ""), file[role != ""], role[role != ""]
     refuse_unknown_files(sheet, file, finder)
-    if not any(any_value(sheet.columns[column]) for column in columns):
+    if not any(has_filled_cell(sheet.columns[column]) for column in columns):
         raise NoLabels(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
 
     target_keys = TargetKeys(targets, separator, blank_as, minus_one_as)
@@ -173,7 +173,7 @@ def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
     if given is not None:
         return list(map(str, given if isinstance(given, list) else [given]))
     free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
-    free = [k for k in free if any_value(sheet.columns[k])]
+    free = [k for k in free if has_filled_cell(sheet.columns[k])]
     if not free:
         raise NoLabels(f"{sheet.name} has no column with labels in it, beside the files' names.")
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]

@@ -91,7 +91,7 @@ def open_index(folder: Path, remedy: str) -> Iterator[Any]:
 
 def index_all(shards: list[Path], cache: Path) -> list[Path]:
     """Cache the shards' indexes, and return their files. Several processes parse the headers."""
-    paths = [path_of(shard, cache) for shard in shards]
+    paths = [index_file_in_cache(shard, cache) for shard in shards]
     if missing := {shard: path for shard, path in zip(shards, paths) if not path.exists()}:
         log.info(f"Indexing the shards in {shards[0].parent}. This happens only once.")
         processes = min(machine.cores_per_rank(), 16, len(missing))
@@ -100,8 +100,7 @@ def index_all(shards: list[Path], cache: Path) -> list[Path]:
     return paths
 
 
-def path_of(shard: Path, cache: Path) -> Path:
-    """Return the file in the cache for a shard's index."""
+def index_file_in_cache(shard: Path, cache: Path) -> Path:
     status = shard.stat()  # a shard that has changed gets a new index
     identity = repr((VERSION, str(shard.resolve()), status.st_size, status.st_mtime_ns))
     return cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"

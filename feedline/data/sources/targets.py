@@ -35,13 +35,13 @@ class TargetKeys:
     minus_one_as: int | None
 
 
-def distinct(cells: Any) -> tuple[list[str], np.ndarray]:
+def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """Return a column's different values, and the index of each row's value among them."""
     coded = pc.dictionary_encode(cells.combine_chunks())
     return coded.dictionary.to_pylist(), to_numpy(coded.indices)
 
 
-def some_values(cells: Any, count: int) -> list[str]:
+def some_values(cells: pa.Array, count: int) -> list[str]:
     """Return a column's first `count` different values. The first rows often have them all."""
     values = cells[:1000].unique()
     return (values if len(values) >= count else cells.unique())[:count].to_pylist()
@@ -52,7 +52,7 @@ def spelling(name: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0$|\.$", r"\1", fold(name)) if len(name) > 1 else name
 
 
-def holds_flags(cells: Any) -> bool:
+def holds_flags(cells: pa.Array) -> bool:
     """Return whether a column holds only yes and no, in any of their spellings."""
     values = set(map(spelling, set(some_values(cells, 30)) - BLANK))
     return bool(values) and values <= FLAGS.keys()
@@ -91,7 +91,7 @@ def guess_kind(
     """Return "classes" or "regression" where the cells leave no doubt, and otherwise refuse."""
     names, cells = few([sheet.header[k] for k in columns]), sheet.columns[columns[0]]
     if len(columns) > 1:
-        if all(holds_flags(sheet.columns[k]) for k in columns if any_value(sheet.columns[k])):
+        if all(holds_flags(sheet.columns[k]) for k in columns if has_filled_cell(sheet.columns[k])):
             raise UserError(
                 f"The columns {names} hold yes or no. Add task=multilabel, or task=classification "
                 "if each row has exactly one yes."
@@ -137,8 +137,7 @@ def guess_kind(
     return "classes"
 
 
-def any_value(cells: Any) -> bool:
-    """Return whether a column has a cell that is not empty."""
+def has_filled_cell(cells: pa.Array) -> bool:
     return some_values(cells, 2) != [""]
 
 

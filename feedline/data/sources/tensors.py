@@ -20,7 +20,7 @@ from feedline.data.batch import Target
 from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.folder import by_class, open_root
-from feedline.data.sources.index import Listed, Listing, Names, few, no_files, read_file
+from feedline.data.sources.index import Listed, Listing, Names, few, no_files_error, read_file
 from feedline.data.sources.items import (
     as_image,
     as_sample,
@@ -47,7 +47,7 @@ class Tensors(Listed):
     by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
     first_keys: set[Any] | None = None  # of the file that chose the further fields
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> tuple[Any, ...] | dict[str, Any]:
         sample = self.open(index)
         if self.labels is not None:
             if "target" in sample:
@@ -96,7 +96,7 @@ def splits(
     class_numbers: Literal["names", "places"] | None = None,
     fields: list[keys.Text] | None = None,
 ) -> Splits:
-    """Return the sources of tensor files under `root`, by split."""
+    """Return the sources of tensor files under `root`, by split. All ranks must call it."""
 
     def index(folder: Path, split: str, classes: list[str] | None) -> Tensors:
         finder = Listing(EXTENSIONS, spell=str)
@@ -140,7 +140,7 @@ def with_keys(source: Tensors) -> Tensors:
 
 
 def count_classes(source: Tensors) -> list[str]:
-    """Return numbered classes up to the largest target. The ranks share the reading."""
+    """Read all files, and return classes numbered up to the largest. All ranks must call it."""
     log.info(f"Reading all of {source.folder} to count the classes. data.classes spares this.")
     share = source.readable_targets(range(world.rank(), len(source), world.size()))
     largest = max((target for target in share if isinstance(target, int)), default=0)
@@ -150,7 +150,7 @@ def count_classes(source: Tensors) -> list[str]:
 def first_target(source: Tensors) -> Target | None:
     """Return the target of the first file that can be read, which shows the kind of data set."""
     if not len(source):
-        raise no_files(Path(source.folder), EXTENSIONS)
+        raise no_files_error(Path(source.folder), EXTENSIONS)
     for target in source.readable_targets(range(min(len(source), 1000))):
         return target
     try:

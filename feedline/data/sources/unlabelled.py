@@ -12,7 +12,7 @@ from torch import Tensor
 from feedline.data.batch import Target
 from feedline.data.images import formats
 from feedline.data.sources import Content, Source
-from feedline.data.sources.index import Listed, Listing, Names, no_files, read_file
+from feedline.data.sources.index import Listed, Listing, Names, no_files_error, read_file
 from feedline.errors import UserError
 
 Input = str | os.PathLike[str] | Image.Image | Tensor
@@ -43,7 +43,7 @@ def in_folder(
         extensions, load = tensors.EXTENSIONS, partial(tensors.read_image, key=image_key)
     finder = Listing(extensions)
     if not (names := Names(finder.walk(root) if root.is_dir() else [root.name])):
-        raise no_files(root, extensions, "Check data and data.root.")
+        raise no_files_error(root, extensions, "Check data and data.root.")
     finder.report(root)
     folder = root if root.is_dir() else root.parent
     return Unlabelled(str(folder), names, None, classes, load, placeholder)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -35,7 +35,7 @@ class WithMasks(Files):
     palette: list[list[int]] | None = None  # the classes' colours, and then any to ignore
     black_and_white: bool | None = None
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> dict[str, bytes | np.ndarray]:  # type: ignore[override]
         return {"image": read_file(self.name(index)), "mask": self.mask(index)}
 
     def mask(self, index: int) -> np.ndarray:
@@ -60,6 +60,7 @@ class WithMasks(Files):
 
 
 def mask_name(image_name: str, extension: str = ".png") -> str:
+    """Return the name of an image's mask: masks/a.png for images/a.jpg."""
     return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + extension
 
 

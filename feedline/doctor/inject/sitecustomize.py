@@ -42,7 +42,7 @@ class AfterImport:
 
 
 def connect_to_shadows(sqlite: Any) -> None:
-    """Give SQLite the name of a shadow copy. It writes to no file that differs from its name's."""
+    """Patch SQLite to open shadow copies by name. It writes to no file that is not its name's."""
     connect = sqlite.connect
 
     def connect_to_shadow(database: Any, *arguments: Any, **options: Any) -> Any:
