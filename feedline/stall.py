@@ -89,9 +89,10 @@ class StallTimer:
             # Any line may wait for a GPU, and keeps a core busy while it does.
             on_gpu = torch.cuda.is_initialized()
             computes = not on_gpu and cpu_seconds - last_cpu_seconds > BUSY * timeout / LOOKS
-            is_slow = any(is_slow_by_nature(frame) for frame, _ in traceback.walk_stack(top))
+            in_collective = module_of(top).startswith(COLLECTIVES)
+            is_slow = not in_collective and is_slow_by_nature(top)
             works = is_slow or (not self.wants_batch and (computes or place != last_place))
-            waits = self.wants_batch or on_gpu or module_of(top).startswith(COLLECTIVES)
+            waits = self.wants_batch or on_gpu or in_collective
             del top  # or it would keep that function's tensors alive
             with suppress(RuntimeError):  # the store's rank has died, which the watchdog reports
                 last_work, all_work = all_work, self.store.add("stall/work", works)
@@ -107,9 +108,12 @@ def note_progress() -> None:
         timer.reset()
 
 
-def is_slow_by_nature(frame: FrameType) -> bool:
-    """Return whether the frame is of a compiler, a debugger, a save or a task's `totals`."""
-    return module_of(frame) in SLOW_BY_NATURE or frame.f_code.co_name == "totals"
+def is_slow_by_nature(top: FrameType) -> bool:
+    """Return whether the stack is inside a compiler, a debugger, a save or a task's `totals`."""
+    return any(
+        module_of(frame) in SLOW_BY_NATURE or frame.f_code.co_name == "totals"
+        for frame, _ in traceback.walk_stack(top)
+    )
 
 
 def module_of(frame: FrameType) -> str:
