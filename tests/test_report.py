@@ -34,7 +34,7 @@ class Page(HTMLParser):
 def test_a_report_of_two_ranks_agrees_with_the_predictions_and_names_stay_text(tiny):
     classes = ["<script>a", "=b&c", "猫 $x$"]
     make_folder(Path("data"), 12, 20, classes)
-    command(*tiny, "data.root=data", "nproc=2", "report=true", "run_dir=run")
+    command(*tiny, "data.root=data", "epochs=5", "nproc=2", "report=true", "run_dir=run")
     page = Page("run")
     assert "script" not in page.tags and all(url.startswith("data:image/") for url in page.links)
 
