@@ -13,6 +13,7 @@ import timm
 import torch
 from PIL import Image
 from running import (
+    REPO,
     assemble,
     assert_same_weights,
     command,
@@ -268,10 +269,9 @@ def test_a_scheduler_of_format_3_goes_on_as_it_would_have(name):
     else:
         old, new = (kind(each, 3, eta_min=0.02) for each in (before, now))
     optim.scale_rates(now, new)
-    config = {"task": {"_target_": ""}, "scheduler": {"_target_": name}}
-    saved = {"scheduler": old.state_dict(), "scheduler_class": name, "config": config}
-    others = {"record": {}, "optimizer": {}, "param_groups": []}
-    new.load_state_dict(from_format_3(saved | others)["scheduler"])
+    saved = torch.load(REPO / "tests/fixtures/format3/runs/scheduled/stopped/last.pt")
+    saved |= {"scheduler": old.state_dict(), "scheduler_class": name}
+    new.load_state_dict(from_format_3(saved)["scheduler"])
     for _ in range(5):
         before.step(), old.step(), now.step(), new.step()
         assert [g["lr"] for g in now.param_groups] == pytest.approx(old.get_last_lr())
