@@ -95,9 +95,9 @@ def test_each_kind_of_file_goes_its_own_way(device, tiny, mixed, nvjpeg_calls, m
     if nvjpeg.ENGINES not in nvjpeg.backends(torch.device(device, 0)):
         pytest.skip("this GPU has no JPEG engines")
 
-    def note_process(self, split, index, stored):
+    def note_process(self, split, index, *rest):
         Path(f"{os.getpid()}-{split}-{Path(self.sources[split].name(index)).name}").touch()
-        return read(self, split, index, stored)
+        return read(self, split, index, *rest)
 
     monkeypatch.setattr(Dataset, "read", note_process)
     found = all_batches(*arguments, "loader=gpu_decode", f"device={device}")
