@@ -3,7 +3,8 @@
 The images travel as uint8, at full resolution, end to end in one buffer: one copy moves them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
 from itertools import tee
 
@@ -27,9 +28,13 @@ def load(
     jobs, ahead = tee(jobs)
     parts = (part for job in ahead for part in uncropped.parts(dataset, job))
     options = job_options(partial(decode, dataset), parts, workers, dataset.decoded_bytes)
-    decoded = iter(DataLoader(**options, pin_memory=on_gpu))
-    for job in jobs:
-        yield uncropped.make_batch(dataset, job, lambda _part: next(decoded).to(device))
+
+    def from_workers() -> Generator[Decoded, None, None]:  # closing it ends the workers
+        yield from DataLoader(**options, pin_memory=on_gpu)
+
+    with closing(from_workers()) as decoded:
+        for job in jobs:
+            yield uncropped.make_batch(dataset, job, lambda _part: next(decoded).to(device))
 
 
 def decode(dataset: Dataset, job: Job) -> Decoded:

@@ -42,7 +42,9 @@ def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
     off = {"jitter": 0.0, "gray": 0.0, "rotate": 0.0, "vflip": 0.0, "blur": 0.0}
     config["augment"] |= off | {"quarter_turns": False, "transform": None}
     config["augment"]["min_area"] = config["augment"]["train"].get("scale", [0.08])[0]
-    return checkpoint | {"config": config, "data": None, "param_groups": []}
+    record = checkpoint["record"]  # it has no fingerprint, so only the sizes can be compared
+    val_size = None if record["skipped"] else record["val"].get("count")
+    return checkpoint | {"config": config, "data": None, "val_size": val_size, "param_groups": []}
 
 
 def from_format_2(checkpoint: Checkpoint) -> Checkpoint:

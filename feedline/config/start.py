@@ -60,7 +60,9 @@ def last_checkpoint(cfg: DictConfig) -> Checkpoint | None:
     if cfg.mode != "train" or not cfg.run_dir or not (stamp := storage.stamp_of(path)):
         return None
     checkpoint = load_run(path)
-    return {key: checkpoint.get(key) for key in (*ABOUT_RUN, "record")} | {"stamp": stamp}
+    return {key: checkpoint.get(key) for key in (*ABOUT_RUN, "record", "val_size")} | {
+        "stamp": stamp
+    }
 
 
 def find_starting_point(cfg: DictConfig, last: Checkpoint | None) -> StartingPoint:

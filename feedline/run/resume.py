@@ -88,13 +88,12 @@ def data_conflicts(
     if saved["train_size"] != (size := len(dataset.sources["train"])):
         conflicts.append(f"there were {saved['train_size']} training samples, and now {size}")
     elif saved["data"]:
+        skipped = saved["record"]["skipped"] if saved["record"] else []  # a fork may rename it
         for split in "train", "val":
             fingerprints = saved["data"][split], data[split]
-            conflicts += data_changes(split, *fingerprints, same_kind, saved["record"]["skipped"])
-    elif not saved["record"]["skipped"]:  # format 1 has only the count
-        count, size = saved["record"]["val"].get("count"), len(dataset.sources["val"])
-        if count not in (None, size):
-            conflicts.append(f"there were {count} val samples, and now {size}")
+            conflicts += data_changes(split, *fingerprints, same_kind, skipped)
+    elif saved["val_size"] not in (None, size := len(dataset.sources["val"])):
+        conflicts.append(f"there were {saved['val_size']} val samples, and now {size}")
     return conflicts
 
 
