@@ -46,8 +46,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     torch.manual_seed(0)
     network = make_network(len(train_loader.classes)).to(device)
     model = DistributedDataParallel(network) if dist.is_initialized() else network
-    optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, last_step)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.005)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / last_step)
 
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     checkpoints = feedline.Checkpoints(args.run_dir, state, device)

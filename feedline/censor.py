@@ -16,11 +16,11 @@ from urllib.parse import quote, unquote
 WITHHELD = "???"  # OmegaConf's mark for a value that must be given
 KNOWN: set[str] = set()  # the secrets that this process was given
 
-# These three match how a name ends, once it is in snake case.
+# These three match how a name ends, once it is in snake case. A few words count anywhere in it.
 SECRET_NAME = re.compile(
     r"(token|passw(or)?d|passphrase|secret|credential|auth|authorization|cookie|dsn|jwt"
     r"|connection_?string|session_?id|(api|access|secret|private|account|hf)_?key"
-    r"|(^|_)(pass|pwd?))s?$"
+    r"|(^|_)(pass|pwd?|pat)|webhook(_url)?|token_(value|string))s?\d*$|passw(or)?d|(^|_)secret_"
 )
 ORDINARY_NAME = re.compile(
     r"(^|_)((class|cls|reg|mask|pad|bos|eos|sep|unk)_token|(high|low|band|forward)_pass"

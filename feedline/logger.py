@@ -19,7 +19,7 @@ from torch.utils.tensorboard.summary import hparams, image, scalar
 from tqdm import tqdm
 
 from feedline import world
-from feedline.censor import censored
+from feedline.censor import censored, public
 from feedline.data.images.normalise import to_unit_range
 from feedline.files import write_atomically, writing
 from feedline.logs import log, print_line
@@ -42,7 +42,7 @@ class Logger:
         self, folder: str | os.PathLike[str], start: int, stop: int, steps_per_epoch: int
     ) -> None:
         self.start, self.stop, self.steps_per_epoch = start, stop, steps_per_epoch
-        self.step = start  # the latest that was added
+        self.step, self.unwritten = start, False  # the latest that was added, and if since a flush
         self.scalars: dict[str, list[Tensor]] = defaultdict(list)  # since the last flush
         self.latest: dict[str, float] = {}
         self.flushed = start, time.monotonic()
@@ -55,22 +55,22 @@ class Logger:
         Values that are given as keywords, such as `lr`, are logged as they last stood.
         """
         for name, value in scalars.items():
-            self.scalars[name].append(torch.as_tensor(value).detach())
+            self.scalars[name].append(torch.as_tensor(value).detach().clone())
         self.latest |= latest
         self.bar.update(step - self.step)
-        self.step = step
+        self.step, self.unwritten = step, True
 
     def flush(self, **latest: float) -> None:
         """Write what has been added, as train/NAME. The host waits here for the GPU."""
-        if self.step == self.flushed[0]:
+        if not self.unwritten:
             return
-        means, latest = self.means(), self.latest | latest
+        means, latest, self.unwritten = self.means(), self.latest | latest, False
         self.write(self.step, "train", means | latest)
         figures = [f"{name} {value:.3f}" for name, value in means.items()]
         figures += [form.format(latest[name]) for name, form in SHOWN.items() if name in latest]
         (step, then), self.flushed = self.flushed, (self.step, time.monotonic())
         if self.bar.disable:
-            seconds = (self.flushed[1] - then) / (self.step - step) * (self.stop - self.step)
+            seconds = (self.flushed[1] - then) / max(self.step - step, 1) * (self.stop - self.step)
             left = tqdm.format_interval(seconds)
             self.print(f"step {self.step}/{self.stop}, {', '.join(figures)}, {left} left")
         else:
@@ -89,7 +89,8 @@ class Logger:
     def add_validation(self, step: int, scores: dict[str, float]) -> None:
         """Write these scores as val/NAME, and print them."""
         if self.files and step == self.start:  # a stop may have come between them and their save
-            self.files.drop(lambda line: line["step"] == step and is_validation(line))
+            tags = {f"val/{name}" for name in scores}
+            self.files.drop(lambda line: line["step"] == step and tags <= line.keys())
         self.write(step, "val", scores)
         epoch = self.epoch_of(step) + 1
         self.print(f"Validation after step {step} (epoch {epoch}): {describe(scores)}")
@@ -126,7 +127,9 @@ class Logger:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if not failure:  # after one, the other ranks may never come
+            self.flush()
         self.close()
 
 
@@ -179,7 +182,7 @@ class Files:
     def add_hparams(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
         shown = {
             key: value if isinstance(value, int | float) and abs(value) < 2**53 else str(value)
-            for key, value in censored(settings).items()
+            for key, value in censored(public("", settings)).items()
         }
         self.add_events(*(Event(summary=part) for part in hparams(shown, scores)))
         self.add_scalars(step, scores)
@@ -206,10 +209,6 @@ def progress_bar(start: int, stop: int) -> tqdm:
         dynamic_ncols=True,
         bar_format="{n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}",
     )
-
-
-def is_validation(line: dict[str, Any]) -> bool:
-    return any(tag.startswith("val/") for tag in line)
 
 
 def describe(scores: dict[str, float]) -> str:

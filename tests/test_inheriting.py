@@ -284,3 +284,12 @@ def test_a_script_that_exits_keeps_its_status(tiny):
     with pytest.raises(SystemExit) as stop:
         run(*tiny, script=edited(" step += 1\n", " raise SystemExit(0)\n"))
     assert stop.value.code == 0
+
+
+def test_a_fixed_section_takes_no_further_key_on_a_resume(tiny):
+    keys = *tiny, "+scheduler._target_=torch.optim.lr_scheduler.StepLR", "+scheduler.step_size=1"
+    run(*keys, "max_steps=1")
+    message = refusal(*keys, "+scheduler.gamma=0.9")
+    assert "scheduler.gamma was not set" in message
+    run(*keys, "+scheduler.gamma=0.9", "max_steps=2", message.split()[-1], run_dir="another")
+    assert [rate for _, rate in curve("another", "train/lr")] == pytest.approx([0.1, 0.09])

@@ -208,3 +208,40 @@ def test_batches_follow_the_steps_through_the_epochs(photos):
             (loader.batches(5), expected[5:8]),
         ):
             torch.testing.assert_close([batch.images for batch in found], wanted, rtol=0, atol=0)
+
+
+def test_a_checkpoint_gives_back_all_that_it_holds_or_refuses():
+    state = two_players() | {"both": (kept := torch.ones(1), 2)}
+    state["g"] = torch.compile(state["g"])
+    checkpoints = feedline.Checkpoints("run", state, CPU)
+    state["opt_g"].param_groups[0]["lr"] = 0.5
+    checkpoints.save(torch.tensor(3).numpy()[()], best=True)
+    state["opt_g"].param_groups[0]["lr"], kept[0] = 0.001, 7
+    with checkpoints.best():
+        assert state["opt_g"].param_groups[0]["lr"] == 0.5 and kept == 1
+    assert state["opt_g"].param_groups[0]["lr"] == 0.001 and kept == 7
+    assert checkpoints.restore() == 3 and list(weights("run", key="g")) == ["weight", "bias"]
+
+    with pytest.raises(UserError, match='"both", which the state lacks'):
+        feedline.Checkpoints("run", two_players(), CPU).restore()
+    other = state | {"opt_d": torch.optim.SGD(state["d"].parameters())}
+    with pytest.raises(UserError, match="opt_d was Adam, and is now SGD"):
+        feedline.Checkpoints("run", other, CPU).restore()
+    for about in {"format": "jpeg"}, {"data": Path()}:
+        with pytest.raises(UserError, match="plain values"):
+            feedline.Checkpoints("run", state, CPU, about)
+
+
+def test_a_logger_loses_no_value_and_keeps_no_secret():
+    with feedline.Logger("logs", start=0, stop=4, steps_per_epoch=4) as logger:
+        reused = torch.zeros(())
+        for step in 1, 2, 3:
+            logger.add(step, {"loss": reused.add_(1)})
+        logger.flush()
+        logger.add(3, {"other": 5})
+        logger.flush()
+        logger.add(4, {"loss": 9})
+        logger.add_hparams(4, {"hf_token": "not-to-be-saved"}, {})
+    assert curve("logs", "train/loss") == [(3, 2), (4, 9)]
+    assert curve("logs", "train/other") == [(3, 5)]
+    assert not any(b"not-to-be-saved" in path.read_bytes() for path in Path("logs").iterdir())

@@ -94,6 +94,7 @@ def test_spawned_ranks_and_their_spawned_workers_print_no_secret():
     ("key", "value"),
     [
         *((key, SECRET) for key in ("hf_key", "passwd", "db.pwd", "wandbKey", "options.key")),
+        *((key, SECRET) for key in ("github_pat", "secret_key_base", "password2", "token_value")),
         ("headers.Cookie", f"theme=dark; id={SECRET}"),
         ("headers", f"Cookie: id={SECRET}"),
         ("headers", f"X-Api-Key: {SECRET}"),

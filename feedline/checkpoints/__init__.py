@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from feedline import world
 from feedline.checkpoints import storage
-from feedline.checkpoints.state import Entry, differences_by_rank, saved_entry
+from feedline.checkpoints.state import Entry, differences_by_rank, is_plain, saved_entry, to_cpu
 from feedline.checkpoints.storage import Checkpoint
 from feedline.errors import UserError
 from feedline.logs import log
@@ -33,6 +34,10 @@ class Checkpoints:
     ) -> None:
         self.folder, self.state, self.device, self.about = Path(folder), state, device, about or {}
         self.known: dict[str, Entry] = {}
+        if self.about.keys() & storage.RESERVED or not is_plain(self.about):
+            raise UserError(
+                f"`about` takes plain values, under other names than {storage.RESERVED}."
+            )
         for entry in self.entries():  # one that cannot be saved is refused now, not after an epoch
             entry.state_dict()
 
@@ -44,6 +49,13 @@ class Checkpoints:
         if not world.from_rank_zero((self.folder / "last.pt").exists):
             return 0
         saved = self.read("last.pt")
+        if lost := [
+            name for name in saved["on_gpu"] if name not in self.state
+        ]:  # it lists them all
+            raise UserError(
+                f'{self.folder / "last.pt"} has the entry "{lost[0]}", which the state lacks. '
+                "Put it in the state before the run is restored, or choose another run_dir."
+            )
         self.put_back(saved)
         return saved["step"]
 
@@ -52,15 +64,15 @@ class Checkpoints:
         copies = {e.name: e.copy() for e in self.entries() if world.rank() == 0 or not e.is_shared}
         own = {e.name: copies[e.name] for e in self.entries() if not e.is_shared}
         content = {
-            **self.about,
+            **to_cpu(self.about),
             **{name: state for name, (state, _) in copies.items()},
-            "step": step,
+            "step": int(step),
             "on_gpu": {name: flags for name, (_, flags) in copies.items()},
             "ranks": differences_by_rank(own),
-            "schedulers": {
+            "kinds": {
                 name: type(value).__name__
                 for name, value in self.state.items()
-                if isinstance(value, LRScheduler)
+                if isinstance(value, Optimizer | LRScheduler)
             },
         }
         names = ["best.pt", "last.pt"] if best else ["last.pt"]
@@ -77,7 +89,7 @@ class Checkpoints:
             self.put_back(saved)
             yield saved["step"]
         finally:
-            self.put_back(present | {"on_gpu": on_gpu, "ranks": [], "schedulers": {}})
+            self.put_back(present | {"on_gpu": on_gpu, "ranks": [], "kinds": {}})
 
     def entries(self) -> list[Entry]:
         """Return an `Entry` for each value that is in the state now."""
@@ -102,11 +114,11 @@ class Checkpoints:
         return found
 
     def put_back(self, saved: Checkpoint) -> None:
-        for name, before in saved["schedulers"].items():
-            # PyTorch's schedulers take each other's state without a word.
+        for name, before in saved["kinds"].items():
+            # PyTorch's optimisers, and its schedulers, take each other's state without a word.
             if name in self.state and before != (now := type(self.state[name]).__name__):
                 raise UserError(
-                    f"The run's scheduler was {before}, and is now {now}. Choose another run_dir."
+                    f"The run's {name} was {before}, and is now {now}. Choose another run_dir."
                 )
         for entry in self.entries():
             if entry.name in saved:

@@ -87,7 +87,8 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
     is_one_cycle = checkpoint["config"]["scheduler"] and schedulers["scheduler"] == "OneCycleLR"
     if isinstance(checkpoint.get("scheduler"), dict) and not is_one_cycle:
         checkpoint["scheduler"] |= {"lr_scales": []}
-    return checkpoint | {"record": record, "optimizer": optimizer, "schedulers": schedulers}
+    checkpoint["on_gpu"] |= {"model": [], "optimizer": []}
+    return checkpoint | {"record": record, "optimizer": optimizer, "kinds": schedulers}
 
 
 def with_fields(fingerprint: dict[str, Any]) -> dict[str, Any]:

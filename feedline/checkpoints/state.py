@@ -30,9 +30,9 @@ class Entry:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
-        # These are the same on all ranks. Any other entry may be a rank's own.
-        self.is_shared = isinstance(value, Optimizer | DistributedDataParallel)
-        self.adapter = adapter_for(value)
+        inner = value._orig_mod if type(value).__name__ == "OptimizedModule" else value  # compiled
+        self.is_shared = isinstance(inner, DistributedDataParallel)  # any other may be a rank's own
+        self.adapter = adapter_for(inner)
 
     def state_dict(self) -> Any:
         """Return what is to be saved, or refuse if a checkpoint cannot hold it."""
@@ -108,7 +108,7 @@ class OptimizerState:
                 if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
                     values[name] = torch.empty_like(weight, device="cpu").copy_(value)
         groups = present["param_groups"]
-        for group, settings in zip(groups, changed):
+        for group, settings in *zip(groups, self.configured), *zip(groups, changed):
             group.update(settings)
         self.optimizer.load_state_dict({"state": present["state"] | state, "param_groups": groups})
 
@@ -183,6 +183,8 @@ def put_back(entry: Any, saved: Any) -> Any:
         return saved.numpy()
     elif isinstance(entry, list) and isinstance(saved, list):
         entry[:] = [*map(put_back, entry, saved), *saved[len(entry) :]]
+    elif type(entry) is type(saved) is tuple and len(entry) == len(saved):
+        return tuple(map(put_back, entry, saved))
     elif isinstance(entry, dict | set) and isinstance(saved, dict | set):
         if isinstance(entry, dict) and isinstance(saved, dict):
             saved = {key: put_back(entry.get(key), value) for key, value in saved.items()}

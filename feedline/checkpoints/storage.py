@@ -18,7 +18,7 @@ RESERVED = (
     "step",
     "on_gpu",
     "ranks",
-    "schedulers",
+    "kinds",
 )  # no entry of the state has these names
 Checkpoint = dict[str, Any]
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."

@@ -41,12 +41,11 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
     if cfg.scheduler:  # its saved state has the first rate and, for OneCycleLR, the run's length
         fixed += ("optim.lr", *["epochs"] * cfg.scheduler._target_.endswith("OneCycleLR"))
     changed = changes(before, now)
-    # A key that only one side has is no conflict, since a later release may have added it.
-    # Nor is the path of a dependency, which has been compared by its content.
-    both = (before.keys() & now.keys()) - set(
-        saved["data"]["dependencies"] if saved["data"] else ()
-    )
-    conflicts = [note for key, note in changed.items() if key in both and is_under(key, fixed)]
+    # A key that only one side has is no conflict unless it was typed, since a later release may
+    # have added it. Nor is the path of a dependency, which has been compared by its content.
+    compared = now.keys() & {*before, *cfg.given.typed}
+    compared -= set(saved["data"]["dependencies"] if saved["data"] else ())
+    conflicts = [note for key, note in changed.items() if key in compared and is_under(key, fixed)]
     if saved["classes"] != dataset.classes:
         odd = sorted(set(saved["classes"]) ^ set(dataset.classes))
         conflicts.append(f"the classes differ: {few(odd) or 'they are in another order'}")
@@ -56,7 +55,8 @@ def check(cfg: DictConfig, dataset: Dataset, data: dict[str, Any], saved: Checkp
         raise UserError(
             f"{folder} holds a different run:\n  " + "\n  ".join(conflicts[:6]) + "\n"
             "Leave those keys out, or choose another run_dir.\n"
-            f"To start a new run from its weights, add weights={folder / 'last.pt'}"
+            "To start a new run from its weights, give another run_dir, and add "
+            f"weights={folder / 'last.pt'}"
         )
     if other_data := data_conflicts(dataset, data, saved, same_kind="data._target_" not in changed):
         if not cfg.accept_changed_data:
