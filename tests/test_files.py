@@ -307,4 +307,4 @@ def test_a_blank_class_is_not_taken_from_another_column(blank, tiny):
     flatten_val(make_folder(Path("data"), 12, 3, ["0", "1", "2"]))
     Path("labels.csv").write_text(f"a,000.jpg,2\n{blank}\nc,002.jpg,0")
     message = refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
-    assert "0 classes" in message and "001.jpg" in message
+    assert "have a blank 3: line 2" in message

@@ -19,7 +19,6 @@ from feedline import files
 from feedline.data.sources import remote, retries
 from feedline.data.sources.by_range import INDEX, check_copy
 from feedline.errors import UserError
-from feedline.logs import log
 
 server, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
 KEYS = "data=shards", "data.root=s3://photos/set", "data.cache_dir=cache", "data.index_dir=null"
@@ -130,18 +129,19 @@ def test_mistakes_are_explained(bucket, tiny):
     assert "only for data=shards" in refusal(*tiny, "data.root=s3://photos/set")
     message = refusal(*tiny, *KEYS, f"data.root=s3://test:{SECRET}@photos/set")
     assert "through the environment" in message and SECRET not in message
-    with pytest.raises(UserError) as caught:  # from Python, where nothing has refused it before
-        remote.local(f"s3://test:{SECRET}/{SECRET}@photos/set", (".tar",), Path("cache"))
-    assert "s3://photos/set" in str(caught.value) and SECRET not in str(caught.value)
 
 
 class Site(SimpleHTTPRequestHandler):
     """Python's own server, which ignores ranges. A test may give it other habits."""
 
-    ranges, broken, token = False, None, ""
+    ranges = False
 
     def send_head(self):
-        if self.token not in self.path or (self.broken and self.broken in self.path):
+        if self.path.startswith("/signed"):
+            self.send_response(302)
+            self.send_header("Location", f"/forbidden?token={SECRET}")
+            return self.end_headers()
+        if self.path.startswith("/forbidden"):
             return self.send_error(403)
         if not (self.ranges and "Range" in self.headers):
             return super().send_head()
@@ -211,7 +211,8 @@ def test_a_web_copy_continues_and_follows_a_change(ranges, site, monkeypatch):
 def test_only_links_into_the_folder_are_followed(inner, site):
     published = publish()
     Path("www/outside.bin").touch()
-    links = "./a.bin", inner, "../", "./", "?C=N;O=D", "../outside.bin", "/"
+    links = "./a.bin", inner, "../", "./", "?C=N;O=D", "../outside.bin", "/", "LICENSE"
+    Path("www/set/LICENSE").write_text("A file with no extension is no folder.")
     Path("www/set/index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
     assert contents(remote.local(f"http://{site}/set", (".bin",), Path("cache"))) == published
 
@@ -229,17 +230,15 @@ def test_two_machines_copy_into_one_cache_without_a_lock(site, monkeypatch):
         assert not list(cache.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("broken", [None, "/set/", "/sub", "a.bin"])
-def test_a_urls_secrets_are_used_but_never_shown_or_stored(broken, site, monkeypatch, caplog):
-    monkeypatch.setattr(Site, "token", f"token={SECRET}")
-    monkeypatch.setattr(Site, "broken", broken)
-    monkeypatch.setattr(log, "handlers", [caplog.handler])
-    published, shown = publish(), ""
-    url = f"http://me:{SECRET}@{site}/set?token={SECRET}"
-    with pytest.raises(UserError) if broken else nullcontext() as caught:
-        assert contents(remote.local(url, (".bin",), Path("cache"))) == published
-    if broken:
-        shown = "".join(traceback.format_exception(caught.value))
-    stored = [(p, p.is_file() and p.read_bytes()) for p in Path("cache").rglob("*")]
-    assert f"http://{site}/set" in shown + caplog.text
-    assert SECRET not in shown + caplog.text + str(stored)
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("http://me:{secret}@{site}/set", "through the environment"),
+        ("http://{site}/set?token={secret}", "through the environment"),
+        ("http://{site}/signed", "403.*/forbidden"),
+    ],
+)
+def test_a_urls_secrets_are_refused_from_python_too_and_never_shown(url, expected, site):
+    with pytest.raises(UserError, match=expected) as caught:
+        remote.local(url.format(site=site, secret=SECRET), (".bin",), Path("cache"))
+    assert SECRET not in "".join(traceback.format_exception(caught.value))

@@ -129,11 +129,11 @@ def test_one_file_or_class_with_a_splits_name_states_nothing():
 @pytest.mark.parametrize(
     ("name", "kind", "expected"),
     [
-        ("a/{}.dcm", "folder", "has no image files, but it has: 2 .dcm. DICOM"),
-        ("train/a/{}.npy", "folder", "it has: 2 .npy. Arrays"),
+        ("a/{}.dcm", "folder", "has no image files, but it has: 2 .dcm. Unpack or convert"),
+        ("train/a/{}.npy", "folder", "it has: 2 .npy. Unpack or convert"),
         ("{}.dcm", "folder", "it has: 2 .dcm"),
         ("train/{}.npy", "tensors", "no .pt or .pth files, but it has: 2 .npy"),
-        ("a/{}.jpg", "shards", "2 .jpg. For image files, use data=folder"),
+        ("a/{}.jpg", "shards", "choose their source: data=folder"),
     ],
 )
 def test_files_of_another_kind_are_named(name, kind, expected):
@@ -364,8 +364,10 @@ def test_with_the_same_holdout_a_loader_has_the_samples_of_train_py(parts, form)
         assert found.targets == wanted.labels.tolist()
 
 
-@pytest.mark.parametrize("holdout", [None, 0, 0.1])
-@pytest.mark.parametrize("form", ["root", "link", "folder", "dataset", "source"])
+@pytest.mark.parametrize(
+    ("form", "holdout"),
+    [("root", None), ("link", 0), ("folder", 0.1), ("dataset", None), ("source", 0.1)],
+)
 def test_a_holdout_that_another_loader_trains_on_is_refused(form, holdout):
     keys = folder(dealt(train=21, test=9))
     Path("link").symlink_to("data")

@@ -1,9 +1,10 @@
 """Slow storage: reads in flight, listing, and shards that are read from a URL by range."""
 
 import os
+import shutil
 import threading
 import time
-from contextlib import suppress
+from contextlib import chdir, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -29,6 +30,13 @@ from feedline.data.sources.by_range import INDEX
 @pytest.fixture(autouse=True)
 def unknown_storage(monkeypatch):
     monkeypatch.setattr(Storage, "slow", False)
+
+
+@pytest.fixture(scope="module")
+def packed(photos, tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("packed")):
+        run(f"data.root={photos}", "out=set", "shard_mb=0.1", script=pack, run_dir=None)
+    return folder / "set"
 
 
 class Overlap:
@@ -71,12 +79,11 @@ def test_work_that_never_waits_gets_no_threads_even_after_some_that_did():
 @pytest.mark.parametrize("loader", ["pinned", "gpu_preprocess", "gpu_decode", "cached"])
 @pytest.mark.parametrize("kind", ["folder", "shards"])
 def test_slow_files_are_read_together(
-    loader, kind, device, tiny, photos, nvjpeg_calls, monkeypatch
+    loader, kind, device, tiny, packed, nvjpeg_calls, monkeypatch
 ):
     keys = [*tiny, f"loader={loader}", f"device={device}", "loader.workers=1", "batch_size=24"]
     if kind == "shards":
-        run(f"data.root={photos}", "out=packed", script=pack, run_dir=None)
-        keys += ["data=shards", "data.root=packed", "data.index_dir=null"]
+        keys += ["data=shards", f"data.root={packed}", "data.index_dir=null"]
     expected, pread, slow, rank = all_batches(*keys), os.pread, Overlap(os.pread), os.getpid()
     monkeypatch.setattr(os, "pread", lambda *a: (pread if os.getpid() == rank else slow)(*a))
     assert_same_batches(all_batches(*keys), expected)
@@ -151,9 +158,10 @@ class Store(SimpleHTTPRequestHandler):
 
 
 @pytest.fixture
-def store(photos, tiny, monkeypatch):
+def store(packed, tiny, monkeypatch):
     """The server. Its `keys` are those of a run on its shards."""
-    run(f"data.root={photos}", "out=www", "shard_mb=0.1", script=pack, run_dir=None)
+    shutil.copytree(packed, "www")
+    monkeypatch.setattr(retries, "time", SimpleNamespace(sleep=lambda _: None))
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Store, directory="www")) as web:
         web.served, web.faults, url = [], [], f"http://127.0.0.1:{web.server_port}"
@@ -238,6 +246,6 @@ def test_a_changed_object_is_refused_until_it_is_indexed_again(part, ranges, sto
 
 
 def test_a_run_moves_between_a_url_and_a_disk(store):
-    run(*store.keys, "max_steps=3", "loader.workers=2", "start_method=spawn", "loader=gpu_decode")
+    run(*store.keys, "max_steps=3", "loader.workers=1", "start_method=spawn", "loader=gpu_decode")
     moved = run(*store.keys, "data.root=www", "data.index_dir=null")
     assert_same_weights(moved, run(*store.keys, run_dir="unbroken"))

@@ -4,13 +4,13 @@ from functools import partial
 from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from tarfile import TarError
-from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from torchvision.datasets.utils import check_integrity, extract_archive
 from tqdm import tqdm
 
 from feedline import keys
+from feedline.censor import without_credentials
 from feedline.data.sources import folder
 from feedline.data.sources.retries import with_retries
 from feedline.data.sources.splits import Splits
@@ -26,9 +26,8 @@ def splits(
     """Download the data if `root` lacks it, and return its splits as data=folder does."""
 
     def download(into: Path) -> None:
-        parts = urlsplit(url)  # a mirror's query may be a signature, which stays out of the log
-        archive = into / Path(parts.path).name
-        shown = f"{parts.scheme}://{parts.hostname}{parts.path}"
+        shown = without_credentials(url)  # a mirror's query may be a signature
+        archive = into / Path(shown).name
         log.warning(f"Downloading {shown} into {root}")  # whichever rank came first
         try:
             with_retries(partial(fetch, url, archive))

@@ -23,7 +23,6 @@ import numpy as np
 from numpy.lib.recfunctions import append_fields
 
 from feedline import machine
-from feedline.censor import without_credentials
 from feedline.data.sources import MOST, Storage, remote, tar_index
 from feedline.data.sources.index import few, files_in, read_file
 from feedline.data.sources.tar_index import INDEX, Shards
@@ -123,7 +122,7 @@ class ByRange:
         self.url, self.objects = url, objects
         self.folder = remote.local(url, (INDEX, "classes.txt"), cache)
         self.tables = read_index(self.folder, objects)  # until `source` takes each
-        self.copies = cache / "ranges" / remote.digest(without_credentials(url))
+        self.copies = cache / "ranges" / remote.digest(url)
         with writing(self.copies), lock_for(self.copies.parent):
             self.make_room(budget_gb)
 

@@ -52,10 +52,7 @@ class FileFinder:
         if (below := os.path.abspath(beside)).startswith(f"{self.folder}/"):
             # A table among its images, as train/metadata.csv is, means those and no others.
             local = pc.binary_join_element_wise(below[len(self.folder) + 1 :], cells, "/")
-            if any(
-                (match(local, each) >= 0).any()
-                for each in as_given_then_without_extension(self.paths)
-            ):
+            if any((match(local, each) >= 0).any() for each in both_spellings(self.paths)):
                 cells = local
         found = np.full(len(cells), MISSING)
 
@@ -77,7 +74,7 @@ class FileFinder:
         if not look_up(cells, endings(paths)):  # The cells may be paths from a folder above.
             folders = self.folder.lower().split("/")
             above = ["/".join(folders[k:]) for k in range(len(folders))]
-            look_up(without_start(cells, above), as_given_then_without_extension(paths))
+            look_up(without_start(cells, above), both_spellings(paths))
         return found
 
     def follow(self, cells: list[str], beside: Path) -> np.ndarray:
@@ -120,8 +117,8 @@ class FileFinder:
         """Describe the folder's files for a message, with one like `cell` if there is any."""
         if examples := self.namesakes(cell) or self.paths[:1].to_pylist():
             return f"{self.folder} has {len(self.paths):,} image file(s), such as {few(examples)}."
-        others = [f"{count:,} {kind}" for kind, count in self.listing.left_out.most_common()]
-        return f"{self.folder} has no image of a kind that is read. It has: {few(others) or 0}."
+        others = self.listing.others() or "no files"
+        return f"{self.folder} has no image of a kind that is read. It has {others}."
 
 
 def match(cells: pa.Array, spellings: pa.Array) -> np.ndarray:
@@ -139,12 +136,13 @@ def match(cells: pa.Array, spellings: pa.Array) -> np.ndarray:
 
 def endings(paths: pa.Array) -> Iterator[pa.Array]:
     """Yield the paths, and then what is left of them as their first folders are dropped."""
-    yield from as_given_then_without_extension(paths)
+    yield from both_spellings(paths)
     if pc.any(pc.match_substring(paths, "/")).as_py():
         yield from endings(pc.replace_substring_regex(paths, "^[^/]*/", "", max_replacements=1))
 
 
-def as_given_then_without_extension(paths: pa.Array) -> Iterator[pa.Array]:
+def both_spellings(paths: pa.Array) -> Iterator[pa.Array]:
+    """Yield the paths as they are, and then without their extensions."""
     yield paths
     yield without_extension(paths)
 

@@ -7,6 +7,7 @@ import fnmatch
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +22,6 @@ from feedline.data.sources.index import (
     Names,
     composed,
     few,
-    loose_in,
     no_files_error,
     read_file,
     require_folder,
@@ -82,8 +82,6 @@ def splits(
 
             return by_list(folder, Path(val_labels), classes, finder, encoding)
         if training and classes == []:  # as train/ has none
-            if subfolders(folder):
-                log.info(f"Training has no labels, so those in {folder} serve only mode=eval.")
             return without_labels(folder, finder)
         return by_class(folder, classes, finder, split == "train")
 
@@ -188,83 +186,63 @@ def by_class(folder: Path, classes: list[str] | None, finder: Listing, training:
     found = {name: composed(name) for name in sorted(subfolders(folder), key=finder.spell)}
     if not found and not classes:
         return without_labels(folder, finder)
-    if training and not classes and any(n.lower().startswith(("val", "test")) for n in found):
-        refuse_split_among_classes(folder, list(found))
-    if not classes and list(found) == ["images", "masks"]:
-        raise UserError(
-            f"{folder} holds images/ and masks/. Use experiment=segmentation or, if those are "
-            "classes, list them in data.classes."
-        )
-    classes = classes or sorted(set(found.values()))
-    if len(found) < 2 or not set(found.values()) <= set(classes):
-        check_classes(folder, found, classes, finder, training)
+    if not classes:
+        refuse_false_classes(folder, list(found))
     names, counts = Names(), []
     for in_class in finder.walk_each(folder, found):
         names.extend(in_class)
         counts.append(len(in_class))
-    if not (all(counts) if training else any(counts)):
-        raise empty_class_error(folder, dict(zip(found, counts)), finder)
-
-    finder.report(folder)
-    if training and (absent := sorted(set(classes) - set(found.values()))):
-        log.info(f"{len(absent)} listed classes have no folder in {folder}: {few(absent)}.")
-    if loose := loose_in(folder, finder):
+    if loose := finder.scan(folder)[0]:
         log.info(f"{len(loose)} file(s) in {folder} are in no class, and left out: {few(loose)}.")
+    elif not names:
+        raise no_files_error(folder, finder.extensions)
+    refuse_unlabelled(folder, list(compress(found, counts)), names, classes or [], training)
+    if training and not all(counts):
+        raise no_files_error(folder / list(found)[counts.index(0)], finder.extensions)
+    finder.report(folder)
+
+    classes = classes or sorted(set(found.values()))
+    if unknown := sorted(set(found.values()) - set(classes)):
+        raise UserError(
+            f"{folder} has folders that are not among the {len(classes)} classes: {few(unknown)}. "
+            "Rename or remove them, or add them to train/ and to any data.classes file."
+        )
     labels = {name: label for label, name in enumerate(classes)}
     per_folder = np.array([labels[name] for name in found.values()], np.int32)
     return Files(str(folder), names, per_folder.repeat(counts), classes)
 
 
 def without_labels(folder: Path, finder: Listing) -> Images:
-    """Index all the images under a folder, at any depth, with no targets."""
+    """Index all the files under a folder, at any depth, with no targets."""
     if not (names := Names(finder.walk(folder))):
         raise no_files_error(folder, finder.extensions)
     finder.report(folder)
     return Images(str(folder), names, None, [])
 
 
-def empty_class_error(folder: Path, counts: dict[str, int], finder: Listing) -> UserError:
-    filled = [name for name, count in counts.items() if count]
-    empty = folder / next(name for name in counts if name not in filled)
-    if len(filled) == 1 and only_folders(inner := folder / filled[0], finder):
-        return UserError(f"{empty} has no {finder.kinds} files. Try data.root={inner}")
-    return no_files_error(empty, finder.extensions, "Add some, or remove it.")
-
-
-def check_classes(
-    folder: Path, found: dict[str, str], classes: list[str], finder: Listing, training: bool
+def refuse_unlabelled(
+    folder: Path, filled: list[str], names: Names, classes: list[str], training: bool
 ) -> None:
-    """Refuse if the subfolders that were `found` cannot really be the classes."""
-    if not any(Listing(finder.extensions).walk(folder)):
-        raise no_files_error(folder, finder.extensions)
-    hint = "" if training else " Or list their classes in data.val_labels=FILE."
-    if not found:
-        if training and is_usual(folder.name):
-            hint = f" If {folder.name} is itself a class, pass data.train_split={WHOLE}"
-        raise NoLabels(f"{folder} has no class folders. Put each file in {folder}/CLASS/.{hint}")
-    unknown, first = sorted(set(found.values()) - set(classes)), folder / next(iter(found))
-    if len(found) == 1 and (unknown or (len(classes) == 1 and only_folders(first, finder))):
-        raise NoLabels(
-            f"{folder} holds only {first.name}/, which is not a class. Try data.root={first}, or "
-            f"move the files into {folder}/CLASS/.{hint}"
-        )
-    if unknown:
-        raise UserError(
-            f"{folder} has folders that are not among the {len(classes)} classes: {few(unknown)}. "
-            "Rename or remove them, or add them to train/ and to any data.classes file."
-        )
+    """Refuse files that lie loose, or in one wrapper folder. `filled` has the folders with any."""
+    advice = f"Put each file in {folder}/CLASS/."
+    advice += "" if training else " Or list their classes in data.val_labels=FILE."
+    if not filled:
+        raise NoLabels(f"{folder} has no class folders that hold files. {advice}")
+    if len(filled) == 1:
+        only = folder / filled[0]
+        is_unknown = classes and composed(only.name) not in classes
+        if is_unknown or (len(classes) < 2 and all(name.count("/") > 1 for name in names)):
+            raise NoLabels(f"{folder} holds only {only.name}/. Try data.root={only}\n{advice}")
 
 
-def refuse_split_among_classes(folder: Path, names: list[str]) -> None:
-    """Refuse a folder such as train/test/ that holds the same classes as lie beside it."""
-    for name in filter(is_usual, names):
+def refuse_false_classes(folder: Path, names: list[str]) -> None:
+    """Refuse subfolders that are plainly no classes: images/ with masks/, or train/test/."""
+    advice = "If those are classes, list them in data.classes=FILE."
+    if names == ["images", "masks"]:
+        raise UserError(f"{folder} holds images/ and masks/. Use experiment=segmentation. {advice}")
+    for name in (name for name in names if is_usual(name) and role_of(name) != "train"):
         if inside := sorted(set(subfolders(folder / name)) & set(names) - {name}):
             raise UserError(
                 f"{folder / name} holds the classes {few(inside)}, as a split does. Move it beside "
-                f"{folder.name}/ or, if it is a class, list the classes in data.classes=FILE."
+                f"{folder.name}/. {advice}"
             )
-
-
-def only_folders(folder: Path, finder: Listing) -> bool:
-    """Return whether a folder has subfolders, and no samples outside them."""
-    return bool(subfolders(folder)) and not loose_in(folder, finder)

@@ -28,16 +28,6 @@ from feedline.logs import log
 
 AS_FILES_ARE = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as in os.fsencode
 COUNTING = threading.Lock()  # guards `Listing.left_out`
-ARRAYS = "Save each as a tensor, for data=tensors, or read them with a Dataset, for data=torch."
-REMEDIES = {
-    (".jpg", ".jpeg", ".png"): "For image files, use data=folder.",
-    (".pt", ".pth"): "For tensors, use data=tensors.",
-    (".tar",): "For shards, use data=shards.",
-    (".parquet",): "For Parquet files, use data=parquet.",
-    (".dcm", ".dicom"): "DICOM is not read. Convert it to PNG, or use a Dataset and data=torch.",
-    (".npy", ".npz", ".nii", ".mat", ".h5"): f"Arrays of that kind are not read. {ARRAYS}",
-    (".zip", ".gz", ".7z", ".rar"): "Unpack them first.",
-}
 
 
 class Names:
@@ -164,17 +154,8 @@ class Listing:
     spell: Callable[[str], str] = composed  # the form of a name that decides its place
     left_out: Counter[str] = field(default_factory=Counter)  # the other files, by extension
 
-    @property
-    def kinds(self) -> str:
-        """The kinds of file that it finds, in words."""
-        return "image" if ".jpg" in self.extensions else " or ".join(self.extensions[:2])
-
-    def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
-        """Yield the files' names, at any depth. `above` has the folders that the walk is inside."""
-        if (real := folder.resolve()) in above:  # a link back to a folder that we are inside
-            return
-        if above and real in above[0].parents:
-            raise UserError(f"{folder} is a link to {real}, which holds other data too. Remove it.")
+    def scan(self, folder: Path) -> tuple[list[str], list[str]]:
+        """Return the names of the wanted files directly in a folder, and of its subfolders."""
         files, folders, others = [], [], Counter[str]()
         with os.scandir(folder) as entries:
             for entry in entries:
@@ -190,8 +171,17 @@ class Listing:
                     others[os.path.splitext(name)[1].lower() or "no extension"] += 1
         with COUNTING:
             self.left_out.update(others)
-        yield from map(prefix.__add__, self.sort_names(files))
-        for names in self.walk_each(folder, self.sort_names(folders), prefix, (*above, real)):
+        return self.sort_names(files), self.sort_names(folders)
+
+    def walk(self, folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
+        """Yield the files' names, at any depth. `above` has the folders that the walk is inside."""
+        if (real := folder.resolve()) in above:  # a link back to a folder that we are inside
+            return
+        if above and real in above[0].parents:
+            raise UserError(f"{folder} is a link to {real}, which holds other data too. Remove it.")
+        files, folders = self.scan(folder)
+        yield from map(prefix.__add__, files)
+        for names in self.walk_each(folder, folders, prefix, (*above, real)):
             yield from names
 
     def walk_each(
@@ -205,18 +195,15 @@ class Listing:
         names.sort()
         return names if plain else sorted(names, key=self.spell)
 
+    def others(self) -> str:
+        """Return the counts of the files that were left out, as text for a message."""
+        return few([f"{count:,} {kind}" for kind, count in self.left_out.most_common()], 8)
+
     def report(self, folder: Path) -> None:
         """Log the files that were left out, and start their count afresh."""
-        if counts := [f"{count:,} {kind}" for kind, count in self.left_out.most_common()]:
-            listed = ", ".join(counts[:8]) + (", and others" if counts[8:] else "")
-            log.info(f"Left out of {folder}, as they are not of a kind that is read: {listed}.")
+        if self.left_out:
+            log.info(f"Left out of {folder}, as they are of another kind: {self.others()}.")
         self.left_out.clear()
-
-
-def loose_in(folder: Path, finder: Listing) -> list[str]:
-    """Return the names of the samples directly in `folder`, outside its subfolders."""
-    names = (name for name in os.listdir(folder) if name.lower().endswith(finder.extensions))
-    return sorted(name for name in names if not is_clutter(name) and (folder / name).is_file())
 
 
 def files_in(root: Path, extensions: tuple[str, ...]) -> list[str]:
@@ -232,14 +219,13 @@ def require_folder(root: Path) -> None:
         raise UserError(f"data.root={root} is not a folder.")
 
 
-def no_files_error(folder: Path, extensions: tuple[str, ...], otherwise: str = "") -> UserError:
+def no_files_error(folder: Path, extensions: tuple[str, ...]) -> UserError:
     """Return the error for a folder that lacks the wanted files. It names the kinds that it has."""
-    finder = Listing(extensions)
-    list(finder.walk(folder))
-    missing = f"{folder} has no {finder.kinds} files"
-    if not (others := finder.left_out.most_common()):
-        return UserError(f"{missing}. {otherwise}".strip())
-    counts = few([f"{count:,} {kind}" for kind, count in others])
-    remedies = (text for kind, _ in others for kinds, text in REMEDIES.items() if kind in kinds)
-    usual = f"A file is read if its name ends in {few(extensions)}."
-    return UserError(f"{missing}, but it has: {counts}. {next(remedies, usual)}")
+    list((finder := Listing(extensions)).walk(folder))
+    kinds = "image" if ".jpg" in extensions else " or ".join(extensions[:2])
+    if not finder.left_out:
+        return UserError(f"{folder} has no {kinds} files. Add some, or remove it.")
+    return UserError(
+        f"{folder} has no {kinds} files, but it has: {finder.others()}. Unpack or convert them, or "
+        "choose their source: data=folder, shards, parquet, tensors, or torch for any Dataset."
+    )

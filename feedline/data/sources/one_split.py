@@ -15,24 +15,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from feedline.data.images.formats import EXTENSIONS
-from feedline.data.sources import Source, as_source
+from feedline.data.sources import Source, as_source, splits
 from feedline.data.sources.folder import by_class, split_folders
-from feedline.data.sources.index import Files, Listing, composed, few, subfolders
+from feedline.data.sources.index import Listing, composed, few, subfolders
 from feedline.data.sources.parts import in_paths
-from feedline.data.sources.splits import (
-    NO_KEYS,
-    Choice,
-    decide,
-    divide,
-    draw_holdout,
-    holdout_by_name,
-    is_usual,
-    role_of,
-    suggested,
-)
+from feedline.data.sources.splits import NO_KEYS, is_usual, role_of, suggested
 from feedline.errors import UserError
 
-ONLY: dict[str, Choice] = {"train": (None, False, False), "val": (False, None, False)}
 LIVE: "WeakValueDictionary[Claim, Source]" = WeakValueDictionary()  # a source ends with its loader
 
 
@@ -57,11 +46,10 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
 
     It records a `Claim` in LIVE while the source lives, and refuses one that conflicts with those.
     """
-    source: Source
     draw: Callable[[Source, float], np.ndarray]  # gives the mask of a holdout
     if isinstance(data, str | os.PathLike):
         source, share = open_folder(Path(data).expanduser().absolute(), split, classes, holdout)
-        data, draw = Path(source.folder).resolve(), holdout_by_name
+        data, draw = Path(source.folder).resolve(), splits.holdout_by_name
     elif all(hasattr(data, name) for name in ("read", "name", "__len__")):
         if classes not in (None, data.classes):
             raise UserError("A source has its own classes. Leave `classes` out.")
@@ -78,7 +66,7 @@ def open_source(data: Any, split: str, classes: list[str] | None, holdout: float
             source = source.subset(np.array(parts) == part)
     refuse_conflict(claim := Claim(data, split, share))
     if share:
-        source = divide(source, draw(source, share))[split]
+        source = splits.divide(source, draw(source, share))[split]
     LIVE[claim] = source
     return source
 
@@ -88,11 +76,9 @@ def refuse_conflict(claim: Claim) -> None:
     if any(map(claim.conflicts_with, list(LIVE))):
         gc.collect()  # A loader that was dropped may not have been freed yet.
     for other in filter(claim.conflicts_with, list(LIVE)):
-        data = claim.data if isinstance(claim.data, Path) else "this data"
         raise UserError(
-            f'Another Loader takes split="{other.split}" from {data} with holdout={other.holdout}, '
-            f"and this one has holdout={claim.holdout}, so validation samples could be trained on. "
-            "Give both the same first argument and the same holdout, or `del` the other."
+            f'Another Loader takes split="{other.split}" of this data with holdout={other.holdout},'
+            " so validation samples could be trained on. Give both the same holdout, or `del` it."
         )
 
 
@@ -102,20 +88,17 @@ def choose_part(
     """Return the part to read, and the share of it to hold out: 0, if another part validates."""
     names = sorted(set(parts))
     share = 0 if suggested("val", names) else holdout or 0
-    role = "train" if share else split
-    try:
-        return decide(names, where, training=False, choice=ONLY[role]).parts[role][0], share
-    except UserError:  # Its advice is about keys that a Loader does not have.
-        could_hold_out = role == "val" and not suggested("val", names)
+    if len(found := suggested(role := "train" if share else split, names)) != 1:
         raise UserError(
             f'{where} has no "{role}" split, or several, among {few(names)}. Pass one of those by '
-            f"itself{', or give both Loaders holdout=0.1' if could_hold_out else ''}."
-        ) from None
+            'itself. If it has no "val", both Loaders may take holdout=0.1 from "train".'
+        )
+    return found[0], share
 
 
 def open_folder(
     root: Path, split: str, classes: list[str] | None, holdout: float | None
-) -> tuple[Files, float]:
+) -> tuple[Source, float]:
     """Return the files that the split comes from, and the share of them to hold out."""
     if names := split_folders(root, NO_KEYS):
         part, share = choose_part(names, root, split, holdout)
@@ -124,30 +107,22 @@ def open_folder(
     if len(set(parts := in_paths(files.names, NO_KEYS, files.classes))) > 1:
         part, share = choose_part(parts, root, split, holdout)
         return files.subset(np.array(parts) == part), share
-    return files, share_of_class_folders(root, split, holdout)
-
-
-def share_of_class_folders(root: Path, split: str, holdout: float | None) -> float:
-    """Return the share to hold out of a folder of classes, which may be one split's own folder."""
-    role, others = role_of(root.name), set(map(role_of, siblings(root))) - {None}
     # A name such as blood_test is a split's only where another split lies beside it.
+    role, others = role_of(root.name), set(map(role_of, siblings(root))) - {None}
     is_for_scoring = role in ("val", "test") and (is_usual(root.name) or others - {role})
     if is_for_scoring and (holdout is None or "train" in others):
         if split == "train":
-            remedy = f"Pass {root.parent}" if others else "Give it a holdout"
-            raise UserError(f'{root} is not the "train" split. {remedy}, or set split.')
-        return 0
+            raise UserError(f'{root} is not the "train" split. Pass that, or set split="val".')
+        return files, 0
     if split == "val" and holdout is None:
-        if role == "train" and "val" in others:
-            raise UserError(f'{root} is not the "val" split. Pass {root.parent}, or set split.')
         raise UserError(
-            f'{root} has no val/, so split="val" could mean all of it, or a share. Pass holdout=0 '
-            "to score all of it. If you also train on it, give both Loaders holdout=0.1."
+            f"{root} has no val/. Pass the folder that has one, or holdout=0 to score all of this. "
+            "If you also train on it, give both Loaders holdout=0.1."
         )
-    return holdout or 0
+    return files, holdout or 0
 
 
-def index_classes(folder: Path, split: str, classes: list[str] | None) -> Files:
+def index_classes(folder: Path, split: str, classes: list[str] | None) -> Source:
     """Index a folder of classes. To be scored, it takes the labels of a train/ beside it."""
     if classes is None and split == "val" and (train := suggested("train", siblings(folder))):
         trained_on = set(map(composed, subfolders(folder.parent / train[0])))
@@ -158,14 +133,12 @@ def index_classes(folder: Path, split: str, classes: list[str] | None) -> Files:
 
 
 def siblings(folder: Path) -> list[str]:
-    """Return the names of the other folders in the one above."""
-    try:
-        return [name for name in subfolders(folder.parent) if name != folder.name]
-    except OSError:  # a user may be allowed into a folder, and not to list the one above it
-        return []
+    """Return the names of the other folders in the one above, if the user may list that."""
+    names = subfolders(folder.parent) if os.access(folder.parent, os.R_OK) else []
+    return [name for name in names if name != folder.name]
 
 
 def holdout_by_base_name(source: Source, share: float) -> np.ndarray:
     """Return the mask of a holdout, seeded by the last piece of each sample's name."""
     names = (os.fsencode(os.path.basename(source.name(index))) for index in range(len(source)))
-    return draw_holdout(names, source.labels, share)
+    return splits.draw_holdout(names, source.labels, share)

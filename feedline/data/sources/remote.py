@@ -7,9 +7,9 @@ A web server's folder pages are listed and read as an object store is.
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,7 @@ from fsspec.config import apply_config
 from fsspec.core import url_to_fs
 from tqdm import tqdm
 
-from feedline.censor import LOGIN, without_credentials
+from feedline.censor import without_credentials
 from feedline.data.sources.index import is_clutter, require_folder
 from feedline.data.sources.retries import with_retries
 from feedline.errors import UserError, needs
@@ -33,45 +33,21 @@ from feedline.logs import log
 CHUNK, THREADS = 16 << 20, 8
 CONNECTIONS = 100  # of each process, as aiohttp has by default. boto has 10
 # What file systems call the thing that changes with an object's content.
-VERSIONS = (
-    "ETag",
-    "etag",
-    "generation",
-    "blob_id",
-    "mtime",
-    "LastModified",
-    "Last-Modified",
-    "created",
-)
+VERSIONS = "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "Last-Modified"
 LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 WEB = "http://", "https://"
 WEB_THREADS = 64  # that ask a web server for the sizes of its files
 
 
 def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
-    """Return `root` if it is a folder. For a URL, download its files with these endings to one."""
+    """Return `root` if it is a folder. For a URL, return a folder of symlinks to cached copies.
+
+    Only files with these endings are copied, and only those that the cache lacks.
+    """
     if "://" not in (url := str(root)):
         require_folder(Path(root))
         return Path(root)
-    return hiding_credentials(copy_of, url, endings, cache)
-
-
-def hiding_credentials(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
-    """Return `function(url, *arguments)`, and keep the URL's secrets out of any UserError."""
-    try:
-        return function(url, *arguments)
-    except UserError as error:  # a library's message may quote the URL, or one it was led to
-        kind, message = type(error), without_credentials(str(error))
-    password, query = "".join(LOGIN.findall(url)).partition(":")[2], url.partition("?")[2]
-    for piece in re.findall(r"[^/@]{4,}", f"{password}/{query}"):  # or a part, taken for a bucket
-        message = message.replace(piece, "...")
-    raise kind(message)  # out here, so that it does not carry the first error along
-
-
-def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
-    """Fetch the objects that the cache lacks, and return a folder of symlinks to all of them."""
     system, objects = list_objects(url, endings)
-    url = without_credentials(url)
     copies = {
         name: cache / "objects" / digest(url, name, version_of(info))
         for name, info in objects.items()
@@ -93,16 +69,27 @@ def copy_of(url: str, endings: tuple[str, ...], cache: Path) -> Path:
     return folder
 
 
+def hiding_credentials(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
+    """Return `function(url, *arguments)`. `list_objects` refuses a URL that has credentials."""
+    return function(url, *arguments)
+
+
 def file_system(url: str) -> tuple[Any, str]:
     """Return a new fsspec file system for a URL, and the URL's path in it."""
     scheme, _, path = url.partition("://")
     fresh = {"skip_instance_cache": True, "use_listings_cache": False}
+    proxies = {"trust_env": bool(getproxies())}  # not always: it triples a request's CPU time
     if url.startswith(WEB):
-        return web_file_system(url)
+        from aiohttp import ClientTimeout  # optional
+
+        timeout = {"timeout": ClientTimeout(sock_connect=30, sock_read=60)}  # with no total limit
+        headers = {"Accept-Encoding": "identity"}  # or a range would count compressed bytes
+        options = with_user_options(scheme, client_kwargs=proxies | timeout, headers=headers)
+        return url_to_fs(url.rstrip("/"), **fresh, **options, simple_links=False)
     if scheme in ("gs", "gcs"):
         from gcsfs.core import GCSFileSystem  # the default one's gRPC client cannot cross a fork
 
-        options = with_user_options(scheme, session_kwargs=proxy_options())
+        options = with_user_options(scheme, session_kwargs=proxies)
         return GCSFileSystem(**fresh, **options), path.rstrip("/")
     if scheme == "s3":
         options = with_user_options(scheme, config_kwargs={"max_pool_connections": CONNECTIONS})
@@ -118,36 +105,30 @@ def with_user_options(scheme: str, **defaults: dict[str, Any]) -> dict[str, Any]
     return {name: ours | theirs.get(name, {}) for name, ours in defaults.items()}
 
 
-def proxy_options() -> dict[str, Any]:
-    """Return the options with which aiohttp obeys https_proxy and the like."""
-    return {"trust_env": bool(getproxies())}  # not always: it triples a request's CPU time
-
-
 def list_objects(url: str, endings: tuple[str, ...]) -> tuple[Any, dict[str, Any]]:
     """Return the fsspec file system, and the details of each object with these endings, by name."""
+    if without_credentials(url) != url:
+        raise UserError("The URL has a password or a query. Give those through the environment.")
     scheme = url.partition("://")[0]
     if library := LIBRARIES.get(scheme):
         with needs(library, f"{scheme}://"):
             import_module(library)
-    try:
+
+    def is_wanted(name: str) -> bool:
+        return name.lower().endswith(endings) and not any(map(is_clutter, name.split("/")))
+
+    with explained(f"Cannot list {url}"):
         system, top = file_system(url)
         if url.startswith(WEB):
-            objects = list_web_objects(system, top, endings)
+            links = {name: link for name, link in walk_pages(system, f"{top}/") if is_wanted(name)}
+            with ThreadPoolExecutor(WEB_THREADS) as pool:
+                objects = dict(zip(links, pool.map(partial(web_info, system), links.values())))
         else:
             found = with_retries(partial(find, system, top))
             objects = {info["name"].removeprefix(top).lstrip("/"): info for info in found}
-    except ImportError as error:  # fsspec knows what the other schemes need
-        raise UserError(f"{scheme}:// needs a library that is not installed. {error}") from error
-    except Exception as error:  # each file system has its own kinds
-        raise UserError(f"Cannot list {url}: {type(error).__name__}: {error}") from error
-    objects = {
-        name: info
-        for name, info in objects.items()
-        if name.lower().endswith(endings) and not any(map(is_clutter, name.split("/")))
-    }
+            objects = {name: info for name, info in objects.items() if is_wanted(name)}
     if not objects:
-        hidden = "its page lists none" if url.startswith(WEB) else "these credentials see none"
-        raise UserError(f"{url} has no {endings[0]} files, or {hidden}. Give a folder's URL.")
+        raise UserError(f"{url} has no {endings[0]} files that you may list. Give a folder's URL.")
     return system, objects
 
 
@@ -160,6 +141,30 @@ def find(system: Any, top: str) -> list[dict[str, Any]]:
         if (name := info["name"].rstrip("/")) != top:
             found += find(system, name) if info["type"] == "directory" else [info]
     return found
+
+
+def walk_pages(system: Any, page: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the URL of each file that a web server lists under a folder's page."""
+    folder = page.removesuffix("/") + "/"
+    for link in with_retries(partial(system.ls, page, detail=False)):
+        relative = link.removeprefix(folder).removeprefix("./")
+        name = unquote(relative).removesuffix("/")
+        parts = name.split("/")
+        # A page also links to its parent, to other sites, and to itself in other orders.
+        if {"?", "#"} & set(relative) or not all(parts) or any(map(is_clutter, parts)):
+            continue
+        if relative.endswith("/") or "." not in parts[-1]:  # Some servers leave out the slash.
+            inside = walk_pages(system, folder + relative)
+            yield from ((f"{name}/{inner}", at) for inner, at in inside)
+        else:
+            yield name, folder + relative
+
+
+def web_info(system: Any, link: str) -> dict[str, Any]:
+    """Return a file's size and version, which its folder's page does not give."""
+    if (info := with_retries(partial(system.info, link)))["size"] is None:
+        raise ValueError(f"the server gives no Content-Length for {link}")
+    return info
 
 
 def fetch_all(system: Any, missing: list[tuple[dict[str, Any], Path]], size: int) -> None:
@@ -177,7 +182,6 @@ def fetch(system: Any, bar: tqdm, stop: Event, info: dict[str, Any], copy: Path)
     """Download one object to `copy`, continuing whatever an earlier attempt left."""
     path, size = info["name"], info["size"]
     if copy.exists():  # another machine was quicker
-        bar.update(size)
         return
 
     def download() -> None:
@@ -240,15 +244,20 @@ def request_or_stop(
     path: str, request: Callable[[], Any], progress: Callable[[], int] = int
 ) -> Any:
     """Return the result of a request for `path`, with retries. A lasting error ends the run."""
-    try:
+    with explained(f"Cannot fetch {path}", "Run the command again. What has arrived is kept."):
         return with_retries(request, progress)
+
+
+@contextmanager
+def explained(problem: str, advice: str = "") -> Iterator[None]:
+    """Turn an error into a UserError, since each file system has its own kinds."""
+    try:
+        yield
     except UserError:
         raise
-    except Exception as error:
-        raise UserError(
-            without_credentials(f"Cannot fetch {path}: {type(error).__name__}: {error}")
-            + "\nRun the command again. What has arrived is kept."
-        ) from None
+    except Exception as error:  # It may quote a signed URL that the request was led to.
+        message = f"{problem}: {type(error).__name__}: {error}\n{advice}"
+        raise UserError(without_credentials(message.strip())) from None
 
 
 def version_of(info: dict[str, Any]) -> tuple[int, str]:
@@ -259,53 +268,3 @@ def version_of(info: dict[str, Any]) -> tuple[int, str]:
 def digest(*parts: object) -> str:
     """Return a hash of these values, to use as a file name."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def web_file_system(url: str) -> tuple[Any, str]:
-    """Return a file system for a web server, and the address of the URL's folder."""
-    from aiohttp import ClientTimeout  # optional
-    from fsspec.implementations.http import HTTPFileSystem
-
-    timeout = ClientTimeout(sock_connect=30, sock_read=60)  # the default also caps the total
-    top, _, query = url.partition("?")
-    options = with_user_options(
-        "http",
-        client_kwargs={"timeout": timeout, **proxy_options()},
-        headers={"Accept-Encoding": "identity"},  # or a range would count compressed bytes
-    )
-    if query:
-        options["params"] = query  # with every request, since it may be a token
-    system = HTTPFileSystem(skip_instance_cache=True, simple_links=False, **options)
-    return system, top.rstrip("/") + "/"
-
-
-def list_web_objects(system: Any, top: str, endings: tuple[str, ...]) -> dict[str, Any]:
-    """Return each file's size and version, by its name under `top`."""
-    links = {name: link for name, link in walk_pages(system, top) if name.lower().endswith(endings)}
-    with ThreadPoolExecutor(WEB_THREADS) as pool:  # a page gives no sizes
-        infos = pool.map(with_retries, [partial(system.info, link) for link in links.values()])
-        objects = dict(zip(links, infos))
-    if unsized := [name for name, info in objects.items() if info["size"] is None]:
-        raise ValueError(f"the server gives no Content-Length for {unsized[0]}")
-    return objects
-
-
-def walk_pages(system: Any, folder: str) -> Iterator[tuple[str, str]]:
-    """Yield each file's name and URL. fsspec's own walk skips a folder that it fails to fetch."""
-    for link in with_retries(partial(system.ls, folder, detail=False)):
-        relative = link.removeprefix(folder).removeprefix("./")
-        name = unquote(relative).removesuffix("/")
-        parts = name.split("/")
-        # A page also links to its parent, to other sites, and to itself in other orders.
-        if {"?", "#"} & set(relative) or not all(parts) or any(map(is_clutter, parts)):
-            continue
-        if relative.endswith("/") or ("." not in parts[-1] and is_page(system, folder + relative)):
-            inside = walk_pages(system, folder + relative.removesuffix("/") + "/")
-            yield from ((f"{name}/{inner}", at) for inner, at in inside)
-        else:
-            yield name, folder + relative
-
-
-def is_page(system: Any, link: str) -> bool:
-    """Return whether a link is a folder's page. Some servers leave out its closing slash."""
-    return with_retries(partial(system.info, link)).get("mimetype") == "text/html"

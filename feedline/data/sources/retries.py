@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from feedline.errors import UserError
@@ -46,13 +45,10 @@ def least_wait(error: BaseException) -> float | None:
     if status < 500 and status not in BUSY:
         return None
     asked = (headers or {}).get("retry-after", "")  # seconds, or a date
-    with suppress(ValueError):
-        return (
-            int(asked)
-            if asked.isdigit()
-            else parsedate_to_datetime(asked).timestamp() - time.time()
-        )
-    return 0
+    if asked.isdecimal():
+        return int(asked)
+    date = parsedate_tz(asked)
+    return mktime_tz(date) - time.time() if date else 0
 
 
 def reply_in(error: BaseException) -> tuple[Any, Any]:

@@ -34,6 +34,7 @@ FOLD = re.compile("(?<!scaf)fold(?!er)", re.IGNORECASE)
 Choice = tuple[SplitKey, SplitKey, SplitKey]  # data.train_split, val_split and test_split
 NO_KEYS = None, None, None
 AS_ONE = f"pass data.train_split={WHOLE} to take the data as one."
+NAME_THEM = "Name the parts to use with data.train_split, data.val_split and data.test_split"
 
 
 class NoLabels(UserError):
@@ -159,10 +160,8 @@ def decide_rows(
     odd = sorted(without_role(set(parts)))
     if training and odd and choice[0] != WHOLE and not any(map(as_list, choice)):
         raise UserError(
-            f"{where} has {parts.count(odd[0]):,} sample(s) in the part {odd[0]}, which is not "
-            "train, val or test. Name the parts to use with data.train_split, data.val_split and "
-            f"data.test_split, from: {few(sorted(set(parts)), 12)}.\n"
-            f"If they are not splits, {AS_ONE}"
+            f"{where} has {parts.count(odd[0]):,} sample(s) in the part {odd[0]}. {NAME_THEM}, "
+            f"from: {few(sorted(set(parts)), 12)}.\nIf they are not splits, {AS_ONE}"
         )
     return decide(parts, where, training, choice, column)
 
@@ -193,16 +192,11 @@ def check_roles(
 ) -> None:
     """Refuse if the parts that were given no role may be needed, and log those left unused."""
     unused = [name for name in names if not any(name in each for each in parts.values())]
-    if training and "train" not in parts and "val" in parts and (rest := without_role(unused)):
-        raise UserError(
-            f"{has}, and it is not plain which trains. Choose data.train_split from: {few(rest)}. "
-            f"To train on all of those, as on folds, pass data.train_split={EVERY}\n"
-            f"If they are not splits, {AS_ONE}"
-        )
     if "train" not in parts if training else not parts:
+        folds = f" To train on all the other folds, pass data.train_split={EVERY}"
         raise UserError(
-            f"{has}, and it is not plain which {'trains' if training else 'to score'}. Name them "
-            "with data.train_split, data.val_split and data.test_split.\n"
+            f"{has}, and it is not plain which {'trains' if training else 'to score'}. {NAME_THEM}."
+            f"{folds if 'val' in parts and without_role(unused) else ''}\n"
             f"If they are not splits, {AS_ONE}"
         )
     unknown = [name for name in unused if role_of(name) != "test"]
@@ -213,8 +207,6 @@ def check_roles(
         )
     if training and unused:
         log.info(f"Not used: {few(unused)}. See data.val_split and data.test_split.")
-    if training and "test" in parts:
-        log.info(f"The split {few(parts['test'])} is left alone until the run has finished.")
 
 
 def draw_holdout(names: Iterable[bytes], labels: Any, share: float) -> np.ndarray:

@@ -58,8 +58,13 @@ def holds_flags(cells: pa.Array) -> bool:
     return bool(values) and values <= FLAGS.keys()
 
 
+def matching(cells: pa.Array, pattern: str) -> np.ndarray:
+    """Return a mask of the cells in which the regular expression is found."""
+    return to_numpy(pc.match_substring_regex(cells, pattern))
+
+
 def refuse_failed_formulas(sheet: Sheet, column: int) -> None:
-    failed = to_numpy(pc.match_substring_regex(sheet.columns[column], FAILED_FORMULA))
+    failed = matching(sheet.columns[column], FAILED_FORMULA)
     sheet.refuse(failed, column, f"have a formula's error as {sheet.header[column]}")
 
 
@@ -107,7 +112,7 @@ def guess_kind(
     if classes or holds_flags(cells):
         return "classes"
     values = cells.unique()
-    is_number = to_numpy(pc.match_substring_regex(values, f"^{NUMBER}$"))
+    is_number = matching(values, f"^{NUMBER}$")
     words = [value for value in values.filter(~is_number).to_pylist() if value not in BLANK]
     amounts = values.filter(is_number)
     lists = [value for value in words if re.search(LIST_OR_AMOUNT, value)]
@@ -118,21 +123,18 @@ def guess_kind(
         )
     if len(words) >= len(amounts):
         return "classes"
-    if pc.any(pc.match_substring_regex(amounts, "[.,eE]")).as_py():
-        whole_anyway = pc.all(pc.match_substring_regex(values, r"^\d+([.,]0)?$")).as_py()
-        listed = sheet.delimiter == "," and pc.any(pc.match_substring(values, ",")).as_py()
-        if listed or (whole_anyway and len(values) <= MOST_RATINGS):
-            other = "multilabel" if listed else "classification"
-            raise UserError(
-                f"{names} could hold amounts, or not. Add task=regression or task={other}."
-            )
+    could_be_lists = sheet.delimiter == "," and matching(amounts, ",").any()
+    if has_decimals := matching(amounts, "[.,eE]").any():
+        is_plain = len(values) > MOST_RATINGS or not matching(values, r"^\d+([.,]0)?$").all()
+    else:
+        whole = sorted(map(int, amounts.to_pylist()))
+        counts_up = whole[0] <= 1 and whole[-1] - whole[0] < len(whole)
+        is_plain = counts_up or len(whole) <= MOST_RATINGS
+    if could_be_lists or not is_plain:
+        other = "multilabel" if could_be_lists else "classification"
+        raise UserError(f"{names} could hold amounts, or not. Add task=regression or task={other}.")
+    if has_decimals:
         return "regression"
-    whole = sorted(map(int, amounts.to_pylist()))
-    if len(whole) > MOST_RATINGS and (whole[0] > 1 or whole[-1] - whole[0] >= len(whole)):
-        raise UserError(
-            f"{names} has {len(whole):,} different whole numbers, which could be amounts or "
-            "classes. Add task=regression or task=classification."
-        )
     log.info(f"The numbers in {names} are taken as classes. task=regression takes them as amounts.")
     return "classes"
 
@@ -210,8 +212,6 @@ def from_lists(
     if not classes:
         raise UserError(f"In {sheet.name}, no row has a label in {sheet.header[column]}.")
     number_of, lengths = dict(zip(counts, labels)), np.array(list(map(len, lists)))
-    if empty := np.count_nonzero(lengths[rows] == 0):
-        log.info(f"{empty:,} row(s) have a blank {sheet.header[column]}, which means no label.")
     present = np.fromiter(map(number_of.get, chain.from_iterable(lists)), np.int32)
     return Tags(np.append(0, lengths.cumsum()), present, len(classes))[rows], classes
 
@@ -278,15 +278,11 @@ def from_one_hot(
 def as_numbers(sheet: Sheet, column: int) -> np.ndarray:
     """Return a column as float32, and refuse a number that could be read in two ways."""
     cells = sheet.columns[column]
-
-    def matching(pattern: str) -> np.ndarray:
-        return to_numpy(pc.match_substring_regex(cells, pattern))
-
-    sheet.refuse(~matching(f"^{NUMBER}$"), column, "do not hold a plain number")
-    commas, thousands = matching(","), matching(r"^[-+]?[1-9]\d{0,2},\d{3}$")
-    if matching(r"\.").any() or (sheet.delimiter != ";" and (commas == thousands).all()):
+    sheet.refuse(~matching(cells, f"^{NUMBER}$"), column, "do not hold a plain number")
+    commas, thousands = matching(cells, ","), matching(cells, r"^[-+]?[1-9]\d{0,2},\d{3}$")
+    points, grouped = matching(cells, r"\."), matching(cells, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+    if points.any() or (sheet.delimiter != ";" and (commas == thousands).all()):
         sheet.refuse(commas, column, "have a comma that could mark decimals or thousands")
-    points, grouped = matching(r"\."), matching(r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
     if sheet.delimiter == ";" and (points == grouped).all():
         sheet.refuse(points, column, "have a point that could mark decimals or thousands")
     exact = pc.replace_substring(cells, ",", ".").cast("float64")
