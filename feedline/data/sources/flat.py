@@ -37,7 +37,7 @@ def by_list(
     labels[found] = given
     sheet.refuse(labels[found] != given, sheet.file_column, "conflict with a later row")
     if labels.min() < 0:
-        name = files.names[labels.argmin()]
+        name = files.names[int(labels.argmin())]
         raise UserError(f"{labels_file} has no class for {folder / name}. Add a line: {name},CLASS")
     return Files(str(folder), files.names, labels, classes)
 
