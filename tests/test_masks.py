@@ -170,16 +170,20 @@ def test_masks_of_0_and_255_have_two_classes(keys, painted):
         assert torch.equal(two["mask"], (three["mask"] == 1).long().where(three["mask"] < 255, 255))
 
 
-@pytest.mark.parametrize("classes", [(), ("data.classes=names",)])
-@pytest.mark.parametrize("odd", ["train/masks/3", "train/masks/*", "val/masks/*"])
+@pytest.mark.parametrize(
+    ("odd", "classes"),
+    [("train/masks/3", ["data.classes=names"]), ("train/masks/*", []), ("val/masks/*", [])],
+)
 def test_white_is_not_taken_for_no_label_where_other_masks_hold_a_1(odd, classes, keys, painted):
     Path("names").write_text("ground\nthing")
     keys = *keys, *classes, repaint(painted, lambda mask: np.uint8(255) * (mask == 1))
     for path in Path("other").glob(f"{odd}.png"):
         Image.open(path).convert("1").save(path)
-    assert re.search(r"black_and_white|the classes are 0 and 255", refusal(*keys, run_dir="no"))
-    as_no_label = all_batches(*keys, "data.classes=names", "data.black_and_white=false")
-    assert torch.cat([batch["mask"] for batch in as_no_label]).unique().tolist() == [0, 1, 255]
+    assert "data.threshold=1" in refusal(*keys, run_dir="no")
+    for two, three in zip(
+        all_batches(*keys, "data.threshold=1"), all_batches(*keys[: -len(classes) - 1])
+    ):
+        assert torch.equal(two["mask"], (three["mask"] == 1).long().where(three["mask"] < 255, 255))
 
 
 def test_a_model_of_1_bit_masks_scores_the_same_on_their_8_bit_copies(keys, painted):
@@ -232,7 +236,7 @@ def test_masks_in_colours_need_a_palette(keys, painted):
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (Path.unlink, "needs masks/3.png"),
+        (Path.unlink, "needs train/masks/3.*"),
         (lambda path: Image.new("L", (9, 7)).save(path), "its mask has 9 x 7 pixels"),
         (lambda path: Image.fromarray(blocks(3) + 5).save(path), "the classes are 0 to 2"),
         (lambda path: path.write_bytes(b"junk"), "masks/3.png: it is not an image"),

@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 
 from feedline import world
-from feedline.data import samples
+from feedline.data import masks, plan, samples
 from feedline.data.dataset import Dataset
 from feedline.data.fingerprint import digest_of_names
+from feedline.data.images.formats import read_header
+from feedline.data.mask_survey import survey
 from feedline.data.sources.index import few
 from feedline.errors import UserError
 from feedline.logs import log
 
 LOPSIDED = 5  # the largest class over the smallest
+MASKS_TRIED = 256  # of a source that has not looked at its own
 
 
 def announce(dataset: Dataset, balance: str | None) -> None:
@@ -32,8 +35,51 @@ def announce(dataset: Dataset, balance: str | None) -> None:
             )
     if "train" in dataset.sources and (absent := not_validated(dataset)):
         log.info(f"Warning: validation has no sample of {few(absent)}, so its scores may mislead.")
+    if dataset.has_mask and dataset.classes and "target" not in dataset.names:
+        show_shares(dataset.classes, pixels_of(dataset))
     if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
         log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
+
+
+def show_shares(classes: list[str], pixels: list[int]) -> None:
+    """Say how much of the labelled pixels each class has."""
+    shares = (f"{name} {100 * n / max(1, sum(pixels)):.3g}%" for name, n in zip(classes, pixels))
+    log.info(f"The classes' shares of the pixels: {', '.join(shares)}.")
+
+
+def pixels_of(dataset: Dataset) -> list[int]:
+    """Return each class's number of pixels in the first split. All ranks must call it.
+
+    data=masks has counted them all. Any other source has some of its masks read and checked here.
+    """
+    source, classes = dataset.info.source, len(dataset.classes)
+    if counted := getattr(source, "class_pixels", None):
+        return list(counted)
+
+    def read(index: int) -> tuple[Any, masks.Geometry]:
+        sample = samples.read(source, index)
+        mask = read_header(sample["mask"]) if isinstance(sample["mask"], bytes) else sample["mask"]
+        return mask, masks.geometry_of(sample["image"])
+
+    coding = masks.Coding(black_and_white=dataset.black_and_white)
+    order = plan.shuffled(len(source), "masks").tolist()
+    found = survey(source, read, coding, order[:MASKS_TRIED])
+    if np.count_nonzero(found.by_class(coding, classes)) < 2:  # the second may only be rare
+        found += survey(source, read, coding, order[MASKS_TRIED:])
+    try:
+        found.settle(coding, classes)
+        found.refuse_one_class(coding, classes)
+        if found.are_upright() and "either" in found.files:
+            raise UserError(
+                f"Some masks fit upright photos, so that of {found.examples['either']} may too."
+            )
+    except UserError as error:
+        raise UserError(
+            f"{error}\nOnly data=masks has keys for this. In a source or a Dataset of your own, "
+            "return each mask as an array of class numbers, and its image upright, as from "
+            "Pillow's ImageOps.exif_transpose."
+        ) from None
+    return found.by_class(coding, classes)
 
 
 def check_range(dataset: Dataset) -> None:

@@ -1,23 +1,36 @@
-"""data=masks: ROOT/train/images/NAME.jpg with ROOT/train/masks/NAME.png, and likewise val/."""
+"""data=masks: image files, each with a mask file. See docs/segmentation.md."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
+from PIL.Image import Image
 from pydantic import Field
 
-from feedline import keys, machine
-from feedline.data.images.formats import EXTENSIONS
-from feedline.data.masks import IGNORE, UNCLEAR, is_black_and_white, read_mask, values_in
+from feedline import keys
+from feedline.data.images.formats import read_header
+from feedline.data.mask_survey import UPRIGHT, Survey, survey
+from feedline.data.masks import Coding, Geometry, drawn_on, geometry_of, orientation_of, turned
 from feedline.data.sources import SplitKey
-from feedline.data.sources.folder import open_root
-from feedline.data.sources.index import Files, Listing, Names, few, read_file, subfolders
-from feedline.data.sources.splits import NoLabels, Splits
+from feedline.data.sources.index import Files, Names, read_file, require_folder, subfolders
+from feedline.data.sources.pairs import Pairs
+from feedline.data.sources.parts import in_paths
+from feedline.data.sources.splits import (
+    WHOLE,
+    Choice,
+    Splits,
+    decide,
+    decide_rows,
+    divide,
+    holdout_by_name,
+    is_usual,
+    role_of,
+)
 from feedline.errors import UserError
 from feedline.files import create_once
 from feedline.keys import Colour
@@ -25,43 +38,56 @@ from feedline.logs import log
 
 DEMO = Path("datasets/demo_masks")  # the default data.root, which is drawn on first use
 DRAW_DEMO = "feedline.data.sources.demo_masks:generate"  # in the template, so it is loaded by name
-MOST_FOUND = 200  # classes. Values beyond that are more likely the gray of soft edges
+HEADER_BYTES = 1 << 17  # of an image file, in which its size and its EXIF nearly always lie
+UNDO = {6: 8, 8: 6}  # every other EXIF turn undoes itself
+
+Value = Annotated[int, Field(lt=1 << 16)]
 
 
 @dataclass
 class WithMasks(Files):
     """A source of image files, each with a mask for segmentation."""
 
-    palette: list[list[int]] | None = None  # the classes' colours, and then any to ignore
-    black_and_white: bool | None = None
+    mask_paths: np.ndarray  # [N], as bytes
+    coding: Coding = field(default_factory=Coding)
+    upright: bool | None = None
+    class_pixels: list[int] = field(default_factory=list)  # how many each has, in all the masks
+    black_and_white: bool | None = False  # since `read` gives class numbers
 
     def read(self, index: int) -> dict[str, bytes | np.ndarray]:  # type: ignore[override]
-        return {"image": read_file(self.name(index)), "mask": self.mask(index)}
-
-    def mask(self, index: int) -> np.ndarray:
-        """Return a sample's mask as [H, W] class numbers."""
-        name = mask_name(self.names[index])
+        image = read_file(self.name(index))
         try:
-            content = read_file(f"{self.folder}/{name}")
-        except FileNotFoundError:
-            name = mask_name(self.names[index], ".PNG")
-            content = read_file(f"{self.folder}/{name}")
-        try:
-            mask = read_mask(content, self.palette)
+            picture = read_header(read_file(self.mask_path(index)))
+            is_tagged = orientation_of(picture) > 1  # before decoding, which turns a TIFF
+            mask = self.coding.numbers(self.coding.values(picture), len(self.classes))
         except (OSError, ValueError) as error:  # or the healthy image would be blamed
-            raise ValueError(f"{name}: {error}") from error
-        return np.where(mask < len(self.classes), mask, IGNORE) if self.palette else mask
+            raise ValueError(f"{self.mask_path(index)}: {error}") from error
+        if is_tagged or (
+            self.upright is not False and drawn_on(mask.shape, geometry_of(image)) == "either"
+        ):
+            if not (is_tagged or self.upright):
+                raise ValueError(f"it has an EXIF orientation. {UPRIGHT}")
+            # It will be turned with its photo, so it must lie as the photo's pixels do.
+            turn = geometry_of(image)[2]
+            mask = turned(turned(mask, orientation_of(picture)), UNDO.get(turn, turn))
+        return {"image": image, "mask": mask}
 
-    def values(self, index: int) -> frozenset[int]:
-        """Return the different values in a sample's mask, or none if it cannot be read."""
-        with suppress(Exception):  # a bad file is reported when its batch comes
-            return values_in(self.mask(index))
-        return frozenset()
+    def mask_path(self, index: int) -> str:
+        return os.fsdecode(self.mask_paths[index])
+
+    def headers(self, index: int) -> tuple[Image, Geometry | None]:
+        """Open a sample's mask. Return it, with its image's geometry if the turn is in doubt."""
+        picture = read_header(read_file(self.mask_path(index)))
+        if self.upright is not None or orientation_of(picture) > 1:
+            return picture, None
+        with suppress(Exception):
+            return picture, geometry_of(read_file(self.name(index), 0, HEADER_BYTES))
+        return picture, geometry_of(read_file(self.name(index)))
 
 
-def mask_name(image_name: str, extension: str = ".png") -> str:
-    """Return the name of an image's mask: masks/a.png for images/a.jpg."""
-    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + extension
+def mask_name(image_name: str) -> str:
+    """Return the name of an image's mask in the default layout: masks/a.png for images/a.jpg."""
+    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + ".png"
 
 
 @keys.checked
@@ -69,9 +95,18 @@ def splits(
     root: Path,
     classes: list[str] | None,
     training: bool,
-    palette: Annotated[list[Colour], Field(min_length=2, max_length=255)] | None = None,
+    images: keys.Text = "SPLIT/images/NAME.*",
+    masks: keys.Text = "SPLIT/masks/NAME.*",
+    lists: keys.Text | None = None,
+    ignore_index: Value | list[Value] | None = None,
+    threshold: Annotated[Value, Field(ge=1)] | None = None,
+    palette: Annotated[list[Colour], Field(min_length=2, max_length=255)]
+    | Literal[False]
+    | None = None,
     ignore_colour: Colour | None = None,
+    alpha: bool | None = None,
     black_and_white: bool | None = None,
+    upright: bool | None = None,
     holdout: keys.Holdout = 0.1,
     train_split: SplitKey = None,
     val_split: SplitKey = None,
@@ -80,79 +115,106 @@ def splits(
     """Return the sources of images with masks, by split. conf/data/masks.yaml explains the keys."""
     if root.absolute() == DEMO.absolute():
         create_once(root, resolve_name(DRAW_DEMO))
-    if palette and not classes:
-        classes = [str(number) for number in range(len(palette))]
-    if palette and classes and len(classes) != len(palette):
-        raise UserError(f"data.palette has {len(palette)} colours, for {len(classes)} classes.")
+    given = ignore_index if isinstance(ignore_index, list) else [ignore_index]
+    ignored = sorted({value for value in given if value is not None and value >= 0})
     if ignore_colour and not palette:
         raise UserError("data.ignore_colour is for masks in colours, and needs data.palette.")
-    colours = [*palette, ignore_colour] if palette and ignore_colour else palette
-    if palette and black_and_white is None:
-        black_and_white = False
+    if palette and (ignored or threshold):
+        raise UserError("data.palette takes data.ignore_colour, not ignore_index or threshold.")
+    if palette:
+        classes = classes or [str(number) for number in range(len(palette))]
+        if len(classes) != len(palette):
+            raise UserError(f"data.palette has {len(palette)} colours, for {len(classes)} classes.")
+        if ignore_colour:
+            palette, ignored = [*palette, ignore_colour], [len(palette)]
+    if threshold and classes and len(classes) != 2:
+        raise UserError(f"data.threshold makes two classes, and there are {len(classes)}.")
+    coding = Coding(
+        tuple(map(tuple, palette or [])), tuple(ignored), threshold, alpha, black_and_white
+    )
 
-    def index(folder: Path, _split: str, classes: list[str] | None) -> WithMasks:
-        nonlocal black_and_white
-        source = WithMasks(str(folder), images_with_masks(folder), None, classes or [], colours)
-        if not source.classes:
-            count, black_and_white = count_classes(source, black_and_white)
-            source.classes = [str(number) for number in range(count)]
-        return replace(
-            source, black_and_white=black_and_white, inferred={"black_and_white": black_and_white}
-        )
-
-    choice = train_split, val_split, test_split
-    return open_root(root, classes, training, choice, holdout, index)
+    found = find(root, images, masks, lists, training, (train_split, val_split, test_split))
+    if is_held_out := "val" not in found:
+        found.update(divide(found["train"], holdout_by_name(found["train"], holdout)))
+        val = found["val"]  # A checkpoint lists the held-out files by their names from the root.
+        names = Names(val.name(index).removeprefix(f"{root}/") for index in range(len(val)))
+        found["val"] = replace(val, folder=str(root), names=names)
+    for source in found.values():
+        source.coding, source.classes, source.upright = coding, classes or [], upright
+    settle(found, is_held_out, by_index=palette is False)
+    return found
 
 
-def images_with_masks(folder: Path) -> Names:
-    """Return the images' names, from `folder`, and refuse any that has no mask of its own."""
-    for part in "images", "masks":
-        if not (folder / part).is_dir():
-            found = few(subfolders(folder)) or "no folder"
-            raise NoLabels(f"{folder} needs the folders images/ and masks/, and has {found}.")
-    images = [f"images/{name}" for name in Listing(EXTENSIONS).walk(folder / "images")]
-    masks = {f"masks/{name}" for name in Listing(EXTENSIONS).walk(folder / "masks")}
-    if not images:
-        raise UserError(f"{folder}/images has no image files.")
-    masks |= {name.removesuffix(".PNG") + ".png" for name in masks if name.endswith(".PNG")}
-    if lonely := [name for name in images if mask_name(name) not in masks]:
+def find(
+    root: Path, images: str, masks: str, lists: str | None, training: bool, choice: Choice
+) -> Splits:
+    """Return the sources of the splits that the patterns find, with no holdout yet."""
+    require_folder(root)
+    pairs = Pairs(root, images, masks, lists)
+    in_folders = images.startswith("SPLIT/") and masks.startswith("SPLIT/") and not lists
+    if in_folders and (choice[0] == WHOLE or not any(map(role_of, pairs.parts))):
+        inside = Pairs(root, images.removeprefix("SPLIT/"), masks.removeprefix("SPLIT/"), None)
+        if inside.images and inside.masks:  # The root is itself such a folder.
+            source = source_of(root, root, inside.of_part(""))
+            parts = in_paths(source.names, choice)  # as in images/val/0.jpg
+            found = decide_rows(parts, root, training, choice)
+            found.fill(source, found.of_rows(parts, len(source)))
+            return found
+    if not pairs.images or not pairs.masks:
+        pairs.of_part("")  # which shows what there is
+
+    empty = filter(is_usual, subfolders(root)) if in_folders else ()  # refused, not overlooked
+    found = decide([*pairs.parts, *empty], root, training, choice)
+    for split, parts in found.wanted.items():
+        parts = (pairs.parts or [""]) if parts == [WHOLE] else parts
+        folder = root / parts[0] if in_folders and len(parts) == 1 else root
+        paths = dict.fromkeys(pair for part in parts for pair in pairs.of_part(part))
+        found[split] = source_of(root, folder, list(paths))
+    if lists and len(found) == 2 and (both := {*found["train"].names} & {*found["val"].names}):
+        raise UserError(f"data.lists puts {min(both)} in both training and validation.")
+    return found
+
+
+def source_of(root: Path, folder: Path, paths: list[tuple[str, str]]) -> WithMasks:
+    """Return a source of images and masks under `root`, with the images named from `folder`."""
+    prefix = "" if folder == root else f"{folder.name}/"
+    names = Names(image.removeprefix(prefix) for image, _ in paths)
+    mask_paths = np.array([os.fsencode(os.path.join(root, mask)) for _, mask in paths])
+    return WithMasks(str(folder), names, None, [], mask_paths)
+
+
+def settle(found: Splits, is_held_out: bool, by_index: bool) -> None:
+    """Check all the masks as one set, and give each source what they tell: see mask_survey.py."""
+    first = next(iter(found.values()))
+    log.info(f"Checking the {sum(map(len, found.values())):,} masks.")
+    surveys = {split: survey(s, s.headers, s.coding, range(len(s))) for split, s in found.items()}
+    whole = sum(surveys.values(), Survey())
+    coding = whole.settle(first.coding, len(first.classes), by_index)
+    upright = whole.are_upright() if first.upright is None else first.upright
+    if not whole.pixels:
+        refuse_unreadable(first)
+
+    in_use = (whole if is_held_out else next(iter(surveys.values()))).count_classes(coding)
+    has_two = coding.threshold or coding.black_and_white
+    kept = (value for value in count() if has_two or value not in coding.ignore_index)
+    classes = first.classes or [str(value) for value in islice(kept, in_use)]
+    left_out = [value for value in coding.ignore_index if value < len(classes)]
+    if found.training and left_out and not has_two and len(classes) == in_use + len(left_out):
         raise UserError(
-            f"{len(lonely):,} image(s) have no mask. {folder / lonely[0]} needs "
-            f"{mask_name(lonely[0])}, and masks/ has {few(sorted(masks)) or 'none'}."
+            f"data.classes has {len(classes)} names, and the masks have {in_use} classes beside "
+            f"data.ignore_index. Take {classes[left_out[0]]} and any other ignored name out of it."
         )
-    if len({mask_name(name) for name in images}) < len(images):
-        raise UserError(f"In {folder}/images, two files differ only in their extension. Keep one.")
-    return Names(images)
-
-
-def count_classes(source: WithMasks, black_and_white: bool | None) -> tuple[int, bool | None]:
-    """Read every mask, and return the number of classes and the value of `black_and_white`."""
-    log.info(f"Reading the masks in {source.folder} for their classes. data.classes spares this.")
-    with ThreadPoolExecutor(machine.cores_per_rank()) as threads:
-        examples = dict(zip(threads.map(source.values, range(len(source))), range(len(source))))
-    if not (values := set[int]().union(*examples)):
-        refuse_unreadable(source)
-    if black_and_white or (black_and_white is None and is_black_and_white(values)):
-        return 2, True
-    if black_and_white is None and (unclear := next(filter(is_black_and_white, examples), None)):
-        other = next(index for own, index in examples.items() if own - {0, IGNORE})
-        raise UserError(
-            f"Of the masks in {source.folder}, {mask_name(source.names[examples[unclear]])} has "
-            f"only 0 and 255, and {mask_name(source.names[other])} has other values. {UNCLEAR}."
-        )
-    used = sorted(values - {IGNORE}) or [0]
-    if used[-1] >= min(2 * len(used), MOST_FOUND):
-        raise UserError(
-            f"The masks in {source.folder} have the values {few(list(map(str, used)))}, up to "
-            f"{used[-1]}, which look like gray levels. List each class's level in data.palette, as "
-            "in [[0,0,0],[128,128,128]]. If they are class numbers, name them all in data.classes."
-        )
-    return used[-1] + 1, black_and_white
+    for split, source in found.items():
+        source.coding, source.classes, source.upright = coding, classes, upright
+        source.inferred = {"black_and_white": coding.black_and_white, "upright": upright}
+        source.class_pixels = surveys[split].by_class(coding, len(classes))
+        if not (is_held_out and split == "val"):
+            surveys[split].refuse_one_class(coding, len(classes))
 
 
 def refuse_unreadable(source: WithMasks) -> None:
     """Raise the first mask's error as a UserError, where no mask gave any value."""
     try:
-        source.mask(0)
+        source.read(0)
     except Exception as error:
         raise UserError(f"No mask can be read. {source.name(0)}: {error}.") from error
