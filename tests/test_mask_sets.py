@@ -95,7 +95,7 @@ def test_camvids_void_is_neither_trained_on_nor_scored(capsys):
     assert sources_of(*DATA, *keys)["train"].class_pixels == counts.tolist()
     result = summary(run(*TRAIN, *keys, "max_steps=null", "epochs=1"))
     assert len(result["classes"]) == 11 and result["test"]["count"] == 3
-    assert f"10 {100 * counts[10] / counts.sum():.3g}%." in capsys.readouterr().out
+    assert f"10 ({100 * counts[10] / counts.sum():.2f}%)." in capsys.readouterr().out
 
     Path("names").write_text("\n".join("abcdefghijk"))
     assert advice(refused(*keys[:2], "data.classes=names"), "ignore_index") == keys[2]
@@ -228,8 +228,8 @@ def test_palettes_that_differ_are_read_by_colour(odd):
     truth = fill(lambda values: indexed(values, COLOURS))
     for path in Path("set").glob(f"{odd}.png"):
         indexed(2 - np.asarray(Image.open(path)), COLOURS[::-1]).save(path)
-    assert np.array_equal(all_masks(advice(refused().splitlines()[1], "palette")), truth)
-    by_index = all_masks(advice(refused(), "palette"))
+    assert np.array_equal(all_masks(advice(refused(), "palette")), truth)
+    by_index = all_masks(advice(refused().splitlines()[-1], "palette"))
     assert np.array_equal(by_index[0], truth[0]) and not np.array_equal(by_index, truth)
 
 

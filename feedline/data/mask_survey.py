@@ -18,11 +18,8 @@ from feedline.data.sources.splits import NoLabels
 from feedline.errors import UserError
 
 MOST_FOUND = 200  # classes. Values beyond that are more likely the gray of soft edges
+MOST_THIN = 16  # classes that may all lie only along the edges of two others
 MOST_LISTED = 64  # colours or gray levels, in the advice for data.palette
-UPRIGHT = (
-    "Add data.upright=true if the masks fit the photos as a viewer shows them, or "
-    "data.upright=false if they fit the pixels as those are stored"
-)
 
 
 @dataclass
@@ -33,11 +30,13 @@ class Survey:
     files: Counter[int | str] = field(default_factory=Counter)  # that have a value, or a trait
     examples: dict[int | str, str] = field(default_factory=dict)  # a sample, for each of those
     colours: dict[tuple[int, Any], str] = field(default_factory=dict)  # one, by index and colour
+    threshold: int = 0  # halfway between the levels on either side of the strongest soft edge
 
     def __add__(self, other: "Survey") -> "Survey":
         pixels, files = self.pixels + other.pixels, self.files + other.files
         colours = self.colours if len(self.colours) > 1000 else other.colours | self.colours
-        return Survey(pixels, files, other.examples | self.examples, colours)
+        threshold = max(self.threshold, other.threshold)
+        return Survey(pixels, files, other.examples | self.examples, colours, threshold)
 
     def note(self, trait: int | str, example: str) -> None:
         self.files[trait], self.examples[trait] = 1, example
@@ -55,8 +54,9 @@ class Survey:
             return self.look_at_edges(name, np.asarray(mask.convert("L")))
         counts = np.bincount(values.ravel())
         self.pixels.update({int(value): int(counts[value]) for value in counts.nonzero()[0]})
-        for trait in *self.pixels, "read":
-            self.note(trait, name)
+        self.note("read", name)
+        for value in self.pixels:
+            self.note(value, name)
         if masks.is_black_and_white(self.pixels.keys() - coding.ignore_index):
             self.note("black and white", name)
         if image and (form := masks.drawn_on(values.shape, image)):
@@ -73,8 +73,8 @@ class Survey:
         flat = (inner == levels[1:, :-1]) & (inner == levels[:-1, 1:])
         if (between := (inner > low) & (inner < high)).any() and not between.all():
             is_soft = flat[between].mean() < 0.3 < flat[~between].mean()
-            advice = f"{name}: its mask has soft edges. {SOFT.format((low + high + 1) // 2)}"
-            self.note("soft" if is_soft else "sharp", advice)
+            self.note("soft" if is_soft else "sharp", name)
+            self.threshold = (low + high + 1) // 2 if is_soft else 0
 
     def settle(self, coding: Coding, classes: int, by_index: bool = False) -> Coding:
         """Return `coding` with what the masks tell of it, or refuse them if they need a key.
@@ -89,8 +89,8 @@ class Survey:
         for (index, _), name in self.colours.items():
             if shown.setdefault(index, name) != name and not by_index:
                 self.refuse_colours(
-                    f"The masks of {shown[index]} and {name} give index {index} different colours. "
-                    "If the indices are the classes all the same, add data.palette=false."
+                    f"The masks of {shown[index]} and {name} give index {index} different colours.",
+                    "If the indices are the classes all the same, add data.palette=false.",
                 )
         if coding.palette or coding.threshold:
             return replace(coding, black_and_white=None)
@@ -114,36 +114,33 @@ class Survey:
         strange = [value for value in used if masks.table_of(coding, classes)[value] < 0]
         if classes and all(self.files[each] <= max(1, self.files["read"] / 10) for each in strange):
             return
-        if self.is_soft and (are_levels or len(used) > 16):
-            raise UserError(f"{self.examples['soft']}.")
+        if are_levels or len(used) > MOST_THIN:
+            self.refuse_soft_edges()
         if are_levels and (not classes or len(self.pixels) <= classes):
             self.refuse_colours(
                 f"The masks have the values {few(list(map(str, used)))}, up to {used[-1]}, which "
-                "look like gray levels. If they are class numbers, name them all in data.classes, "
-                "and list any that mean no label in data.ignore_index."
+                "look like gray levels.",
+                "If they are class numbers, name them all in data.classes, and list any that mean "
+                "no label in data.ignore_index.",
             )
         if classes:
             raise UserError(f"{self.examples[strange[0]]}: {coding.not_a_class(strange, classes)}.")
 
-    @property
-    def is_soft(self) -> bool:
-        return self.files["soft"] > self.files["sharp"]
+    def refuse_soft_edges(self) -> None:
+        if self.files["soft"] > self.files["sharp"]:
+            advice = SOFT.format(self.threshold)
+            raise UserError(f"The mask of {self.examples['soft']} has soft edges. {advice}.")
 
-    def refuse_colours(self, fault: str) -> None:
+    def refuse_colours(self, fault: str, otherwise: str = "") -> None:
         """Raise the `fault`, with the palette that would read the masks, if there is one."""
-        if self.is_soft:
-            raise UserError(f"{self.examples['soft']}.")
+        self.refuse_soft_edges()
         grays = self.pixels.keys() - {index for index, _ in self.colours}
         colours = {colour for _, colour in self.colours} | {(level,) * 3 for level in grays}
+        palette = str([list(colour) for colour in sorted(colours)]).replace(" ", "")
+        advice = f"If each is a class, list them in the classes' order: 'data.palette={palette}'"
         if len(colours) > MOST_LISTED or "many colours" in self.files or max(colours)[0] > 255:
-            raise UserError(
-                f"{fault}\nNo palette can list their colours. {SOFT.format(128)}. "
-                "For cut-outs, add data.alpha=true."
-            )
-        raise UserError(
-            f"{fault}\nIf each colour is a class, add this, in the order of any data.classes: "
-            f"'data.palette={str([*map(list, sorted(colours))]).replace(' ', '')}'"
-        )
+            advice = f"{SOFT.format(128)}. For cut-outs, add data.alpha=true."
+        raise UserError(f"{fault}\n{advice}\n{otherwise}".strip())
 
     def are_upright(self) -> bool | None:
         """Return whether the masks were drawn on upright photos, if the sizes of some tell."""
@@ -151,7 +148,8 @@ class Survey:
         if len(told) != 1 and "either" in self.files:
             raise UserError(
                 f"{self.examples['either']} has an EXIF orientation, and the sizes of the masks do "
-                f"not tell whether they were drawn before or after that turn. {UPRIGHT}."
+                "not tell whether they were drawn before or after that turn. Add data.upright=true "
+                "if they fit the photos as a viewer shows them, or else data.upright=false."
             )
         return told.pop() if len(told) == 1 else None
 
@@ -175,7 +173,7 @@ class Survey:
             raise NoLabels(
                 f"The masks of {self.examples['read']} and the rest of its split have no more than "
                 f"one class. Their values are {few(list(map(str, sorted(self.pixels))))}. Check "
-                "data.masks, and any data.threshold, data.ignore_index or data.alpha."
+                "data.masks, and any data.threshold, data.ignore_index, data.alpha or data.holdout."
             )
 
 

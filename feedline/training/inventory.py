@@ -36,18 +36,15 @@ def announce(dataset: Dataset, balance: str | None) -> None:
     if "train" in dataset.sources and (absent := not_validated(dataset)):
         log.info(f"Warning: validation has no sample of {few(absent)}, so its scores may mislead.")
     if dataset.has_mask and dataset.classes and "target" not in dataset.names:
-        show_shares(dataset.classes, pixels_of(dataset))
+        total = sum(pixels := class_pixels(dataset)) or 1
+        shares = (f"{name} ({n / total:.2%})" for name, n in zip(dataset.classes, pixels))
+        if "train" in dataset.sources:
+            log.info(f"The training pixels, by class: {', '.join(shares)}.")
     if dataset.max_side and dataset.decoded_bytes < dataset.full_bytes:
         log.info(f"Larger images are shrunk to data.max_side={dataset.max_side} pixels.")
 
 
-def show_shares(classes: list[str], pixels: list[int]) -> None:
-    """Say how much of the labelled pixels each class has."""
-    shares = (f"{name} {100 * n / max(1, sum(pixels)):.3g}%" for name, n in zip(classes, pixels))
-    log.info(f"The classes' shares of the pixels: {', '.join(shares)}.")
-
-
-def pixels_of(dataset: Dataset) -> list[int]:
+def class_pixels(dataset: Dataset) -> list[int]:
     """Return each class's number of pixels in the first split. All ranks must call it.
 
     data=masks has counted them all. Any other source has some of its masks read and checked here.

@@ -13,8 +13,8 @@ from PIL.Image import Image
 from pydantic import Field
 
 from feedline import keys
-from feedline.data.images.formats import read_header
-from feedline.data.mask_survey import UPRIGHT, Survey, survey
+from feedline.data.images.formats import TIFF, read_header
+from feedline.data.mask_survey import Survey, survey
 from feedline.data.masks import Coding, Geometry, drawn_on, geometry_of, orientation_of, turned
 from feedline.data.sources import SplitKey
 from feedline.data.sources.index import Files, Names, read_file, require_folder, subfolders
@@ -42,6 +42,7 @@ HEADER_BYTES = 1 << 17  # of an image file, in which its size and its EXIF nearl
 UNDO = {6: 8, 8: 6}  # every other EXIF turn undoes itself
 
 Value = Annotated[int, Field(lt=1 << 16)]
+Palette = Annotated[list[Colour], Field(min_length=2, max_length=255)]
 
 
 @dataclass
@@ -62,12 +63,8 @@ class WithMasks(Files):
             mask = self.coding.numbers(self.coding.values(picture), len(self.classes))
         except (OSError, ValueError) as error:  # or the healthy image would be blamed
             raise ValueError(f"{self.mask_path(index)}: {error}") from error
-        if is_tagged or (
-            self.upright is not False and drawn_on(mask.shape, geometry_of(image)) == "either"
-        ):
-            if not (is_tagged or self.upright):
-                raise ValueError(f"it has an EXIF orientation. {UPRIGHT}")
-            # It will be turned with its photo, so it must lie as the photo's pixels do.
+        # A mask of its photo's stored size is turned with it later, so it must lie as that does.
+        if is_tagged or (self.upright and drawn_on(mask.shape, geometry_of(image)) == "either"):
             turn = geometry_of(image)[2]
             mask = turned(turned(mask, orientation_of(picture)), UNDO.get(turn, turn))
         return {"image": image, "mask": mask}
@@ -80,8 +77,9 @@ class WithMasks(Files):
         picture = read_header(read_file(self.mask_path(index)))
         if self.upright is not None or orientation_of(picture) > 1:
             return picture, None
-        with suppress(Exception):
-            return picture, geometry_of(read_file(self.name(index), 0, HEADER_BYTES))
+        with suppress(Exception):  # A TIFF may have its tags at the end, so it is read whole.
+            if not (start := read_file(self.name(index), 0, HEADER_BYTES)).startswith(TIFF):
+                return picture, geometry_of(start)
         return picture, geometry_of(read_file(self.name(index)))
 
 
@@ -100,9 +98,7 @@ def splits(
     lists: keys.Text | None = None,
     ignore_index: Value | list[Value] | None = None,
     threshold: Annotated[Value, Field(ge=1)] | None = None,
-    palette: Annotated[list[Colour], Field(min_length=2, max_length=255)]
-    | Literal[False]
-    | None = None,
+    palette: Palette | Literal[False] | None = None,
     ignore_colour: Colour | None = None,
     alpha: bool | None = None,
     black_and_white: bool | None = None,
@@ -208,8 +204,7 @@ def settle(found: Splits, is_held_out: bool, by_index: bool) -> None:
         source.coding, source.classes, source.upright = coding, classes, upright
         source.inferred = {"black_and_white": coding.black_and_white, "upright": upright}
         source.class_pixels = surveys[split].by_class(coding, len(classes))
-        if not (is_held_out and split == "val"):
-            surveys[split].refuse_one_class(coding, len(classes))
+        surveys[split].refuse_one_class(coding, len(classes))
 
 
 def refuse_unreadable(source: WithMasks) -> None:
