@@ -24,6 +24,7 @@ from feedline.commands import StartingPoint, run_command
 from feedline.distributed import signals
 from feedline.run import History, RunFolder, score_test_split
 from feedline.training import acceleration, inputs, misfits, networks, optim, ranks, tasks
+from feedline.training.scores import Scores
 
 
 def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
@@ -70,9 +71,9 @@ def validate(
     task: tasks.Task,
     amp: acceleration.MixedPrecision,
     batches: Iterable[Batch],
-    scores: tasks.Scores,
+    scores: Scores,
     cfg: DictConfig,
-) -> tasks.Scores:
+) -> Scores:
     """Add a split's batches to `scores`: in validation, the test, mode=eval and mode=predict.
 
     Each rank takes its share. DDP takes no part, so the shares may differ in size.
@@ -81,11 +82,15 @@ def validate(
         for batch in batches:
             if signals.received:
                 break
-            with amp.autocast():
-                outputs = tasks.predict(task, network, batch, cfg.accumulate)
-            scores.add(outputs, batch)
-    signals.stop_if_asked()
-    scores.join_ranks()
+            if scores.by_evaluate:  # the task scores the whole batch itself
+                with amp.autocast():
+                    scores.add_figures(task.evaluate(network, batch), batch)
+            else:
+                with amp.autocast():
+                    outputs = tasks.predict(task, network, batch, cfg.accumulate)
+                scores.add(outputs, batch)
+        signals.stop_if_asked()
+        scores.join_ranks()  # which calls the task's `totals`
     return scores
 
 
@@ -100,6 +105,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     amp = acceleration.MixedPrecision(cfg.precision, device)
     task = tasks.make_task(cfg, start, train_loader)
     network = networks.make_network(cfg, start, task, train_loader)
+    tasks.set_up(task, network)
     ema = optim.ModelEma(network, cfg.ema_decay)  # with no decay, ema.module is the network
     model = wrap(network, cfg)
     optimizer = optim.make_optimizer(cfg, network, task)
@@ -113,6 +119,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         "model": network,
         "ema": ema,
         "task": task,
+        "modes": networks.Modes(network, task),
         "optimizer": optimizer,
         "scheduler": scheduler,
         "scaler": amp.scaler,
@@ -122,12 +129,17 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     folder = RunFolder(cfg, start, train_loader)
     checkpoints = Checkpoints(cfg.run_dir, state, device, about=folder.about)
 
-    def score(batches: Iterable[Batch]) -> tasks.Scores:
-        return validate(ema.module, task, amp, batches, tasks.Scores(task, cfg), cfg)
+    def score(batches: Iterable[Batch]) -> Scores:
+        return validate(ema.module, task, amp, batches, Scores(task, cfg), cfg)
+
+    def check() -> None:
+        ranks.check_finite(network, "weights", step)
+        ranks.check_finite(task, "task's weights", step)
+        ranks.check_equal(network, task, step)
+        tasks.check_task(task, optimizer)
 
     def save(best: bool = False) -> None:
-        ranks.check_finite(network, "weights", step)  # or they would replace a good checkpoint
-        ranks.check_finite(task, "task's weights", step)
+        check()  # or bad weights would replace a good checkpoint
         history.add_skipped(train_loader.skipped)
         checkpoints.save(step, best)
 
@@ -135,8 +147,8 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         """Validate, and save best.pt if it is the best so far. All ranks call it, at any step."""
         logger.flush(**meter.read())
         scores = score(val_loader.batches())
-        ranks.check_finite(scores.means["loss"], "validation loss", step)
-        logger.add_validation(step, scores.means)
+        ranks.check_finite(scores.means.get("loss", 0), "validation loss", step)
+        logger.add_validation(step, scores.means, **scores.pictures)
         if isinstance(scheduler, ReduceLROnPlateau) and step % validate_every == 0:
             scheduler.step(scores.means["loss"] if scheduler.mode == "min" else scores.merit)
         save(best=history.add_validation(step, scores))
@@ -172,7 +184,10 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
                 if not isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step()
                 ema.update(step)
+                tasks.after_step(task, network, step)
 
+                if step == first + 1:  # a mistake in an edit should show now, not after an epoch
+                    check()
                 if step % cfg.log_every == 0 or step % cfg.checkpoint_every == 0:
                     ranks.check_finite(scalars["loss"], "loss", step)  # the host waits for the GPU
                     logger.flush(**meter.read())

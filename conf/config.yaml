@@ -28,7 +28,9 @@ val_image_size: null  # the same for validation; by default, image_size
 seed: 0  # decides the order, the crops, the first weights and dropout
 label_smoothing: 0.0  # from 0 to 1
 balance: null  # for rare classes: loss weights them more, and sampling draws them more often
+sampler: null  # a torch Sampler that orders the training set: +sampler._target_=... and its arguments
 monitor: null  # the score that picks best.pt, such as f1 or loss; by default top1, map or loss
+monitor_mode: null  # min or max: which is better, for a monitor that is a score of your own
 clip_grad: null  # the largest norm that the gradient may have
 decay_norms_and_biases: true  # false spares them optim.weight_decay
 head_lr_scale: 1.0  # the head's learning rate, as a multiple of optim.lr

@@ -45,6 +45,7 @@ class Logger:
         self.step, self.unwritten = start, False  # the latest that was added, and if since a flush
         self.scalars: dict[str, list[Tensor]] = defaultdict(list)  # since the last flush
         self.latest: dict[str, float] = {}
+        self.pictures: dict[str, tuple[int, Tensor]] = {}  # the latest of each name, and its step
         self.flushed = start, time.monotonic()
         self.files = Files(Path(folder), start) if world.rank() == 0 else None
         self.bar = progress_bar(start, stop)
@@ -52,10 +53,14 @@ class Logger:
     def add(self, step: int, scalars: dict[str, Any], **latest: float) -> None:
         """Note a step's scalars, which stay on the device until `flush` averages them.
 
-        Values that are given as keywords, such as `lr`, are logged as they last stood.
+        Values that are given as keywords, such as `lr`, are logged as they last stood. So are
+        pictures, [N, C, H, W], among the scalars.
         """
         for name, value in scalars.items():
-            self.scalars[name].append(torch.as_tensor(value).detach().clone())
+            if is_pictures(value):
+                self.pictures[name] = step, value[:GRID].detach().clone()
+            else:
+                self.scalars[name].append(torch.as_tensor(value).detach().clone())
         self.latest |= latest
         self.bar.update(step - self.step)
         self.step, self.unwritten = step, True
@@ -66,6 +71,9 @@ class Logger:
             return
         means, latest, self.unwritten = self.means(), self.latest | latest, False
         self.write(self.step, "train", means | latest)
+        while self.pictures:
+            name, (step, images) = self.pictures.popitem()
+            self.add_images(step, name, images)
         figures = [f"{name} {value:.3f}" for name, value in means.items()]
         figures += [form.format(latest[name]) for name, form in SHOWN.items() if name in latest]
         (step, then), self.flushed = self.flushed, (self.step, time.monotonic())
@@ -86,8 +94,10 @@ class Logger:
         names = dict.fromkeys(name for rank in ranks for name in rank)
         return {name: fmean(rank[name] for rank in ranks if name in rank) for name in names}
 
-    def add_validation(self, step: int, scores: dict[str, float]) -> None:
-        """Write these scores as val/NAME, and print them."""
+    def add_validation(self, step: int, scores: dict[str, float], **pictures: Tensor) -> None:
+        """Write these scores, and any pictures, as val/NAME. Print the scores."""
+        for name, images in pictures.items():
+            self.add_images(step, name, images, "val")
         if self.files and step == self.start:  # a stop may have come between them and their save
             tags = {f"val/{name}" for name in scores}
             self.files.drop(lambda line: line["step"] == step and tags <= line.keys())
@@ -95,10 +105,10 @@ class Logger:
         epoch = self.epoch_of(step) + 1
         self.print(f"Validation after step {step} (epoch {epoch}): {describe(scores)}")
 
-    def add_images(self, step: int, name: str, images: Any) -> None:
+    def add_images(self, step: int, name: str, images: Any, group: str = "train") -> None:
         """Show a few of [N, C, H, W] images, or of the first of a list of views, in TensorBoard."""
         if self.files and (shown := for_grid(images)) is not None:
-            self.files.add_grid(step, f"train/{name}", shown)
+            self.files.add_grid(step, f"{group}/{name}", shown)
 
     def add_hparams(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
         """Fill TensorBoard's HParams tab with the settings and the final scores."""
@@ -219,8 +229,13 @@ def describe(scores: dict[str, float]) -> str:
     )
 
 
+def is_pictures(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 4
+
+
 def for_grid(images: Any) -> Tensor | None:
     """Copy a few images to the host, or return None if these are not pictures."""
     images = images[0] if isinstance(images, list) else images
-    is_picture = images is not None and images.ndim == 4
-    return images[:GRID].detach().to("cpu", torch.float32, copy=True) if is_picture else None
+    if not is_pictures(images):
+        return None
+    return images[:GRID].detach().to("cpu", torch.float32, copy=True)

@@ -46,6 +46,41 @@ def as_documented(heading):
     return edited(*changes)
 
 
+def test_unfreezing_as_documented_trains_the_backbone_from_the_second_epoch(tiny):
+    first, script = weights(run(*tiny, "max_steps=1", run_dir="first")), as_documented("Unfreezing")
+    keys = *tiny, "weights=first/last.pt", "freeze_backbone=true"
+    for stop, has_moved in (4, False), (6, True):
+        now = weights(run(*keys, f"max_steps={stop}", script=script))
+        assert [not now[name].equal(first[name]) for name in first][:16] == [has_moved] * 16
+    assert_same_weights(run(*keys, script=script), run(*keys, script=script, run_dir="whole"))
+
+
+def test_mlflow_as_documented_gets_each_validation(tiny, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").absolute().as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    mlflow = pytest.importorskip("mlflow")
+    folder = run(*tiny, script=as_documented("W&B or MLflow"))
+    logged = mlflow.MlflowClient().get_metric_history(mlflow.active_run().info.run_id, "loss")
+    mlflow.end_run()
+    assert [(each.step, each.value) for each in logged] == curve(folder, "val/loss")
+
+
+def test_a_transformers_model_as_documented_trains_in_train_mode(tiny, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1], "num_labels": 7}
+    transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).save_pretrained(
+        "hf"
+    )
+    code = re.search(r"(?s)from_transformers.py`:\s+```python\n(.*?)```", PAGE)[1]
+    Path("from_transformers.py").write_text(code)
+    monkeypatch.syspath_prepend(".")
+    keys = "model._target_=from_transformers.Classifier", "+model.name=hf"
+    saved = weights(run(*tiny, *keys, "~model.width", "~model.dropout", "~model.pretrained"))
+    assert {int(saved[name]) for name in saved if "num_batches" in name} == {8}
+    assert saved["inner.classifier.1.weight"].shape == (3, 8)
+
+
 def in_the_loop(*lines):
     return TOP_OF_LOOP, TOP_OF_LOOP + "".join(f"{' ' * 16}{line}\n" for line in lines)
 

@@ -32,7 +32,8 @@ from feedline.data.batch import Batch
 from feedline.data.images import crops
 from feedline.data.images.decoded import Decoded
 from feedline.data.images.kernel import fused_crop
-from feedline.data.plan import BalancedPlan
+from feedline.data.plan import Plan
+from feedline.data.samplers import BalancedSampler, Orders
 from feedline.tasks import metrics
 from feedline.tasks.classification import Classification
 
@@ -89,11 +90,12 @@ def test_the_weighted_loss_is_pytorchs_over_the_whole_set(lopsided):
 
 def test_balanced_sampling_is_even_and_a_function_of_the_step():
     labels = np.repeat([0, 1, 3], [100, 15, 5])
-    jobs = list(BalancedPlan(120, 0, 12, 0, labels=labels).train_jobs(0, 25))
+    orders = Orders(BalancedSampler(labels, 0), 0, labels)
+    jobs = list(Plan(120, 0, 12, 0, orders=orders).train_jobs(0, 25))
     seen = Counter(np.concatenate([job.indices for job in jobs[:10]]).tolist())
     assert np.bincount(labels[list(seen.elements())]).tolist() == [40, 40, 0, 40]
     assert {seen[k] for k in range(100)} == {0, 1} and {seen[k] for k in range(115, 120)} == {8}
-    halves = [BalancedPlan(120, 0, 12, 0, r, 2, labels=labels).train_jobs(13, 25) for r in (0, 1)]
+    halves = [Plan(120, 0, 12, 0, r, 2, orders=orders).train_jobs(13, 25) for r in (0, 1)]
     for job, one, other in zip(jobs[13:], *halves, strict=True):
         assert job.indices.tolist() == [*one.indices, *other.indices] and job.epoch == one.epoch
 

@@ -49,9 +49,7 @@ class Checkpoints:
         if not world.from_rank_zero((self.folder / "last.pt").exists):
             return 0
         saved = self.read("last.pt")
-        if lost := [
-            name for name in saved["on_gpu"] if name not in self.state
-        ]:  # it lists them all
+        if lost := [name for name in saved["on_gpu"] if name not in self.state]:  # it lists all
             raise UserError(
                 f'{self.folder / "last.pt"} has the entry "{lost[0]}", which the state lacks. '
                 "Put it in the state before the run is restored, or choose another run_dir."

@@ -74,6 +74,11 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
         task |= {"trust": [], "teacher_size": size}  # the teacher got the student's images
     if (keys := checkpoint["config"]["data"]).get("group_column", False) is None:
         keys["group_column"] = False  # its holdout may divide a patient's rows
+    config = checkpoint["config"]
+    direction = "min" if config["monitor"] in ("loss", "mae", "mse") else "max"
+    config |= {"sampler": None, "monitor_mode": config["monitor"] and direction}
+    config["optimise_frozen"] = False  # its optimiser's state is numbered without frozen weights
+    checkpoint["modes"] = {}
     if data := checkpoint["data"]:
         data |= {split: with_fields(data[split]) for split in ("train", "val")}
         data["dependencies"] = {}

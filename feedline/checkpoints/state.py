@@ -8,7 +8,7 @@ import copy
 import hashlib
 import pickle
 import random
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,12 @@ class Entry:
 
     def state_dict(self) -> Any:
         """Return what is to be saved, or refuse if a checkpoint cannot hold it."""
-        if isinstance(self.value, torch.Generator):
-            return self.value.get_state()
-        state = self.adapter.state_dict() if hasattr(self.adapter, "state_dict") else self.value
+        state = state_of(self.adapter)
+        if any(type(leaf).__name__ == "DTensor" for leaf in tree_flatten(state)[0]):
+            raise UserError(
+                f'state["{self.name}"] is sharded, as by fully_shard. Feedline saves only whole '
+                "models, so use DistributedDataParallel."
+            )
         if not is_plain(state):
             raise UserError(
                 f'state["{self.name}"], a {type(self.value).__name__}, cannot be saved. A '
@@ -101,10 +104,7 @@ class OptimizerState:
             raise UserError("The checkpoint's optimiser had other weights. Choose another run_dir.")
         for number, values in state.items():
             weight = weights[number]
-            for (
-                name,
-                value,
-            ) in values.items():  # a fused kernel needs them laid out as the weight is
+            for name, value in values.items():  # a fused kernel needs the weight's layout
                 if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
                     values[name] = torch.empty_like(weight, device="cpu").copy_(value)
         groups = present["param_groups"]
@@ -140,22 +140,51 @@ class Attributes:
         self.first = {name: repr(value) for name, value in self.plain_attributes().items()}
 
     def plain_attributes(self) -> dict[str, Any]:
-        found = vars(self.holder).items()
-        return {k: v for k, v in found if k not in MODULE_ATTRIBUTES and is_plain(v)}
+        """Return the state of each attribute that is no module, and that a checkpoint can hold."""
+        found = {
+            name: state_of(value)
+            for name, value in vars(self.holder).items()
+            if name not in MODULE_ATTRIBUTES and not isinstance(value, nn.Module | nn.Parameter)
+        }
+        return {name: state for name, state in found.items() if is_plain(state)}
 
     def state_dict(self) -> dict[str, Any]:
         state = module_of(self.holder).state_dict()
         for name, value in self.plain_attributes().items():
-            if isinstance(value, Tensor | np.ndarray) or repr(value) != self.first.get(name):
+            has_arrays = any(isinstance(x, Tensor | np.ndarray) for x in tree_flatten(value)[0])
+            if has_arrays or repr(value) != self.first.get(name):
                 state[name] = value
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         """Put them back. What the object has gained since the checkpoint keeps its first value."""
         others = module_of(self.holder).load_state_dict(state, strict=False).unexpected_keys
         for name in others:
             if "." not in name:
                 setattr(self.holder, name, put_back(getattr(self.holder, name, None), state[name]))
+            elif strict:
+                raise UserError(
+                    f"The checkpoint has {name}, but {type(self.holder).__name__} has no such "
+                    "weight yet. Make its module in __init__ or in setup(network), and not in a "
+                    "step. The same command then continues the run."
+                )
+
+
+def state_of(value: Any) -> Any:
+    """Return a value with each object in it replaced by that object's state. See `put_back`."""
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, random.Random | np.random.RandomState):
+        return value.__getstate__()
+    if hasattr(value, "load_state_dict") and not isinstance(value, type):
+        return value.state_dict()
+    if type(value) in (dict, defaultdict):
+        return {key: state_of(each) for key, each in value.items()}
+    if type(value) in (list, deque):
+        return [state_of(each) for each in value]
+    return value
 
 
 def is_plain(value: Any) -> bool:
@@ -165,7 +194,7 @@ def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set):
         return all(map(is_plain, value))
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
+        return value.dtype.kind in "biuf" or isinstance(value, np.str_)
     return isinstance(value, Tensor) or type(value) in (bool, int, float, str, bytes, type(None))
 
 
@@ -175,14 +204,20 @@ def put_back(entry: Any, saved: Any) -> Any:
         entry.load_state_dict(saved)
     elif isinstance(entry, torch.Generator):
         entry.set_state(saved)
+    elif isinstance(entry, np.random.Generator):
+        entry.bit_generator.state = put_back(state_of(entry), saved)
+    elif isinstance(entry, random.Random | np.random.RandomState):
+        entry.__setstate__(put_back(state_of(entry), saved))  # type: ignore[attr-defined]
     elif isinstance(entry, Tensor) and isinstance(saved, Tensor):
         entry.data = saved.to(entry.device)
     elif isinstance(entry, np.ndarray) and entry.shape == saved.shape:
         entry[...] = saved.numpy()
     elif isinstance(entry, np.ndarray):
         return saved.numpy()
-    elif isinstance(entry, list) and isinstance(saved, list):
-        entry[:] = [*map(put_back, entry, saved), *saved[len(entry) :]]
+    elif isinstance(entry, list | deque) and isinstance(saved, list):
+        items = [*map(put_back, entry, saved), *saved[len(entry) :]]
+        entry.clear()
+        entry.extend(items)
     elif type(entry) is type(saved) is tuple and len(entry) == len(saved):
         return tuple(map(put_back, entry, saved))
     elif isinstance(entry, dict | set) and isinstance(saved, dict | set):
@@ -200,11 +235,12 @@ def to_cpu(state: Any) -> Any:
     if isinstance(state, Tensor | np.ndarray):
         return torch.as_tensor(state).detach().to("cpu", copy=True)
     if isinstance(state, dict):
-        state = copy.copy(state)  # keeps the version numbers that a module's state dict carries
-        for name, value in state.items():
-            state[name] = to_cpu(value)
-        return state
-    if type(state) in (list, tuple):
+        copied = copy.copy(state)  # keeps the version numbers that a module's state dict carries
+        copied.clear()
+        for key, value in state.items():
+            copied[to_cpu(key)] = to_cpu(value)
+        return copied
+    if type(state) in (list, tuple, set):
         return type(state)(map(to_cpu, state))
     return state.item() if isinstance(state, np.generic) else copy.deepcopy(state)
 

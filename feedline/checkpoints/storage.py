@@ -13,13 +13,7 @@ from feedline.errors import UserError
 from feedline.files import write_together, writing
 
 FORMAT = 4
-RESERVED = (
-    "format",
-    "step",
-    "on_gpu",
-    "ranks",
-    "kinds",
-)  # no entry of the state has these names
+RESERVED = "format", "step", "on_gpu", "ranks", "kinds"  # no entry of the state has these names
 Checkpoint = dict[str, Any]
 NOT_OURS = "{} is not a Feedline checkpoint. Name a run's best.pt or last.pt."
 FOLDER_FLAG = 0x10  # of a zip member
@@ -29,6 +23,9 @@ def save(checkpoint: Checkpoint, folder: Path, names: list[str]) -> None:
     """Write the checkpoint under each name. No file is replaced until all have been written."""
     content = io.BytesIO()
     torch.save({"format": FORMAT, **checkpoint}, content)
+    content.seek(0)
+    if unreadable := torch.serialization.get_unsafe_globals_in_checkpoint(content):
+        raise UserError(f"The state holds a {unreadable[0]}, which no checkpoint could give back.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     write_together({folder / name: content.getvalue() for name in names})

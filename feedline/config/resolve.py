@@ -24,6 +24,9 @@ AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still f
 SCRATCH_LR = 5e-4  # optim.lr=auto, for random weights
 # For trained weights: optim.lr, as a share of their size; and layer_decay.
 WITH_BATCH_NORM, WITHOUT_BATCH_NORM = (0.005, 1.0), (0.0072, 0.7)
+FALLING = "loss", "mae", "mse"  # the built-in scores of which less is better
+RISING = "top1", "top5", "f1", "balanced_accuracy", "auroc", "map", "miou", "pixel_accuracy", "knn"
+BUILT_IN_SCORES = dict.fromkeys(FALLING, "min") | dict.fromkeys(RISING, "max")
 
 
 def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
@@ -39,7 +42,15 @@ def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
     elif start.resumed and world.rank() > 0:  # `checked` did this, if this rank sees the folder
         cfg = inherit(cfg, "resume", start.resumed)
 
-    for step in run_dir, sizes_and_crops, decoding, kind_of_targets, model_size, rates:
+    for step in (
+        run_dir,
+        monitor_mode,
+        sizes_and_crops,
+        decoding,
+        kind_of_targets,
+        model_size,
+        rates,
+    ):
         cfg = updated(cfg, step(cfg, start))
     return cfg
 
@@ -67,6 +78,21 @@ def run_dir(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
 def new_folder() -> Path:
     """Return an unused name under runs/, for a run or a sweep."""
     return Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}")
+
+
+def monitor_mode(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
+    """Say whether a built-in `monitor` should rise or fall, and refuse to guess for any other."""
+    if cfg.monitor_mode and not cfg.monitor:
+        raise UserError("monitor_mode needs the score's name too. Add monitor=NAME.")
+    if cfg.mode != "train" or cfg.monitor_mode or not cfg.monitor:
+        return {}
+    if cfg.monitor in BUILT_IN_SCORES:
+        return {"monitor_mode": BUILT_IN_SCORES[cfg.monitor]}
+    raise UserError(
+        f"monitor={cfg.monitor} is not a built-in score. If it is your own, add monitor_mode=max "
+        "where higher is better, or monitor_mode=min.\n"
+        f"The built-in scores are: {', '.join(BUILT_IN_SCORES)}."
+    )
 
 
 def sizes_and_crops(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:

@@ -88,7 +88,9 @@ class Train(Keys):
     seed: Annotated[int, Field(ge=0, lt=2**64)]
     label_smoothing: Share
     balance: Literal["loss", "sampling"] | None
+    sampler: Node | None
     monitor: Text | None
+    monitor_mode: Literal["min", "max"] | None
     clip_grad: Positive | None
     decay_norms_and_biases: bool
     head_lr_scale: Amount

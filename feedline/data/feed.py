@@ -173,6 +173,7 @@ class Feed:
         if split == "train":
             self.step = number + 1
         stream = self.stream or self.start()
+        self.started_for[0].prepare(max(self.step - 1, 0))
         device = stream.augment.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             try:

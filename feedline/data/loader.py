@@ -21,6 +21,7 @@ from feedline.data.feed import Feed, Load
 from feedline.data.images.crops import CentreCrop, Fit, RandomResizedCrop
 from feedline.data.images.formats import WHITE
 from feedline.data.plan import Plan
+from feedline.data.samplers import Orders
 from feedline.data.sources.one_split import open_source
 from feedline.errors import UserError
 from feedline.keys import Share, ShareBelow1
@@ -51,6 +52,7 @@ class Loader:
         device: torch.device | str | int | None = None,
         workers: NonNegativeInt | None = None,
         seed: NonNegativeInt = 0,
+        sampler: Any = None,
         rank: NonNegativeInt | None = None,
         world_size: PositiveInt | None = None,
         scale: tuple[float, float] | None = (0.08, 1.0),
@@ -78,6 +80,8 @@ class Loader:
             raise UserError("Give both rank and world_size, with the rank below it, or neither.")
         if views and split == "val":
             raise UserError('views is for split="train". Validation has one view, the centre.')
+        if sampler is not None and split == "val":
+            raise UserError('sampler is for split="train". Validation takes each sample once.')
         if fit:
             crop: Any = Fit(flip if split == "train" else 0)
         elif split == "val":
@@ -103,10 +107,12 @@ class Loader:
         )
         if dataset.dtype.is_floating_point and mean is None:
             log.warning("Float images are not normalised unless you pass mean and std.")
-        sizes = (len(source), 0) if split == "train" else (0, len(source))
+        orders = None if sampler is None else Orders(sampler, seed, source, data)
+        size = orders.length if orders else len(source)
+        sizes = (size, 0) if split == "train" else (0, size)
         feed = Feed(
             dataset,
-            Plan(*sizes, batch_size, seed),
+            Plan(*sizes, batch_size, seed, orders=orders),
             AugmentOptions(**augmentation),
             strategy=strategy,
             workers=workers,

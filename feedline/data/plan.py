@@ -8,13 +8,13 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import UserError
+AHEAD = 256  # steps, which is more than a loader works ahead
 
 
 def random_bits(counters: np.ndarray, *key: int | str) -> np.ndarray:
@@ -45,18 +45,33 @@ class Job:
     split: str  # "train" or "val"
     epoch: int
     indices: np.ndarray
+    repeats: np.ndarray | None = None  # for each sample, how often the batch has had it before
+
+    @property
+    def counters(self) -> np.ndarray:
+        """What keys each sample's draws: its index, and another number each time it repeats."""
+        return self.indices if self.repeats is None else self.indices + (self.repeats << 40)
+
+    def rows(self, which: Any) -> "Job":
+        repeats = None if self.repeats is None else self.repeats[which]
+        return replace(self, indices=self.indices[which], repeats=repeats)
 
     def distinct(self) -> "Job":
         """Return a job that has each of these samples once, in the same order."""
-        firsts = np.sort(np.unique(self.indices, return_index=True)[1])
-        return replace(self, indices=self.indices[firsts])
+        return self.rows(np.sort(np.unique(self.indices, return_index=True)[1]))
 
     def without(self, indices: Any) -> "Job":
-        return replace(self, indices=self.indices[~np.isin(self.indices, indices)])
+        return self.rows(~np.isin(self.indices, indices))
 
     def parts(self, size: int) -> list["Job"]:
-        starts = range(0, len(self.indices), size)
-        return [replace(self, indices=self.indices[start : start + size]) for start in starts]
+        return [self.rows(slice(k, k + size)) for k in range(0, len(self.indices), size)]
+
+
+def earlier_copies(indices: np.ndarray) -> np.ndarray:
+    """Count, for each index, how often it has come before."""
+    order, counts = indices.argsort(kind="stable"), np.empty_like(indices)
+    counts[order] = np.arange(len(indices)) - indices[order].searchsorted(indices[order])
+    return counts
 
 
 class BatchId(NamedTuple):
@@ -70,7 +85,7 @@ class BatchId(NamedTuple):
 class Plan:
     """Gives each rank its samples for each step, as a DistributedSampler does."""
 
-    train_size: int
+    train_size: int  # the samples in an epoch
     val_size: int
     batch_size: int  # global: all ranks together
     seed: int
@@ -79,6 +94,8 @@ class Plan:
     # These two only tell the workers what to load ahead. The loop may ask for any batch.
     last_step: int = sys.maxsize
     validate_every: int = 1  # steps
+    orders: Any = None  # a sampler's Orders, in place of the shuffle
+    repeats_differ: bool = True  # whether a sample that is twice in one batch gets two crops
 
     @property
     def steps_per_epoch(self) -> int:
@@ -86,8 +103,16 @@ class Plan:
         return self.train_size // self.batch_size
 
     def order(self, epoch: int) -> np.ndarray:
-        """Return the training samples' indices, shuffled for this epoch."""
+        """Return the training samples' indices, in this epoch's order."""
+        if self.orders:
+            return self.orders[epoch]
         return shuffled(self.train_size, "order", self.seed, epoch)
+
+    def prepare(self, step: int) -> None:
+        """Have any sampler draw the orders that a loader may need once it has reached this step."""
+        if self.orders:
+            first, last = (k // self.steps_per_epoch for k in (step, step + AHEAD))
+            self.orders.prepare(range(first, last + 1))
 
     def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
         """Yield this rank's slice of each global batch, after step `start` and up to `stop`."""
@@ -97,7 +122,11 @@ class Plan:
             if k == 0 or step == start:
                 order = self.order(epoch)
             batch = order[k * self.batch_size : (k + 1) * self.batch_size]
-            yield Job("train", epoch, batch.reshape(self.world_size, -1)[self.rank])
+            job = Job("train", epoch, batch)
+            if self.orders:  # a sample may repeat in an epoch, so the step seeds its draws
+                repeats = earlier_copies(batch) if self.repeats_differ else None
+                job = Job("train", step, batch, repeats)
+            yield job.parts(self.batch_size // self.world_size)[self.rank]
 
     def val_jobs(self) -> list[Job]:
         """Return this rank's share of the validation set, which has no padding and may be empty.
@@ -128,28 +157,3 @@ class Plan:
 
     def validation(self, step: int) -> list[tuple[BatchId, Job]]:
         return [(BatchId(step, number), job) for number, job in enumerate(self.val_jobs())]
-
-
-@dataclass(frozen=True, eq=False)
-class BalancedPlan(Plan):
-    """The plan of balance=sampling, under which every class comes equally often."""
-
-    labels: np.ndarray = field(default_factory=lambda: np.zeros(0))
-
-    def __post_init__(self) -> None:
-        if self.labels.ndim != 1:
-            raise UserError("balance=sampling needs one class for each image. Try balance=loss.")
-
-    def order(self, epoch: int) -> np.ndarray:
-        """Fill an equal part of the epoch from each class, repeating its samples as needed."""
-        samples = super().order(epoch)
-        samples = samples[self.labels[samples] >= 0]  # a bad sample may have no class
-        samples = samples[np.argsort(self.labels[samples], kind="stable")]
-        _, starts, counts = np.unique(self.labels[samples], return_index=True, return_counts=True)
-        turn, which = np.divmod(shuffled(self.train_size, "balance", self.seed, epoch), len(counts))
-        return samples[starts[which] + turn % counts[which]]
-
-    def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
-        """Yield jobs whose draws the step seeds, since a rare sample repeats in an epoch."""
-        for step, job in enumerate(super().train_jobs(start, stop), start):
-            yield Job("train", step, job.indices)

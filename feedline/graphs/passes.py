@@ -33,6 +33,7 @@ class ReplayedPasses:
         )
         self.conditions: tuple[list[Any], list[Any]] = [], []
         self.runs, self.runs_needed = 0, EAGER_RUNS  # under those conditions
+        self.went_backward = False  # through an inspected pass
         self.obstacle: str | None = None
         self.passes: Passes | None = None
 
@@ -42,14 +43,16 @@ class ReplayedPasses:
         images = args[0] if len(args) == 1 and not kwargs else None
         is_simple = isinstance(images, Tensor) and images.is_cuda and not images.requires_grad
         busy = torch.cuda.is_current_stream_capturing() or (self.passes and self.passes.in_use())
-        if images is None or not is_simple or busy or self.obstacle:
+        if images is None or not is_simple or busy or is_checkpointed() or self.obstacle:
             return self.eager(*args, **kwargs)
 
         if not self.same_conditions(images):
-            self.runs, self.passes = 0, None
+            self.runs, self.passes, self.went_backward = 0, None, False
         self.runs += 1
         if not self.passes and self.runs <= self.runs_needed:
             return self.inspected(images) if self.runs == self.runs_needed else self.eager(images)
+        if not self.passes and not self.went_backward:  # cuDNN cannot search in a recording
+            return self.inspected(images)
         if not self.passes:
             if self.runs_needed == EAGER_RUNS:
                 log.info("The model's forward and backward passes are replayed as CUDA graphs.")
@@ -101,6 +104,7 @@ class ReplayedPasses:
 
         def watch(_gradient: Tensor) -> None:
             calls.append(True)
+            self.went_backward = True
             if len(calls) > 1 or torch.is_grad_enabled():
                 self.give_up("the step goes backward through it twice")
 
@@ -114,6 +118,12 @@ class ReplayedPasses:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """A copy of the network, such as a moving average, gets its ordinary `forward`."""
         return types.MethodType(type(self.network).forward, memo[id(self.network)])
+
+
+def is_checkpointed() -> bool:
+    """Return whether torch.utils.checkpoint makes this call, now or again in the backward pass."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return has_hooks or torch._C._current_graph_task_id() != -1
 
 
 def hooked(network: nn.Module) -> bool:

@@ -114,7 +114,7 @@ class CalledByTask(nn.Module):
 def whole_network(trained: Trained) -> nn.Module:
     """Return the model, with any frozen network before it, and the targets' units after it."""
     network, task, frozen = trained.network, trained.task, trained.augment.last_stages.get("model")
-    if tasks.has_forward(task):
+    if tasks.defines(task, "forward"):
         network = CalledByTask(task, network)
     if frozen and frozen.validate:
         if frozen.draws:

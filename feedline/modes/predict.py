@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from feedline import keys, world
 from feedline.config.nodes import plain
@@ -26,9 +25,9 @@ from feedline.run import folder
 from feedline.run.folder import claim_for_results
 from feedline.run.summary import write_report, write_summary
 from feedline.run.tables import Tables
+from feedline.tasks import defines, head_inputs
 from feedline.training.inputs import make_dataset, make_feed, with_inferred_keys
-from feedline.training.networks import head_of
-from feedline.training.tasks import Scores
+from feedline.training.scores import Scores
 from feedline.training.trained import Trained, placeholder
 
 AT_ONCE = 16  # batches that stay on the device, so that the host seldom waits for it
@@ -76,6 +75,8 @@ def run(
             folder.write_command(run_dir, keep=False)
             with Logger(run_dir, start=0, stop=0, steps_per_epoch=1) as logger:
                 logger.write(0, "val", scores.means)
+                for name, images in scores.pictures.items():
+                    logger.add_images(0, name, images, "val")
         split = {"split": plain(cfg.data).get("val_split")} if cfg.mode == "eval" else {}
         write_summary(
             cfg, dataset.classes, skipped=sorted(scores.skipped), val=scores.means, **split
@@ -110,24 +111,31 @@ class Predictions(Scores):
         self.most_batches = math.ceil(plan.val_size / plan.batch_size)  # of any rank
         self.unwritten: dict[str, list[Tensor]] = defaultdict(list)  # columns, on the device
         self.readable: list[bool] = []  # for each of those rows
-        self.head_inputs: list[Tensor] = []
-        self.hook = self.record_head_inputs() if self.wanted.embeddings else None
-        self.bar = progress_bar(0, len(self.jobs))
-
-    def record_head_inputs(self) -> RemovableHandle:
-        head = head_of(self.trained.network)
-        first = head[0] if isinstance(head, torch.nn.ModuleList) else head
-        return first.register_forward_pre_hook(lambda _, given: self.head_inputs.append(given[0]))
+        self.by_evaluate &= self.has_targets
+        if self.by_evaluate and (typed := [k for k in cfg.given.typed if k.startswith("predict.")]):
+            raise UserError(f"This task has `evaluate`, so {typed[0]} needs mode=predict.")
+        self.held = ExitStack()
+        self.bar = self.held.enter_context(progress_bar(0, len(self.jobs)))
+        if self.wanted.embeddings:
+            self.head_inputs = self.held.enter_context(head_inputs(trained.network))
 
     def add(self, outputs: Tensor, batch: Batch, **further: Tensor) -> None:
         if self.wanted.flip:
             mirrored = self.trained(replace(batch, images=batch.images.flip(3)))
             outputs = (outputs + (mirrored.flip(3) if mirrored.ndim == 4 else mirrored)) / 2
         figures = self.task.scores(outputs, batch.targets) | further if self.has_targets else {}
-        self.add_figures(figures, batch)
+        self.add_figures(figures, batch, self.columns(outputs, batch, figures))
 
-        for name, values in self.columns(outputs, batch, figures).items():
-            self.unwritten[name].append(values)
+    def add_figures(self, figures: dict[str, Any], batch: Batch, columns: Any = None) -> None:
+        """Add a batch's scores, and its rows: these `columns`, or else the scores themselves."""
+        super().add_figures(figures, batch)
+        if columns is None:
+            columns = {
+                name: torch.as_tensor(figures[name]) for name in self.sums if name in figures
+            }
+        indices = torch.from_numpy(self.jobs[self.done].indices)
+        for name, values in ({"index": indices} | columns).items():
+            self.unwritten[name].append(values.float() if values.is_floating_point() else values)
         self.readable += [row not in batch.skipped for row in range(batch.size)]
         self.done += 1
         self.bar.update()
@@ -138,8 +146,9 @@ class Predictions(Scores):
     def columns(
         self, outputs: Tensor, batch: Batch, figures: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        wanted, indices = self.wanted, torch.from_numpy(self.jobs[self.done].indices)
-        found = {"index": indices, **self.task.predictions(outputs)}
+        wanted, found = self.wanted, dict[str, Tensor]()
+        if defines(self.task, "predictions") or not self.has_targets:
+            found |= self.task.predictions(outputs)
         if figures and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
             found["target"] = batch.targets
         if "loss" in figures:
@@ -159,7 +168,8 @@ class Predictions(Scores):
 
     def embeddings(self, outputs: Tensor) -> Tensor:
         """Return what the head got for this batch, averaged over the times that it saw it."""
-        seen, self.head_inputs = self.head_inputs, []
+        seen = self.head_inputs.copy()
+        self.head_inputs.clear()
         if outputs.ndim == 4:
             raise UserError(
                 "predict.embeddings needs a model that gives one vector for each image."
@@ -185,6 +195,4 @@ class Predictions(Scores):
         super().join_ranks()
 
     def close(self) -> None:
-        self.bar.close()
-        if self.hook:
-            self.hook.remove()
+        self.held.close()

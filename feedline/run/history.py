@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from feedline import world
 from feedline.censor import censored
 from feedline.data.loader import Loader
-from feedline.training.tasks import Scores
+from feedline.training.scores import Scores
 
 
 @dataclass(init=False)

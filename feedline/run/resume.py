@@ -20,7 +20,7 @@ FIXED = (
     *("model", "task._target_", "task.teacher", "seed", "batch_size", "image_size"),
     *("val_image_size", "task.teacher_size"),
     *("augment", "data.max_side", "data.background", "data.max_value", "balance", "monitor"),
-    *("optim._target_", "scheduler", "decay_norms_and_biases"),
+    *("monitor_mode", "sampler", "optim._target_", "scheduler", "decay_norms_and_biases"),
     *("freeze_backbone", "head_lr_scale", "layer_decay"),
 )
 # Any other change is noted, but for these, which leave the training as it is.

@@ -21,7 +21,7 @@ from feedline.logger import describe
 from feedline.logs import log, silenced
 from feedline.training import inventory
 from feedline.training.inputs import make_feed, make_sources
-from feedline.training.tasks import Scores
+from feedline.training.scores import Scores
 
 Score = Callable[[Iterator[Batch]], Scores]
 

@@ -1,11 +1,13 @@
 """What a task is. The methods of learning are in this folder, one to a file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from feedline.checkpoints.state import SavesAttributes, module_of
 from feedline.data.batch import Batch
@@ -18,15 +20,21 @@ BUILT_IN_FORWARDS: set[Callable[..., Tensor]] = set()  # a task's file adds its 
 class Task(SavesAttributes):
     """A method of learning: all that Feedline may ask of one, with the defaults.
 
-    A task of your own need not inherit from this. It needs `outputs`, `scores`, `predictions`,
-    `merit`, and either `loss` or `step`. Its parameters are trained, and its state is saved.
+    A task of your own need not inherit from this. It needs `outputs`, either `loss` or `step`,
+    and either `scores` or `evaluate`. Its parameters are trained, and its state is saved.
     """
 
     outputs: int  # the size of the model's head
     # Given these, `monitor` and the model's outputs are checked before the first step.
-    score_names: Sequence[str] | None = None
+    score_names: Sequence[str] | None = None  # a subclass may add scores, so only its own count
     output_ndim: int | None = None  # 2 for [N, outputs], or 4 for [N, outputs, H, W]
     has_merit = True  # false if `merit` cannot tell two checkpoints apart
+
+    def setup(self, network: nn.Module) -> None:
+        """Make what needs the network, such as a teacher. No state has been restored yet."""
+
+    def after_step(self, network: nn.Module, step: int) -> None:
+        """Follow the optimiser's step, as a moving teacher does. It runs without gradients."""
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Call the model, in training, validation and scoring alike."""
@@ -37,31 +45,37 @@ class Task(SavesAttributes):
         return model(batch.images)
 
     def step(self, model: nn.Module, batch: Batch) -> Scalars:
-        """Make a step's forward passes, and return scalars: "loss", and any others to log."""
+        """Make a step's forward passes, and return "loss", and other scalars or pictures to log."""
         return {"loss": self.loss(forward(self, model, batch), batch.targets)}
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean loss over the batch."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method `loss` or `step`.")
+        raise UserError(f"{type(self).__name__} needs a method `loss` or `step`.")
 
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return figures per sample, [N] each, whose means validation reports. One must be "loss".
+        """Return figures per sample, [N] each, whose means validation reports.
 
         A name that begins with _ is not averaged. Its values are kept for `totals`.
         """
-        raise NotImplementedError(f"{type(self).__name__} needs a method `scores`.")
+        raise UserError(f"{type(self).__name__} needs a method `scores` or `evaluate`.")
 
-    def totals(self, kept: dict[str, np.ndarray]) -> dict[str, float]:
-        """Return scores of the whole split, from the values that `scores` kept."""
+    def evaluate(self, model: nn.Module, batch: Batch) -> dict[str, Any]:
+        """Return what `scores` does, in place of `forward` and `scores`, from the whole batch."""
+        return self.scores(forward(self, model, batch).float(), batch.targets)
+
+    def totals(self, kept: dict[str, Any]) -> dict[str, float]:
+        """Return scores of the whole split, from the arrays or lists that were kept."""
         return {}
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         """Return columns for predictions.csv, [N] or [N, K] each. One must be "predicted"."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method `predictions`.")
+        raise UserError(f"To predict, {type(self).__name__} needs a method `predictions`.")
 
     def merit(self, scores: dict[str, float]) -> float:
-        """Return the number that picks best.pt: the higher, the better."""
-        raise NotImplementedError(f"{type(self).__name__} needs a method `merit`.")
+        """Return the number that picks best.pt if no `monitor` does: the higher, the better."""
+        if "loss" not in scores:
+            raise UserError('With no score "loss", add monitor=NAME to say which picks best.pt.')
+        return -scores["loss"]
 
     def balance(self, labels: np.ndarray, device: torch.device) -> None:
         """Weight the loss for balance=loss, given all the training targets."""
@@ -86,16 +100,41 @@ def as_task(own: Any) -> Task:
     return own
 
 
-def has_forward(task: Task) -> bool:
-    """Return whether the task has a `forward` of its own. That of nn.Module only raises."""
-    return type(task).forward not in (Task.forward, nn.Module.forward)
+def defines(task: Task, method: str) -> bool:
+    """Return whether the task has this method of its own. nn.Module's `forward` only raises."""
+    return getattr(type(task), method) not in (getattr(Task, method), nn.Module.forward)
 
 
 def takes_blanks(task: Task) -> bool:
-    """Return whether the task's `forward` is one of Feedline's, and so may get made-up images."""
-    return not has_forward(task) or type(task).forward in BUILT_IN_FORWARDS
+    """Return whether only Feedline's code calls the model to score, so that blanks can try it."""
+    is_built_in = not defines(task, "forward") or type(task).forward in BUILT_IN_FORWARDS
+    return is_built_in and not defines(task, "evaluate")
 
 
 def forward(task: Task, model: nn.Module, batch: Batch) -> Tensor:
     """Call the model through the task's `forward`, or through the default one."""
-    return task.forward(model, batch) if has_forward(task) else Task.forward(task, model, batch)
+    if defines(task, "forward"):
+        return task.forward(model, batch)
+    return Task.forward(task, model, batch)
+
+
+def head_of(model: nn.Module) -> nn.Module:
+    """Return the model's classifier, or refuse if it does not say which part that is."""
+    network = model.module if isinstance(model, DistributedDataParallel) else model
+    if not callable(find := getattr(network, "get_classifier", None)):
+        if isinstance(head := getattr(network, "classifier", None), nn.Module):  # torchvision's
+            return head
+        raise UserError(
+            f"To find its head, {type(network).__name__} needs a method get_classifier() that "
+            "returns it. models/small.py has one."
+        )
+    return nn.ModuleList(head) if isinstance(head := find(), tuple) else head
+
+
+@contextmanager
+def head_inputs(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield a list that gets the features, which the head takes, from each call in the block."""
+    head, features = head_of(model), list[Tensor]()
+    first = head[0] if isinstance(head, nn.ModuleList) else head
+    with first.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+        yield features

@@ -95,11 +95,10 @@ class SimCLR(Task, nn.Module):
         `knn` is how often its nearest neighbours vote for its class. `loss` is the negatives' part
         of the training loss, which falls as the embeddings spread out.
         """
-        order = kept["_index"].argsort()  # so that the number of ranks cannot matter
         device = next(self.parameters()).device
-        points = F.normalize(torch.as_tensor(kept["_embedding"][order], device=device).double())
+        points = F.normalize(torch.as_tensor(kept["_embedding"], device=device).double())
         has_classes = len(np.unique(kept.get("_class", []))) > 1  # one alone would score 100
-        classes = torch.as_tensor(kept["_class"][order]).to(device).long() if has_classes else None
+        classes = torch.as_tensor(kept["_class"]).to(device).long() if has_classes else None
         if len(points) < 2:
             raise UserError("task=simclr needs at least two validation samples.")
         crowding, right = 0.0, 0

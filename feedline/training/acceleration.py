@@ -24,6 +24,7 @@ def accelerate_model(network: nn.Module, cfg: DictConfig) -> nn.Module:
     """Return the network compiled, and with its two passes replayed, as far as the keys ask."""
     if cfg.compile:
         log.info("The first step compiles the model, which can take a minute or two.")
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a later hook would be ignored
     on_gpu = next(network.parameters()).is_cuda
     if on_gpu and cfg.cuda_graph == "auto" and cfg.model.get("static") is not False:
         network.forward = ReplayedPasses(network, cfg.compile, bool(cfg.model.get("static")))

@@ -24,7 +24,8 @@ from feedline.data.cache import HostMemory
 from feedline.data.dataset import Dataset
 from feedline.data.feed import Feed, Load, cache_room, choose_strategy
 from feedline.data.loader import Loader
-from feedline.data.plan import BalancedPlan, Plan
+from feedline.data.plan import Plan
+from feedline.data.samplers import BalancedSampler, Orders
 from feedline.data.seeding import seeded
 from feedline.data.sources import Source
 from feedline.data.sources.classes import read_classes
@@ -206,24 +207,41 @@ def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
     share, val_size = cfg.batch_size // world.size(), len(dataset.sources["val"])
     if "train" not in dataset.sources:
         return Plan(0, val_size, share, cfg.seed, last_step=0)
-    if (train_size := len(dataset.sources["train"])) < cfg.batch_size:
+    orders = make_orders(cfg, dataset)
+    if (train_size := orders.length if orders else len(dataset.sources["train"])) < cfg.batch_size:
         raise UserError(
             f"There are {train_size} training samples, fewer than one batch of "
             f"{cfg.batch_size}. Lower batch_size."
         )
     steps_per_epoch = train_size // cfg.batch_size
     steps = cfg.epochs * steps_per_epoch
-    plan = Plan(
+    return Plan(
         train_size,
         val_size,
         share,
         cfg.seed,
         last_step=min(steps, cfg.max_steps or steps),
         validate_every=cfg.validate_every or steps_per_epoch,
+        orders=orders,
+        repeats_differ=cfg.balance != "sampling",  # stored runs resume with the crops that they had
     )
+
+
+def make_orders(cfg: DictConfig, dataset: Dataset) -> Orders | None:
+    """Build any sampler. Its constructor gets the source or the labels, if it names them."""
+    source = dataset.sources["train"]
+    if cfg.balance == "sampling" and cfg.sampler:
+        raise UserError("balance=sampling is a sampler too. Leave it or `sampler` out.")
     if cfg.balance == "sampling":
-        return BalancedPlan(**vars(plan), labels=inventory.labels_of(dataset))
-    return plan
+        return Orders(BalancedSampler(inventory.labels_of(dataset), cfg.seed), cfg.seed, source)
+    if not cfg.sampler:
+        return None
+    wanted = signature(target_of(cfg.sampler)).parameters.keys() - cfg.sampler.keys()
+    given = {name: source for name in wanted & {"data_source", "dataset"}}
+    given |= {name: inventory.labels_of(dataset) for name in wanted & {"labels", "targets"}}
+    with seeded(cfg.seed):
+        sampler = instantiate(cfg.sampler, **given)
+    return Orders(sampler, cfg.seed, source)
 
 
 class FrozenKeys(keys.Keys):

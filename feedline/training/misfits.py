@@ -26,7 +26,7 @@ from feedline.errors import UserError, message_of
 from feedline.graphs import own_code_in
 from feedline.graphs.passes import hooked
 from feedline.logs import log
-from feedline.tasks import Task, forward, has_forward, takes_blanks
+from feedline.tasks import Task, defines, forward, takes_blanks
 
 KEYS = "image_size", "val_image_size", "batch_size", "accumulate", "precision"
 ONE_VALUE = "Expected more than 1 value per channel when training"  # batch norm's words
@@ -114,7 +114,7 @@ def explained(cfg: DictConfig, network: nn.Module, task: Task) -> Iterator[None]
             ) from error
         advice = f"{name} cannot take inputs of {shape}. {keys_to_check(cfg, failed, network)}"
         is_own = own_code_in(failed, besides=vars(failed).get("forward")) or hooked(failed)
-        is_from_loader = not has_forward(task) and type(task).step is Task.step
+        is_from_loader = not any(defines(task, name) for name in ("forward", "step", "evaluate"))
         if is_own or not (is_from_loader or len(shape) == 3):  # it may be a bug in a forker's code
             error.add_note(advice)
             raise

@@ -17,7 +17,7 @@ from feedline.config.start import StartingPoint
 from feedline.data.loader import Loader
 from feedline.errors import UserError
 from feedline.logs import log, without_gpu
-from feedline.tasks import Task, has_forward
+from feedline.tasks import Task, defines, head_of
 from feedline.training.acceleration import MixedPrecision
 from feedline.training.misfits import check_network, check_optimizer
 
@@ -38,13 +38,14 @@ def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Load
         if cfg.mode == "train":
             state.update(head_for(network, state, saved["classes"], loader.classes, task.outputs))
         load_weights(network, state, saved, cfg.weights)
+    train_unless_frozen(network)
     if cfg.freeze_backbone:  # in eval mode, or its batch norm statistics would still change
         network.requires_grad_(False).eval()
         head_of(network).requires_grad_(True).train()
     if not any(weight.requires_grad for weight in network.parameters()):
         raise UserError(f"{cfg.model._target_} has no weights to train. Check the keys of model.")
     network.to(amp.device, memory_format=augment.layout)  # type: ignore[call-overload]
-    if images is None and not has_forward(task):
+    if images is None and not (defines(task, "forward") or defines(task, "evaluate")):
         raise UserError(
             "The samples have no image, so the task needs a forward(model, batch) that gives the "
             "model their fields. See docs/fields.md."
@@ -76,16 +77,41 @@ def evaluating(*holders: Any) -> Iterator[None]:
             part.training = mode
 
 
-def head_of(module: nn.Module) -> nn.Module:
-    """Return the model's classifier, or refuse if it does not say which part that is."""
-    if not callable(find := getattr(module, "get_classifier", None)):
-        if isinstance(head := getattr(module, "classifier", None), nn.Module):  # torchvision's name
-            return head
-        raise UserError(
-            f"To train or replace only the head, {type(module).__name__} needs a method "
-            "get_classifier() that returns it. models/small.py has one."
-        )
-    return nn.ModuleList(head) if isinstance(head := find(), tuple) else head
+def train_unless_frozen(network: nn.Module) -> None:
+    """Use train mode, since transformers' models arrive in eval mode.
+
+    A part that is in eval mode with all its weights frozen is so on purpose, and stays so.
+    """
+    frozen = [
+        part
+        for part in network.modules()
+        if not part.training and {weight.requires_grad for weight in part.parameters()} == {False}
+    ]
+    network.train()
+    for part in frozen:
+        part.eval()
+
+
+class Modes:
+    """Saves which weights have been frozen or unfrozen, and which parts have changed their mode."""
+
+    def __init__(self, network: nn.Module, task: Task) -> None:
+        self.network, self.task = network, task
+        self.first = {name: getattr(*flag) for name, flag in self.flags().items()}
+
+    def flags(self) -> dict[str, tuple[Any, str]]:
+        both = nn.ModuleDict({"model": self.network, "task": module_of(self.task)})
+        weights = {name: (weight, "requires_grad") for name, weight in both.named_parameters()}
+        return weights | {name: (part, "training") for name, part in both.named_modules()}
+
+    def state_dict(self) -> dict[str, bool]:
+        now = {name: getattr(*flag) for name, flag in self.flags().items()}
+        return {name: value for name, value in now.items() if value != self.first.get(name)}
+
+    def load_state_dict(self, changed: dict[str, bool]) -> None:
+        values = self.first | changed
+        for name, flag in self.flags().items():
+            setattr(*flag, values.get(name, getattr(*flag)))
 
 
 def head_for(

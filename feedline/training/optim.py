@@ -19,8 +19,7 @@ from feedline.config.nodes import instantiate, plain, target_of
 from feedline.errors import UserError, message_of
 from feedline.keys import Amount, ShareBelow1
 from feedline.logs import log
-from feedline.tasks import Task
-from feedline.training.networks import head_of
+from feedline.tasks import Task, head_of
 
 
 class TorchKeys(keys.Keys):
@@ -34,15 +33,17 @@ class TorchKeys(keys.Keys):
 
 
 def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer:
-    """Build the optimiser for those weights of the network and the task that need gradients.
+    """Build the optimiser for the weights of the network and the task.
 
-    Each group has an `lr_scale`, its share of the rate, which `scale_rates` applies.
+    It has the frozen ones too, and passes over them until they are unfrozen. Each group has an
+    `lr_scale`, its share of the rate, which `scale_rates` applies.
     """
     scales = dict.fromkeys(module_of(task).parameters(), 1.0)
     members = defaultdict(list)
     for weight, scale in (rate_scales(cfg, network) | scales).items():
-        if weight.requires_grad:  # norms and biases are the parameters that have one dimension
-            members[weight.ndim <= 1 and not cfg.decay_norms_and_biases, scale].append(weight)
+        if weight.requires_grad or cfg.get("optimise_frozen", True):  # see migrations.py
+            is_norm_or_bias = weight.ndim <= 1
+            members[is_norm_or_bias and not cfg.decay_norms_and_biases, scale].append(weight)
     groups = [
         {"params": params, "lr_scale": scale} | ({"weight_decay": 0.0} if spared else {})
         for (spared, scale), params in sorted(members.items())
@@ -53,12 +54,21 @@ def make_optimizer(cfg: DictConfig, network: nn.Module, task: Task) -> Optimizer
         optimizer: Optimizer = instantiate(cfg.optim, groups)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"Check the keys of optim: {error}") from error
-    for group in optimizer.param_groups:
-        # Fused SGD would leave its momentum uninitialised, if fp16's scaler skips the first step.
-        if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"]:
-            for weight in group["params"]:
-                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    if isinstance(optimizer, torch.optim.SGD) and cfg.optim.get("fused"):
+        optimizer.register_step_pre_hook(start_momentum)
     return optimizer
+
+
+def start_momentum(optimizer: Optimizer, *_: Any) -> None:
+    """Give each weight a momentum of zero before its first step.
+
+    Fused SGD fails on a weight that joins late, and leaves its momentum uninitialised if fp16's
+    scaler skips the first step.
+    """
+    for group in optimizer.param_groups:
+        for weight in group["params"] if group["momentum"] else ():
+            if weight.grad is not None and not optimizer.state[weight]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def rate_scales(cfg: DictConfig, module: nn.Module) -> dict[nn.Parameter, float]:

@@ -1,8 +1,10 @@
 """What keeps the ranks equal, and a resumed run equal to an unbroken one, beside DDP."""
 
+import math
 import random
 from itertools import compress, groupby
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,8 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from feedline import world
 from feedline.checkpoints.state import module_of
 from feedline.data.plan import random_bits
-from feedline.errors import Diverged
+from feedline.errors import Diverged, UserError
 from feedline.tasks import Task
+
+AT_FIRST: WeakKeyDictionary[nn.Module, tuple[list[nn.Parameter], ...]] = WeakKeyDictionary()
 
 
 def seed_step(seed: int, step: int, device: torch.device) -> None:
@@ -41,27 +45,60 @@ def check_finite(value: nn.Module | Task | Tensor | float, name: str, step: int)
         )
 
 
+def check_equal(network: nn.Module, task: Task, step: int) -> None:
+    """Stop all ranks if their trained weights have drifted apart. The host waits for the GPU."""
+    if world.size() == 1:
+        return
+    both = nn.ModuleDict({"model": network, "task": module_of(task)})
+    weights = {name: each.detach() for name, each in both.named_parameters() if each.requires_grad}
+    norms = torch.stack([norm.float() for norm in torch._foreach_norm([*weights.values()])])
+    first, *others = world.gather(dict(zip(weights, norms.tolist())))
+    for rank, other in enumerate(others, 1):
+        for name in first | other:  # unlike GPUs may round the optimiser's step differently
+            if not math.isclose(first.get(name, -1), other.get(name, -1), rel_tol=1e-5):
+                raise UserError(
+                    f"By step {step}, rank {rank} had another {name} than rank 0, so the run "
+                    "stopped. Gradients are averaged only if the step calls `model` itself, and "
+                    "not model.module or the bare network. For the features before the head, use "
+                    "feedline.tasks.head_inputs(model)."
+                )
+
+
 def synchronise(model: nn.Module, task: Task) -> None:
     """Average the gradients that DDP has not, and give all ranks rank 0's model buffers."""
+    unfrozen: list[nn.Parameter] = []  # since DDP was built
     if isinstance(model, DistributedDataParallel) and model.gradient_as_bucket_view:
-        finish_all_reduce(model)
+        bucketed, frozen_at_first = weights_at_first(model)
+        finish_all_reduce(bucketed)
+        unfrozen = [weight for weight in frozen_at_first if weight.requires_grad]
     if world.size() > 1:
-        average_gradients([each for each in module_of(task).parameters() if each.requires_grad])
+        own = [weight for weight in module_of(task).parameters() if weight.requires_grad]
+        average_gradients(unfrozen + own)
         share_buffers(model)
 
 
-def finish_all_reduce(model: DistributedDataParallel) -> None:
+def weights_at_first(model: DistributedDataParallel) -> tuple[list[nn.Parameter], ...]:
+    """Return the weights that DDP averages, and those that it left out because they were frozen."""
+    if model not in AT_FIRST:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        AT_FIRST[model] = trained, [each for each in model.parameters() if not each.requires_grad]
+    return AT_FIRST[model]
+
+
+def finish_all_reduce(weights: list[nn.Parameter]) -> None:
     """Give DDP zeros for the weights that this rank's last pass has not used, since it awaits them.
 
     A weight that no rank has used in the step ends with no gradient, as it would on one rank.
     DDP's own find_unused_parameters would search autograd's graph in every step of every model.
     """
-    weights = [weight for weight in model._module_parameters if weight.requires_grad]
     gradients = [weight.grad for weight in weights]
     # DDP replaces each gradient that it has taken with a view of its bucket.
     awaited = [w for w, grad in zip(weights, gradients) if grad is None or grad._base is None]
     if awaited:
+        frozen = [weight.requires_grad_(True) for weight in awaited if not weight.requires_grad]
         torch.autograd.backward(awaited, [torch.zeros_like(weight) for weight in awaited])
+        for weight in frozen:
+            weight.requires_grad_(False)
     users = torch.tensor([grad is not None for grad in gradients], dtype=torch.int32)
     counting: Any = dist.all_reduce(users, async_op=True)  # on the host, and usually not waited for
     if awaited:
@@ -98,11 +135,11 @@ def share_buffers(model: nn.Module) -> None:
 
 
 class SumOfWeights(nn.Module):
-    """Gives every weight of a network a gradient, without running it."""
+    """Gives each of these weights a gradient, without running their network."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
-        self.weights = [each for each in network.parameters() if each.requires_grad]
+        self.weights = weights
 
     def forward(self) -> Tensor:
         return torch.stack([weight.sum().float() for weight in self.weights]).sum()
@@ -114,7 +151,7 @@ def warm_up_buckets(model: DistributedDataParallel) -> None:
     A resumed run would otherwise add up its first gradients in another order than an unbroken one.
     """
     network = model.module
-    model.module = SumOfWeights(network)
+    model.module = SumOfWeights(weights_at_first(model)[0])
     model().backward()
     model.module = network
     model.zero_grad()

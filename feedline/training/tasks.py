@@ -1,26 +1,29 @@
-"""How the loop builds and calls a task, and how its scores add up. tasks/ says what one is."""
+"""How the loop builds, calls and checks a task. tasks/ says what one is."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
+from io import IOBase
+from typing import Any
 
 import numpy as np
 import torch
 from omegaconf import DictConfig
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
-from feedline import keys, world
-from feedline.checkpoints.state import Attributes, saved_entry
+from feedline import keys
 from feedline.config.nodes import instantiate
-from feedline.config.start import StartingPoint
+from feedline.config.resolve import BUILT_IN_SCORES
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
-from feedline.data.loader import Loader, check_skipped
+from feedline.data.loader import Loader
 from feedline.errors import UserError
 from feedline.keys import Share
+from feedline.logger import is_pictures
 from feedline.tasks import Scalars, Task, as_task, forward
 from feedline.training.inventory import labels_of, not_validated
-
-LOWER_IS_BETTER = "loss", "mae", "mse"
+from feedline.training.optim import weights_of
+from feedline.training.scores import check_monitor
 
 
 def step(task: Task, model: nn.Module, batch: Batch) -> Scalars:
@@ -38,23 +41,24 @@ def predict(task: Task, network: nn.Module, batch: Batch, passes: int = 1) -> Te
 
 
 def averaged(passes: list[Scalars]) -> Scalars:
-    """Return each scalar's mean over a step's passes, as a tensor that holds no autograd graph."""
+    """Return each scalar's mean over a step's passes, and the first's pictures, all detached."""
     values: dict[str, list[Tensor]] = {}
     for scalars in passes:
         for name, value in scalars.items():
             values.setdefault(name, []).append(torch.as_tensor(value).detach())
-    return {name: torch.stack(each).float().mean() for name, each in values.items()}
+    return {
+        name: each[0] if is_pictures(each[0]) else torch.stack(each).float().mean()
+        for name, each in values.items()
+    }
 
 
-def make_task(cfg: DictConfig, start: StartingPoint, loader: Loader) -> Task:
+def make_task(cfg: DictConfig, start: object, loader: Loader) -> Task:
     """Build the task for the loader's data, on its device, and check the keys that depend on it."""
     dataset, device = loader.feed.dataset, loader.device
     torch.default_generator.manual_seed(cfg.seed ^ 1)  # any weights are the same on every rank
     task = as_task(instantiate(cfg.task, dataset))
     Task.to(task, device)
     task.to(device)  # one of its own may move other tensors too
-    if start.trained and "task" in start.trained:
-        Attributes(task).load_state_dict(saved_entry(start.trained, "task", device))
     if cfg.mode != "train":
         return task
 
@@ -62,86 +66,55 @@ def make_task(cfg: DictConfig, start: StartingPoint, loader: Loader) -> Task:
         raise UserError(f"monitor=auroc needs both classes, and validation has no {absent[0]}.")
     if cfg.patience and not cfg.monitor and not task.has_merit:
         raise UserError("Without labels, patience has no score to follow. Add monitor=loss.")
-    if task.score_names:  # or a mistake would show only at the first validation
-        check_monitor(cfg.monitor, task.score_names)
+    if cfg.monitor in BUILT_IN_SCORES and "score_names" in vars(type(task)):
+        check_monitor(cfg.monitor, task.score_names or ())  # now, and not at the first validation
     if cfg.balance == "loss":
         task.balance(labels_of(dataset), device)
     return task
 
 
-def check_monitor(monitor: str | None, names: Sequence[str]) -> None:
-    """Refuse a `monitor` that is not among the scores' names."""
-    if monitor and monitor not in names:
-        why = " It needs two classes, and samples of both in validation." * (monitor == "auroc")
-        raise UserError(
-            f"monitor={monitor} is not one of this run's scores: {', '.join(names)}.{why}"
-        )
+def set_up(task: Task, network: nn.Module) -> None:
+    """Call the task's `setup`, and move what it has made to the network's device."""
+    task.setup(network)
+    Task.to(task, next(network.parameters()).device)
 
 
-class Scores:
-    """Exact figures for a split: sums on each rank's device, which are joined once at the end."""
+def after_step(task: Task, network: nn.Module, step: int) -> None:
+    """Call the task's `after_step`, without gradients."""
+    with torch.no_grad():
+        task.after_step(network, step)
 
-    def __init__(self, task: Task, cfg: DictConfig) -> None:
-        self.task, self.monitor, self.max_skipped = task, cfg.monitor, cfg.data.max_skipped
-        self.sums: dict[str, Tensor] = {}
-        self.count, self.skipped = 0, set[str]()
-        self.kept: dict[str, list[Tensor]] = {}  # for `totals`, and the report
-        self.counted: list[bool] = []  # for each row of those
-        self.means: dict[str, float] = {}  # these two are set by `join_ranks`
-        self.rows: dict[str, np.ndarray] = {}  # all ranks' `kept`
 
-    def add(self, outputs: Tensor, batch: Batch, **further: Tensor) -> None:
-        """Add the task's scores for a batch, and any further figures per sample."""
-        self.add_figures(self.task.scores(outputs, batch.targets) | further, batch)
+def check_task(task: Task, optimizer: Optimizer) -> None:
+    """Refuse a task that holds something which the loop would not train, or could not resume."""
+    held, trained = vars(task), set(weights_of(optimizer))
+    has_loader = any(isinstance(value, Loader) for value in held.values())
+    for name, value in held.items():
+        for part in tree_leaves(value):
+            if isinstance(part, Optimizer):
+                raise UserError(
+                    f"The task's {name} is an optimiser, but the loop trains all of a task's "
+                    "weights with its own. A method that needs two has a loop of its own: see "
+                    "examples/gan.py."
+                )
+            weights = part.parameters() if isinstance(part, nn.Module) else [part]
+            if any(is_learning(weight) and weight not in trained for weight in weights):
+                raise UserError(
+                    f"The task's {name.lstrip('_')} has weights that get gradients, but are not in "
+                    "the optimiser. Make them in __init__ or in setup(network), as an "
+                    "nn.Parameter, a module or an nn.ModuleList; or freeze them with "
+                    "requires_grad_(False)."
+                )
+        if isinstance(value, Iterator) and not (has_loader or isinstance(value, IOBase)):
+            raise UserError(
+                f"The task's {name} is an iterator, whose place a checkpoint cannot hold. For more "
+                "data, keep a feedline.Loader in the task: see examples/fixmatch.py."
+            )
 
-    def add_figures(self, per_sample: dict[str, Tensor], batch: Batch) -> None:
-        for name, values in per_sample.items():
-            if name.startswith("_"):
-                self.kept.setdefault(name, []).append(values)
-                continue
-            values = values.double()
-            for row in batch.skipped:  # a fallback is some other sample, and must not count twice
-                values[row].zero_()
-            self.sums[name] = values.sum() + self.sums.get(name, 0)
-        if self.kept:
-            self.counted += [row not in batch.skipped for row in range(batch.size)]
-        self.count += batch.size - len(batch.skipped)
-        self.skipped.update(batch.skipped.values())
 
-    def join_ranks(self) -> None:
-        """Add up all ranks' figures into `means`. Every rank calls it, even one with no samples."""
-        mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
-        self.skipped = set().union(*world.gather(self.skipped))
-        totals: Counter[str] = Counter()
-        for sums in world.gather(mine):
-            totals.update(sums)
-        if not (count := totals.pop("count")):
-            raise UserError("No file could be read. Try data.on_error=raise to see why.")
-        check_skipped(len(self.skipped), count + len(self.skipped), "val", self.max_skipped)
-        self.means = {name: total / count for name, total in totals.items()}
-        self.rows = self.joined()
-        if self.rows:
-            self.means |= self.task.totals(self.rows)
-        if (self.means or self.rows) and "loss" not in self.means:
-            raise UserError(f'The scores of {type(self.task).__name__} must include "loss".')
-        self.means["count"] = count
-
-    def joined(self) -> dict[str, np.ndarray]:
-        """Gather what all ranks have kept, with each row's "_index" in the split."""
-        own = {name: torch.cat(each).cpu().numpy() for name, each in self.kept.items()}
-        if own:
-            own["_index"] = world.rank() + world.size() * np.arange(len(self.counted))
-        shares = world.gather({name: values[self.counted] for name, values in own.items()})
-        shares = [share for share in shares if share] or [{}]  # a rank may have had no samples
-        return {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
-
-    @property
-    def merit(self) -> float:
-        """The number that picks best.pt: the higher, the better."""
-        if self.monitor is None:
-            return self.task.merit(self.means)
-        check_monitor(self.monitor, [name for name in self.means if name != "count"])
-        return self.means[self.monitor] * (-1 if self.monitor in LOWER_IS_BETTER else 1)
+def is_learning(value: Any) -> bool:
+    """Return whether it is a weight that has a gradient. The optimiser clears those of its own."""
+    return isinstance(value, Tensor) and value.is_leaf and value.grad is not None
 
 
 # The `_target_`s of conf/task/. Each checks that the targets suit its task, and imports only that.

@@ -4,7 +4,7 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from feedline.checkpoints.state import module_of
+from feedline.checkpoints.state import Attributes, module_of, saved_entry
 from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch, Target
 from feedline.data.feed import Feed
@@ -24,7 +24,12 @@ class Trained:
         self.loader, self.augment = Loader.from_feed(feed, "val"), feed.make_augment()
         self.amp, self.passes = MixedPrecision(cfg.precision, feed.device), cfg.accumulate
         self.task = tasks.make_task(cfg, start, self.loader)
-        self.network = make_network(cfg, start, self.task, self.loader).eval()
+        self.network = make_network(cfg, start, self.task, self.loader)
+        tasks.set_up(self.task, self.network)
+        if start.trained and "task" in start.trained:  # only training may need some of it
+            saved = saved_entry(start.trained, "task", feed.device)
+            Attributes(self.task).load_state_dict(saved, strict=False)
+        self.network.eval()
         module_of(self.task).eval()
 
     @torch.no_grad()
