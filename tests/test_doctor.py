@@ -15,13 +15,13 @@ import psutil
 import pytest
 import torch
 from photos import photo, save
-from running import REPO, alive, family, finish, started, torchrun, wait_until
+from running import REPO, alive, family, finish, started, wait_until
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-import feedline
-from feedline.doctor import guard, seccomp
+from feedline.doctor import examination, guard, report, seccomp, suggestions, timing
+from feedline.doctor.__main__ import main
 from feedline.errors import UserError
 
 SCRIPT = REPO / "tests/slow_script.py"
@@ -30,9 +30,10 @@ TRUE_CEILING = 4 / 0.1
 needs_a_quiet_machine = pytest.mark.skipif("QUIET" not in os.environ, reason="see make test-doctor")
 
 
-def doctor(fault, status=0, launcher=(sys.executable,), script=SCRIPT):
+def doctor(fault, status=0, launcher=(), script=SCRIPT):
     """Its output and its findings. It must leave no process behind."""
-    words = *launcher, "-m", "feedline", "doctor", "--seconds=1.5", "--json=found.json"
+    seconds = "--seconds=1.5" if "QUIET" in os.environ else "--seconds=0.5"
+    words = sys.executable, "-m", "feedline", "doctor", seconds, "--json=found.json", *launcher
     with started(fault, launcher=words, script=script) as running:
         everyone = set()
         while running.poll() is None:
@@ -76,25 +77,26 @@ def test_a_healthy_script_gets_no_advice():
     "launcher", [pytest.param("spawn", marks=needs_a_quiet_machine), "torchrun"]
 )
 def test_two_ranks_get_one_report_that_names_the_slower(launcher):
-    two = torchrun("--standalone", "--nproc-per-node=2")
-    output, found = doctor("ranks", launcher=two if launcher == "torchrun" else (sys.executable,))
+    two = "torchrun", "--standalone", "--nproc-per-node=2"
+    output, found = doctor("ranks", launcher=two if launcher == "torchrun" else ())
     assert output.count("Your loop runs at") == 1 and "rank 1 waits longest" in output
     assert found["advice"][0]["cause"] == "slow_storage"
 
 
-@pytest.mark.parametrize(("removed", "ending"), [(True, 0), (True, 1), (False, 3)])
-def test_a_later_ranks_doctor_fails_only_for_its_own_script(removed, ending):
-    """The first rank's doctor removes their folder when it has finished, which may be sooner."""
-    Path("mine.py").write_text(
-        "import json, os, shutil, sys\n"
-        f"if {removed}: shutil.rmtree(json.loads(os.environ['FEEDLINE_DOCTOR'])['folder'])\n"
-        f"sys.exit({ending})\n"
-    )
-    env = {"LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "test", "TMPDIR": os.getcwd()}
-    words = sys.executable, "-m", "feedline.doctor"
-    with started(launcher=words, script=Path("mine.py").absolute(), env=env) as running:
-        output = finish(running, 0 if removed else 1)
-    assert output == "" if removed else "failed with status 3" in output
+@pytest.mark.parametrize(
+    ("words", "variable", "expected"),
+    [
+        (["--json=mine.py", "mine.py"], "UNUSED", "is not the doctor's"),
+        (["mine.py"], "TORCHELASTIC_RUN_ID", "feedline doctor torchrun"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_script_runs(words, variable, expected, monkeypatch):
+    Path("mine.py").write_text("open('ran', 'w')")
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setattr(sys, "argv", ["doctor", *words])
+    with pytest.raises(SystemExit, match=expected):
+        main()
+    assert os.listdir() == ["mine.py"]
 
 
 @needs_a_quiet_machine
@@ -107,7 +109,7 @@ def test_lightning_is_timed_and_leaves_no_checkpoint():
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
-        ("no_loader", "had not used a torch DataLoader"),
+        ("no_loader", "had not trained on a torch DataLoader"),
         ("short", "too soon to be timed"),
         ("fails", "AssertionError: its own error"),
         ("new_iterators", "make the iterator once"),
@@ -128,21 +130,13 @@ def test_the_loader_that_it_suggests_is_timed():
 @needs_a_quiet_machine
 def test_a_script_that_fails_on_the_suggested_loader_still_gets_its_report():
     output, found = doctor("folder_of_lists")
-    assert found["of_ceiling"] < 0.5 and "The script failed on these batches" in output
+    assert found["of_ceiling"] < 0.5 and "while the doctor tried feedline.Loader" in output
+    assert "feedline.Loader('set/train', 4" in output
 
 
 def test_a_script_with_a_feedline_loader_is_diagnosed():
     first = doctor("feedline_transform")[1]["advice"][0]
     assert first["cause"] == "slow_transform" and first["measured"]
-
-
-@pytest.mark.parametrize("strategy", ["pinned", "cached"])
-def test_a_cache_is_advised_only_to_a_loader_that_has_none(strategy, photos):
-    from feedline.doctor.suggestions import without_a_trial
-
-    with feedline.Loader(photos, 12, image_size=8, strategy=strategy, workers=0) as loader:
-        list(loader), next(iter(loader))  # into the second epoch
-        assert ('strategy="cached"' in str(without_a_trial(loader))) == (strategy == "pinned")
 
 
 @needs_a_quiet_machine
@@ -154,8 +148,6 @@ def test_a_healthy_script_with_a_feedline_loader_gets_no_advice():
 
 def lines_to_paste(transform, batch_size=4):
     """For a stock loader on a small folder. Also that loader's first batch."""
-    from feedline.doctor import suggestions
-
     for number in range(4):
         save(photo(number).resize((20, 12)), Path(f"set/train/{'ab'[number % 2]}/{number}.png"))
     loader = torch.utils.data.DataLoader(ImageFolder("set/train", transform), batch_size)
@@ -195,21 +187,17 @@ def test_the_lines_to_paste_name_what_they_leave_out():
 
 
 def test_a_replay_copies_a_batch_only_if_the_script_changes_it():
-    from feedline.doctor.probe import Replay
-
     (batch,) = torch.utils.data.DataLoader([{"x": torch.ones(2)}], num_workers=1)
-    replay, images = Replay(batch), batch.pop("x")
+    replay, images = examination.Replay(batch), batch.pop("x")
     assert next(iter(replay))["x"] is images
     with torch.inference_mode():  # as in Lightning's validation
-        Replay(torch.ones(2))
+        examination.Replay(torch.ones(2))
     images += 1
     assert [each["x"].add_(1).sum() for each, _ in zip(replay, range(2))] == [6, 6]
 
 
 def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkeypatch):
     """A made-up GPU needs 40 ms for each step that the host queues in 10."""
-    from feedline.doctor import timing
-
     clock = SimpleNamespace(host=0.0, gpu=0.0)
 
     class Event:
@@ -233,14 +221,46 @@ def test_a_step_takes_as_long_as_the_gpu_does_and_the_host_is_not_held_up(monkey
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
-    timed = timing.StepTimes()
-    for place in range(10):
+    steps = []
+    for _ in range(10):
         began = timing.Moment()
         clock.gpu, clock.host = clock.gpu + 0.04, clock.host + 0.01
-        timed.add((0.002, 0.008, place), began)
-    assert clock.host == pytest.approx(0.1) and len(timed.ended) == 2
-    timed.collect(wait=True)
-    assert [wait + rest for wait, rest, _ in timed.ended] == pytest.approx([0.04] * 10)
+        steps.append(timing.Step(0.002, 0.008, False, began, timing.Moment()))
+    assert clock.host == pytest.approx(0.1)
+    assert [timing.mean_seconds([step]) for step in steps] == pytest.approx([0.04] * 10)
+
+
+def test_the_findings_follow_from_the_times_of_the_phases(monkeypatch, capsys):
+    """Made-up steps on a made-up GPU, whose copies block and are from pageable memory."""
+    copy = {"kind": "copy", "place": "a.py:7", "seconds": 0.08, "pinned": False, "blocking": True}
+    moment, undone = timing.Moment(), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(examination, "pin_memory", lambda batch: batch)
+    monkeypatch.setattr(timing, "unblock", lambda: lambda: undone.append("unblock"))
+    monkeypatch.setattr(
+        timing,
+        "time_transfers",
+        lambda into: into.update(a=copy) or (lambda: undone.append("time")),
+    )
+    spent = {examination.stages.WAITING: 0.09, "the rest": 0.01}
+    monkeypatch.setattr(examination.stages, "profile", lambda *_: (spent, 0))
+    seconds = {"baseline": 0.4, "non_blocking": 0.08, "num_workers": 0.2}  # or else 0.1
+    loader, found = torch.utils.data.DataLoader(torch.ones(40, 2), 4), report.Findings(done=True)
+    phases = examination.examine(loader, examination.Replay(torch.ones(4, 2)), 1, found)
+    phase = next(phases)
+    with pytest.raises(StopIteration):
+        while True:
+            step = timing.Step(seconds.get(phase.name, 0.1) - 0.05, 0.05, False, moment, moment)
+            phase = phases.send([step] * 8)
+    report.print_summary(summary := report.summarise([found]))
+    assert (summary["of_ceiling"], summary["samples_per_s"]) == pytest.approx((0.25, 10))
+    gains = [(each["cause"], round(each["gain"], 2)) for each in summary["advice"]]
+    assert gains == [("slow_storage", 3.08), ("too_few_workers", 2), ("pageable_memory", 1.25)]
+    output = capsys.readouterr().out
+    assert "10.00 ms  copying to the GPU, at a.py:7" in output and undone == ["time", "unblock"]
+    assert "pass pin_memory=True, and copy with non_blocking=True at a.py:7." in output
+    assert all((REPO / "docs" / page.split("#")[0]).exists() for page in report.LESSONS.values())
 
 
 def contents(folder):
@@ -413,7 +433,7 @@ def test_a_script_that_saves_at_every_step_is_timed_and_leaves_nothing():
     assert Path("last.pt").read_text() == "three days of training"
 
 
-def test_an_interrupted_doctor_leaves_nothing_and_json_spares_other_files():
+def test_an_interrupted_doctor_leaves_nothing():
     Path("mine.py").write_text("import time\nopen('new.pt', 'w')\ntime.sleep(100)\n")
     words, script = (sys.executable, "-m", "feedline.doctor"), Path("mine.py").absolute()
     with started(launcher=words, script=script) as running:
@@ -421,8 +441,6 @@ def test_an_interrupted_doctor_leaves_nothing_and_json_spares_other_files():
         running.send_signal(signal.SIGINT)
         finish(running, 130)
     assert os.listdir() == ["mine.py"]
-    with started(launcher=(*words, "--json=mine.py"), script=script) as running:
-        assert "is not the doctor's" in finish(running, 1)
 
 
 @needs_a_quiet_machine
@@ -463,8 +481,6 @@ def test_a_hydra_script_gets_its_own_arguments():
 
 @pytest.mark.gpu
 def test_copies_and_waits_are_found_by_their_lines():
-    from feedline.doctor import timing
-
     stop = timing.time_transfers(found := {})
     moved = torch.ones(1000).cuda()
     moved.sum().item()

@@ -33,11 +33,10 @@ class Guard:
     """Answers the script's calls that could change a file."""
 
     def __init__(self, folder: Path) -> None:
-        """Keep the list of new files in `folder`, which the doctors of all ranks share."""
-        self.folder, self.made = folder.resolve(), folder / "made"
-        self.stamps = folder / "stamps"  # by inode: how the script left each new file, if known
-        self.made.mkdir(exist_ok=True)
-        self.stamps.mkdir(exist_ok=True)
+        """Keep the shadow copies in `folder`."""
+        self.folder, self.has_ended = folder.resolve(), False
+        self.made: set[Path] = set()
+        self.stamps: dict[tuple[int, int], str] = {}  # by inode: how the script left each, if known
         self.being_written: deque[Path] = deque(maxlen=16)
         self.removed: set[Path] = set()  # as far as the script knows
 
@@ -58,6 +57,8 @@ class Guard:
 
     def decide(self, call: seccomp.Call) -> seccomp.Answer:
         """Let a call go ahead, only pretend that it did, or name the file to open instead."""
+        if self.has_ended:  # a process that has escaped would leave its files behind
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
         if all(map(is_system_path, call.paths)):
             return True
         path = resolved(call.paths[0], follow=call.kind in ("open", "alter"))
@@ -70,10 +71,10 @@ class Guard:
         if not os.path.lexists(path):
             if call.flags & os.O_CREAT:
                 path.touch(0o700, exist_ok=not call.flags & os.O_EXCL)  # here, to learn its inode
-                self.record_new_path(path)
+                self.made.add(path)
                 return self.open_own(path)
             if call.kind == "create":
-                self.record_new_path(path)
+                self.made.add(path)
             return True
         if call.kind == "create":
             return path not in self.removed  # if it goes ahead, it fails, as the path exists
@@ -86,12 +87,12 @@ class Guard:
             return True
         if call.kind == "open":
             return self.open_own(path)
-        self.stamp_file(path).write_text("")  # the call may change its time, and we see no end
+        self.stamps[inode(path)] = ""  # the call may change its time, and we see no end
         return True
 
     def open_own(self, path: Path) -> str:
         """Note that the script is writing to a file of its own, and return it to be opened."""
-        self.stamp_file(path).write_text("")
+        self.stamps[inode(path)] = ""
         if path not in self.being_written:
             self.being_written.append(path)
         return str(path)
@@ -106,18 +107,14 @@ class Guard:
                 fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a lease's SIGIO would end us
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)  # fails while it has a writer
                 self.being_written.remove(path)
-                if self.stamp_file(path).exists():
-                    self.stamp_file(path).write_text(size_and_mtime(path))
-
-    def stamp_file(self, path: Path) -> Path:
-        status = path.stat()
-        return self.stamps / f"{status.st_dev}-{status.st_ino}"
+                if inode(path) in self.stamps:
+                    self.stamps[inode(path)] = size_and_mtime(path)
 
     def open(self, path: Path, flags: int) -> seccomp.Answer:
         """Return the shadow copy to open in place of a user's file, or True if none is needed."""
         if path.is_dir() or (flags & os.O_CREAT and flags & os.O_EXCL and path not in self.removed):
             return True  # neither can change it
-        shadow = self.folder / hash_of_path(path)
+        shadow = self.folder / hashlib.sha256(os.fsencode(path)).hexdigest()
         if flags & os.O_TRUNC or not flags & os.O_RDWR or path in self.removed:
             shadow.write_bytes(b"")  # the script will not read the old content
         elif not shadow.exists():
@@ -145,41 +142,40 @@ class Guard:
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))  # mv relies on this
         if not self.remove(source):
             if not os.path.lexists(target):  # the script expects to find it there
-                self.record_new_path(target)
+                self.made.add(target)
                 target.symlink_to(source)
             return False
         if self.belongs_to_user(target):
             (shutil.rmtree if is_folder else os.unlink)(source)
             return False
         for each in [source, *source.rglob("*")] if is_folder else [source]:
-            self.record_new_path(target / each.relative_to(source))
+            self.made.add(target / each.relative_to(source))
         return True
 
     def belongs_to_user(self, path: Path) -> bool:
         """Return whether `path` holds data that the script did not make."""
         holds_data = path.is_symlink() or path.is_file() or path.is_dir()  # unlike a socket
-        is_named = (self.made / hash_of_path(path)).is_symlink()
-        return holds_data and (not is_named or self.is_taken_over(path))
+        return holds_data and (path not in self.made or self.is_taken_over(path))
 
     def is_taken_over(self, path: Path) -> bool:
         """Return whether another program has put or changed a file where the script made one."""
         if path.is_symlink() or not path.is_file() or path.stat().st_nlink > 1:
             return False
-        stamp = self.stamp_file(path)
-        return not stamp.exists() or stamp.read_text() not in ("", size_and_mtime(path))
-
-    def record_new_path(self, path: Path) -> None:
-        with suppress(FileExistsError):
-            (self.made / hash_of_path(path)).symlink_to(path)
+        return self.stamps.get(inode(path)) not in ("", size_and_mtime(path))
 
     def clean_up(self) -> None:
         """Remove what the script made, but for what another program has written meanwhile."""
-        listed = self.made.rename(self.folder / "ended")  # from now on, nothing can be made
-        for path in sorted((each.readlink() for each in listed.iterdir()), reverse=True):
+        self.has_ended = True
+        for path in sorted(self.made, reverse=True):
             with suppress(OSError):
                 is_same_place = path == resolved(str(path), follow=False)  # links may have changed
                 if is_same_place and not self.is_taken_over(path):
                     (os.rmdir if path.is_dir() and not path.is_symlink() else os.unlink)(path)
+
+
+def inode(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def size_and_mtime(path: Path) -> str:
@@ -197,7 +193,3 @@ def resolved(name: str, follow: bool) -> Path:
     if follow:
         return Path(os.path.realpath(path))
     return Path(os.path.realpath(path.parent), path.name)
-
-
-def hash_of_path(path: Path) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()

@@ -1,4 +1,4 @@
-"""Describes the script's loader, and finds where one sample's time goes inside it."""
+"""Finds where one sample's time goes inside the script's loader."""
 
 import math
 import random
@@ -13,43 +13,33 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
-from PIL import ImageFile
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from PIL.ImageFile import ImageFile
 from torch.utils.data import DataLoader, IterableDataset
 
-from feedline.data import neighbours
-from feedline.doctor import report
-
-MAX_WORKERS, MAX_SAMPLES = 32, 500
-
-
-def batches_in_advance(loader: Any) -> int:
-    """Return roughly how many batches the loader makes before they are asked for."""
-    if isinstance(loader, DataLoader):
-        return loader.num_workers * (loader.prefetch_factor or 0)
-    return 24
+WAITING, DECODING = "reading (waiting for storage)", "decoding"
+MODEL, COLLATING, REST = "running a model", "collate_fn", "the rest"
+TRANSFORM = "transform"  # followed by its name
+MAX_SAMPLES = 500
 
 
-def describe(loader: Any, batch: Any) -> dict[str, Any]:
-    """Return the facts about a loader and its machine that the advice depends on."""
-    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
-    world_size = dist.get_world_size() if dist.is_initialized() else 1
-    on_gpu = torch.cuda.is_initialized()
-    ranks = neighbours.count(world_size, torch.device("cuda" if on_gpu else "cpu"))
-    batch_size = loader.batch_size or (len(tensors[0]) if tensors else 1)
-    is_torchs = isinstance(loader, DataLoader)
-    return {
-        "workers": loader.num_workers if is_torchs else 1,
-        "persistent": not is_torchs or loader.persistent_workers,
-        "is_stream": isinstance(loader.dataset, IterableDataset),
-        "batch_size": batch_size,
-        "cuda_batches": is_torchs and any(tensor.is_cuda for tensor in tensors),
-        "on_gpu": on_gpu,
-        "cores": neighbours.cores(world_size, ranks),
-        "is_torchs": is_torchs,
-    }
+def profile(loader: Any, seconds: float) -> tuple[dict[str, float], float]:
+    """Load samples here for `seconds`. Return a sample's time by stage, and its megapixels."""
+    if not isinstance(loader, DataLoader):  # the script's own code is in a Dataset inside it
+        inner = getattr(loader.dataset, "dataset", None)
+        return ({}, 0) if inner is None else profile(DataLoader(inner, None), seconds)
+    with timing_stages(loader.dataset) as timer:
+        collates = loader.batch_sampler is not None
+        collate = timer.timed(COLLATING, loader.collate_fn) if collates else len
+        try:
+            next(samples := samples_of(loader.dataset))  # the first may import things
+            timer.seconds.clear()
+            load = timer.timed(REST, load_samples)
+            taken, waited = load(samples, loader.batch_size or 1, collate, seconds)
+        except Exception as error:  # it may depend on its worker_init_fn
+            print(f"feedline doctor: loading a sample outside the workers failed: {error!r}")
+            return {}, 0
+    spent = {WAITING: waited, **timer.seconds}
+    return {k: each / max(taken, 1) for k, each in spent.items()}, fmean(timer.pixels or [0]) / 1e6
 
 
 class Timer:
@@ -63,7 +53,7 @@ class Timer:
         """Return `function`, with its time counted for `stage`."""
 
         def call(*args: Any, **options: Any) -> Any:
-            if stage == report.DECODING and args[0].tile:
+            if stage == DECODING and args[0].tile:
                 self.pixels.append(math.prod(args[0].size))
             began = time.thread_time() - self.seconds.total()
             try:
@@ -78,10 +68,7 @@ class Timer:
 def timing_stages(dataset: Any) -> Iterator[Timer]:
     """Time decoding, each transform and each model inside the block, with torch on one thread."""
     timer, threads, call = Timer(), torch.get_num_threads(), torch.nn.Module.__call__
-    as_model, decode = (
-        timer.timed(report.MODEL, call),
-        timer.timed(report.DECODING, ImageFile.ImageFile.load),
-    )
+    as_model, decode = timer.timed(MODEL, call), timer.timed(DECODING, ImageFile.load)
 
     def call_module(module: torch.nn.Module, *args: Any, **options: Any) -> Any:
         has_weights = next(module.parameters(), None) is not None
@@ -91,38 +78,15 @@ def timing_stages(dataset: Any) -> Iterator[Timer]:
         torch.set_num_threads(1)
         stack.callback(torch.set_num_threads, threads)
         stack.enter_context(patch.object(torch.nn.Module, "__call__", call_module))
-        stack.enter_context(patch.object(ImageFile.ImageFile, "load", decode))
+        stack.enter_context(patch.object(ImageFile, "load", decode))
         for compose in find_composes(dataset):
-            named = [timer.timed(f"{report.TRANSFORM} {name_of(t)}", t) for t in compose.transforms]
+            named = [timer.timed(f"{TRANSFORM} {name_of(t)}", t) for t in compose.transforms]
             stack.enter_context(patch.object(compose, "transforms", named))
         yield timer
 
 
 def name_of(thing: Any) -> str:
     return getattr(thing, "__name__", type(thing).__name__)
-
-
-def profile(loader: Any, seconds: float) -> dict[str, Any]:
-    """Load samples in this process for `seconds`, and return a sample's time in each stage."""
-    if not isinstance(loader, DataLoader):  # the script's own code is in a Dataset inside it
-        inner = getattr(loader.dataset, "dataset", None)
-        return {} if inner is None else profile(DataLoader(inner, None), seconds)
-    with timing_stages(loader.dataset) as timer:
-        collates = loader.batch_sampler is not None
-        collate = timer.timed(report.COLLATING, loader.collate_fn) if collates else len
-        try:
-            next(samples := samples_of(loader.dataset))  # the first may import things
-            timer.seconds.clear()
-            began = time.thread_time()
-            taken, waited = load_samples(samples, loader.batch_size or 1, collate, seconds)
-        except Exception as error:  # it may depend on its worker_init_fn
-            return {"error": f"{type(error).__name__}: {error}"}
-        cpu = time.thread_time() - began
-    spent = {report.WAITING: waited, **timer.seconds, report.REST: cpu - timer.seconds.total()}
-    return {
-        "seconds": {stage: max(each, 0) / max(taken, 1) for stage, each in spent.items()},
-        "megapixels": fmean(timer.pixels or [0]) / 1e6,
-    }
 
 
 def load_samples(
@@ -169,19 +133,3 @@ def find_composes(holder: Any, depth: int = 3) -> list[Any]:
         each for part in islice(inner, 50 * bool(depth)) for each in find_composes(part, depth - 1)
     )
     return list({id(each): each for each in found}.values())
-
-
-def workers_to_try(notes: dict[str, Any]) -> int | None:
-    """Return the number of workers that the profile suggests, if it may help a slow loader."""
-    spent, workers = notes["stages"].get("seconds"), notes["workers"]
-    actual, ceiling = (report.step_seconds(notes, phase) or 0 for phase in ("baseline", "replay"))
-    if not (spent and report.is_slow(notes) and notes["is_torchs"]) or notes["cuda_batches"]:
-        return None
-    sample = sum(spent.values())
-    if (batch := sample * notes["batch_size"]) < (actual - ceiling) / 4:
-        wanted = 0  # sending a batch costs more than making it
-    else:  # a worker that waits for storage leaves its core to others
-        useful = notes["cores"] * sample / max(sample - spent[report.WAITING], 1e-9)
-        wanted = min(math.ceil(1.5 * batch / ceiling), round(useful), MAX_WORKERS)
-        wanted = workers if wanted < workers <= 1.5 * useful else wanted
-    return None if wanted == workers else wanted

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from feedline.data.images.encoded import BASELINE, shares_of_kinds
 from feedline.data.images.normalise import IMAGENET_MEAN, IMAGENET_STD
 from feedline.data.loader import Loader
 from feedline.data.workers import MOST_WORKERS
-from feedline.doctor.report import LARGE_PHOTO, Suggestion
+from feedline.doctor.report import Change
 from feedline.doctor.stages import name_of
 from feedline.errors import UserError
 
@@ -27,7 +26,7 @@ DEFAULTS = {  # feedline.Loader's, which need not be written
 }
 
 
-def for_image_folder(loader: Any, batch: Any, on_gpu: bool) -> tuple[Suggestion, Any] | None:
+def for_image_folder(loader: Any, batch: Any, on_gpu: bool) -> tuple[Change, Loader] | None:
     """Return the lines that replace a DataLoader with the same settings, and their loader.
 
     Return None unless it has pairs from an ImageFolder.
@@ -62,7 +61,7 @@ def for_image_folder(loader: Any, batch: Any, on_gpu: bool) -> tuple[Suggestion,
         other = Loader(*given, **keywords)
     except (UserError, ValueError):  # it would not work for the user either
         return None
-    return Suggestion("feedline_loader", "\n     ".join(lines), "ladder", not left_out), other
+    return Change("feedline_loader", "\n     ".join(lines), alters_training=bool(left_out)), other
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -87,8 +86,8 @@ def keywords_for(step: Any) -> dict[str, Any] | None:
     return {} if name in CONVERSIONS and not unscaled else None
 
 
-def for_feedline_loader(loader: Loader, cores: int) -> tuple[Suggestion, Loader | None]:
-    """Return a change, and a copy of the loader with it if its gain would show at once."""
+def for_feedline_loader(loader: Loader, cores: int) -> tuple[Change, Loader] | None:
+    """Return a change to the loader's settings, and a copy of the loader with it, or None."""
     feed = loader.feed
     slow_strategy = feed.strategy not in (None, "auto", *FASTEST) and loader.device.type == "cuda"
     few_workers = feed.workers is not None and feed.workers < min(cores, MOST_WORKERS)
@@ -96,35 +95,10 @@ def for_feedline_loader(loader: Loader, cores: int) -> tuple[Suggestion, Loader 
         unset: dict[str, Any] = dict.fromkeys(keywords)
         other = Loader.from_feed(replace(feed, **unset), loader.split)
         words = f"Leave out the loader's {' and '.join(keywords)}, so that it chooses."
-        return Suggestion("loader_settings", words, "ladder"), other
+        return Change("loader_settings", words), other
     if feed.dataset.transform is not None:
         (dataset := copy.copy(feed.dataset)).transform = None
         other = Loader.from_feed(replace(feed, dataset=dataset), loader.split)
         words = "transform= runs on the CPU, one image at a time. Use keywords such as jitter=."
-        return Suggestion("slow_transform", words, "transform"), other
-    return without_a_trial(loader), None
-
-
-def without_a_trial(loader: Any) -> Suggestion:
-    """Return advice whose gain cannot be measured here, such as a larger cache."""
-    dataset = loader.feed.dataset
-    if (megapixels := dataset.decoded_bytes / 3e6) > LARGE_PHOTO:
-        side = round(2.5 * max(dataset.shape[1:]))
-        words = (
-            f'The photos have {megapixels:.1f} megapixels. Pass max_side={side}, strategy="cached".'
-        )
-        return Suggestion("large_photos", words, "slow_files")
-    if loader.feed.name in FASTEST[1:] and not loader.state_dict()["epoch"]:
-        words = "None, perhaps: the loader's cache was still filling, so later epochs are faster."
-        return Suggestion("first_epoch", words, "slow_files")
-    if loader.feed.name in FASTEST[1:]:
-        words = (
-            "If the loader's cache cannot hold all the images, raise budget_gb or pass max_side."
-        )
-        return Suggestion("small_cache", words, "slow_files")
-    if (slow := 1 - shares_of_kinds(dataset.info)[BASELINE]) > 0.2:
-        words = f"{slow:.0%} of the samples are not baseline JPEG files, so cores must make them."
-    else:
-        words = "The storage, the decoder or the cores cannot keep up."
-    words += ' Unless your source changes its images, pass strategy="cached" and a large budget_gb.'
-    return Suggestion("uncached", words, "slow_files")
+        return Change("slow_transform", words), other
+    return None

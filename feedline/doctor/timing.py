@@ -9,15 +9,14 @@ import os
 import site
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-Step = tuple[float, float, int]  # its wait for the batch, the rest, and its place in the epoch
 COPIES = "to", "cuda"
 READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__", "__format__"
 LIBRARIES = *site.getsitepackages(), site.getusersitepackages(), os.path.dirname(__file__)
@@ -32,9 +31,6 @@ class Moment:
         if self.event:
             self.event.record()
 
-    def gpu_has_reached(self) -> bool:
-        return not self.event or self.event.query()
-
     def lag_since(self, earlier: "Moment") -> float:
         """Return the seconds by which the GPU has fallen further behind, or caught up if < 0."""
         if not (self.event and earlier.event and self.event.device == earlier.event.device):
@@ -44,22 +40,25 @@ class Moment:
         return earlier.event.elapsed_time(self.event) / 1000 - (self.time - earlier.time)
 
 
-class StepTimes:
-    """The times of one phase's steps, each complete once the GPU has ended it too."""
+class Step(NamedTuple):
+    """One training step, with the host's seconds."""
 
-    def __init__(self) -> None:
-        self.ended: list[Step] = []
-        self.queued: deque[tuple[Step, Moment, Moment]] = deque()
+    wait: float  # for its batch
+    rest: float
+    is_first: bool  # of its epoch
+    began: Moment
+    ended: Moment
 
-    def add(self, on_the_host: Step, began: Moment) -> None:
-        self.queued.append((on_the_host, began, Moment()))
-        self.collect(wait=False)
 
-    def collect(self, wait: bool) -> None:
-        """Note the steps that the GPU has ended too. With `wait`, that is all of them."""
-        while self.queued and (wait or self.queued[0][2].gpu_has_reached()):
-            (waited, rest, place), began, ended = self.queued.popleft()
-            self.ended.append((waited, rest + ended.lag_since(began), place))
+def mean_seconds(steps: list[Step]) -> float:
+    """Return the mean time of these steps. It waits until the GPU has ended them too."""
+    return fmean(step.wait + step.rest + step.ended.lag_since(step.began) for step in steps)
+
+
+def settled_seconds(steps: list[Step]) -> float:
+    """Return the mean of the later half. Before that, workers are still filling their queues."""
+    later = steps[len(steps) // 2 :]
+    return mean_seconds([step for step in later if not step.is_first] or later)
 
 
 def line_of_the_script() -> str:
