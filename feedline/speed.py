@@ -3,16 +3,15 @@
 The ceiling is the speed of the step on a batch that is already on the device.
 """
 
-import math
 import multiprocessing
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import compress, islice
 from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,28 +25,13 @@ from feedline.data.feed import Feed
 from feedline.graphs import GRAPHS, warm_up_steps
 from feedline.logs import log
 
-CAUSES = {"data": "waiting for data", "host": "the host", "ranks": "other ranks"}
+CAUSES = {"data": "waiting for data", "host": "slower steps", "ranks": "other ranks"}
 LARGE = 0.1  # a shortfall that deserves advice
 CACHING = "cached", "resident"  # the loaders that keep what they decode
 CEILING_STEPS = {"cuda": 8, "cpu": 2}  # at most
 POLL, LONGEST_WAIT = 0.05, 1.0  # seconds, in waiting for the loader to fall idle
 WARM_UP, CEILING, FED = range(3)  # the kinds of step
 SETTLE, STEPS = 40, 5  # steps to let the queues settle, and steps to record
-
-
-class Times(NamedTuple):
-    """One rank's seconds, for each step."""
-
-    waits: list[float]  # until its batch was ready
-    steps: list[float]  # from then until the step had run
-
-    @property
-    def total(self) -> float:
-        return sum(self.waits) + sum(self.steps)
-
-    @property
-    def wait_share(self) -> float:
-        return sum(self.waits) / self.total
 
 
 class Clock:
@@ -79,54 +63,46 @@ class Clock:
             yield
         self.waits.append((before, self.now()))
 
-    def read(self) -> Times:
-        """Return the times of the steps since the last reading. It waits for the GPU."""
+    def read(self) -> np.ndarray:
+        """Return the seconds of the waits, and of the steps, since the last reading.
+
+        They are [2, rank, step]. It waits for the GPU and the ranks.
+        """
         end = self.now()
         if self.on_gpu:
             end.synchronize()
         (asked, ready), self.waits = zip(*self.waits), []
         ended = *asked[1:], end
-        return Times(list(map(self.seconds, asked, ready)), list(map(self.seconds, ready, ended)))
+        mine = list(map(self.seconds, asked, ready)), list(map(self.seconds, ready, ended))
+        return np.stack(world.gather(mine), axis=1)
 
 
-def split(ranks: list[Times], ceiling_step: float) -> dict[str, float]:
-    """Divide the mean rank's seconds by cause. "ceiling" is the time that the steps need.
+def split(waits: np.ndarray, steps: np.ndarray, ceiling_step: float) -> dict[str, float]:
+    """Divide the mean rank's seconds, [rank, step], by cause. "ceiling" is what the steps need.
 
     A step ends on all ranks together, at its all-reduce. So the rank that began it last has the
     shortest step, and whatever more the others took, they spent waiting for that one.
     """
-    steps = np.array([rank.steps for rank in ranks])  # [rank, step]
     unhindered = float(steps.min(axis=0).sum())
     needed = min(ceiling_step * steps.shape[1], unhindered)
     return {
         "ceiling": needed,
-        "data": float(np.mean([sum(rank.waits) for rank in ranks])),
+        "data": float(waits.sum(axis=1).mean()),
         "host": unhindered - needed,
         "ranks": float((steps - steps.min(axis=0)).sum(axis=1).mean()),
     }
 
 
-def shares(seconds: Mapping[str, float]) -> dict[str, float]:
-    """Turn seconds by cause into fractions of the whole, under the run folder's names."""
-    whole = sum(seconds.values())
-    lost = {f"lost_to_{cause}": seconds[cause] / whole for cause in CAUSES}
-    return {"of_ceiling": seconds["ceiling"] / whole} | lost
-
-
-def total(parts: list[dict[str, float]]) -> dict[str, float]:
-    """Add up seconds by cause."""
-    return {cause: sum(each.get(cause, 0) for each in parts) for cause in ("ceiling", *CAUSES)}
-
-
-def describe(whole: Mapping[str, float], later: Mapping[str, float] | None) -> str:
-    """Say in words how near its ceiling the run was: in all and in any second half."""
-    parts = shares(later or whole)
-    lost = [f"{parts[f'lost_to_{cause}']:.0%} to {words}" for cause, words in CAUSES.items()]
-    half = f". The second half ran at {parts['of_ceiling']:.0%}" if later else ""
-    return (
-        f"Training ran at {shares(whole)['of_ceiling']:.0%} of its ceiling{half}, and lost "
-        f"{lost[0]}, {lost[1]} and {lost[2]}."
-    )
+def figures(totals: Mapping[str, float]) -> dict[str, float]:
+    """Turn the totals of some steps into their speed and shares, under the run folder's names."""
+    found = {
+        "images_per_s": totals["images"] / totals["seconds"],
+        "data_wait": totals["waited"] / totals["seconds"],
+    }
+    if whole := sum(totals[cause] for cause in ("ceiling", *CAUSES)):  # an old run may have none
+        found["of_ceiling"] = totals["ceiling"] / whole
+        found |= {f"lost_to_{cause}": totals[cause] / whole for cause in CAUSES}
+    return found
 
 
 def remedies(feed: Feed, graphed: bool) -> dict[str, list[str]]:
@@ -134,11 +110,11 @@ def remedies(feed: Feed, graphed: bool) -> dict[str, list[str]]:
     on_gpu, workers, dataset = feed.device.type == "cuda", feed.workers or 0, feed.dataset
     can_cache = dataset.transform is None and not dataset.info.is_random
     cache = can_cache and feed.name not in CACHING
-    overflows = id(dataset) in OVERFLOWED
+    overflows, has_spare_cores = id(dataset) in OVERFLOWED, workers < machine.cores_per_rank()
     decodes_on_cpu = on_gpu and dataset.has_image and feed.name not in ("gpu_decode", *CACHING)
     applies = {
         "data": {
-            "more loader.workers": workers < machine.cores_per_rank(),
+            "more loader.workers": has_spare_cores,
             "loader=gpu_decode": decodes_on_cpu,
             "loader=cached": cache,
             "more loader.streams on slow storage": feed.name == "gpu_decode" and workers > 1,
@@ -147,67 +123,11 @@ def remedies(feed: Feed, graphed: bool) -> dict[str, list[str]]:
         },
         "host": {
             "cuda_graph=true": on_gpu and not graphed,
-            "fewer loader.workers": workers > 1,
+            "fewer loader.workers": workers > 1 and not has_spare_cores,
             "loader=cached": cache,
         },
     }
     return {cause: [*compress(each, each.values())] for cause, each in applies.items()}
-
-
-def advice(
-    seconds: Mapping[str, float],
-    to_try: Mapping[str, list[str]],
-    on_gpu: bool,
-    graphed: bool,
-    late_rank: int,
-) -> list[str]:
-    """Return a line for each cause that explains much of a large shortfall, with its `remedies`."""
-    lost = sum(seconds[cause] for cause in CAUSES)
-    if lost < LARGE * (lost + seconds["ceiling"]):
-        return []
-    if not on_gpu:
-        host = "The model shares its cores with the loader, or another program."
-    elif graphed:
-        host = "The loader, or another program, takes a share of the GPU itself."
-    else:
-        host = "The host cannot queue the step's kernels in time."
-    if not on_gpu and min(seconds["data"], seconds["host"]) >= lost / 3:  # workers cure only one
-        return ["The model and the loader compete for too few cores. Try a smaller image_size."]
-    lines = {
-        "data": f"The {'GPU' if on_gpu else 'model'} waited for data.",
-        "host": host,
-        "ranks": f"The ranks waited for each other, and most for rank {late_rank}, whose batches "
-        "came late. Check that it has as many free cores, and as fast a disk, as the others.",
-    }
-    for cause, changes in to_try.items():
-        lines[cause] += f" Try {', or '.join(changes)}." if changes else ""
-    return [lines[cause] for cause in CAUSES if seconds[cause] >= lost / 3]
-
-
-class Reading(NamedTuple):
-    """The timing of some steps, over all ranks."""
-
-    images: int
-    seconds: float
-    waited: float  # the seconds that the worst rank waited for data
-    spent: dict[str, float]  # seconds by cause
-    counts: bool = True  # false if all its steps were of the warm-up or the ceiling
-
-    def plus(self, other: "Reading") -> "Reading":
-        return Reading(
-            self.images + other.images,
-            self.seconds + other.seconds,
-            self.waited + other.waited,
-            total([self.spent, other.spent]),
-        )
-
-    def figures(self) -> dict[str, float]:
-        """Return the speed and, if the loader fed these steps, where their time went."""
-        figures = {"images_per_s": self.images / self.seconds}
-        if self.counts:
-            figures["data_wait"] = self.waited / self.seconds
-            figures |= shares(self.spent) if self.spent else {}
-        return figures
 
 
 class Meter:
@@ -225,8 +145,9 @@ class Meter:
         self.held: deque[Batch] = deque()
         self.ceiling_seconds: list[float] = []  # of each such step
         self.waited = np.zeros(world.size())  # for data, by rank
-        self.readings: list[Reading] = []  # since this process started
-        self.totals = Reading(0, 0.0, 0.0, {})  # of the whole run
+        self.readings: list[dict[str, float]] = []  # the totals of each, since this process started
+        self.totals: Any = Counter()  # of the whole run: see `read`
+        self.early: dict[str, float] = {}  # the speed, before any step counts
 
     def timed(
         self, batches: Iterator[Batch], steps: int, trace: Path | None = None
@@ -266,52 +187,58 @@ class Meter:
         kinds, self.kinds = np.array(self.kinds), []
         if not len(kinds):
             return {}
-        ranks = world.gather(self.clock.read())
+        waits, steps = self.clock.read()
         if CEILING in kinds:
-            steps = np.min([rank.steps for rank in ranks], axis=0)
-            self.ceiling_seconds += steps[kinds == CEILING].tolist()
+            self.ceiling_seconds += steps.min(axis=0)[kinds == CEILING].tolist()
             if not self.held:
                 speed = self.batch_size / median_low(self.ceiling_seconds)
                 log.info(f"The ceiling, the speed with no loading, is {speed:,.0f} images/s.")
+        if FED not in kinds:
+            self.early = {"images_per_s": self.batch_size / float(steps[:, -1].max())}
+            return self.early
 
-        chosen, counts = kinds == kinds.max(), bool(kinds.max() == FED)
-        ranks = [
-            Times([wait * counts for wait in compress(waits, chosen)], [*compress(steps, chosen)])
-            for waits, steps in ranks
-        ]
-        self.waited += [sum(rank.waits) for rank in ranks]
-        seconds = max(rank.total for rank in ranks)
-        reading = Reading(
-            images=int(chosen.sum()) * self.batch_size,
-            seconds=seconds,
-            waited=max(rank.wait_share for rank in ranks) * seconds,
-            spent=split(ranks, median_low(self.ceiling_seconds or [math.inf])),
-            counts=counts,
-        )
+        waits, steps = waits[:, kinds == FED], steps[:, kinds == FED]
+        self.waited += waits.sum(axis=1)
+        reading = {
+            "images": steps.shape[1] * self.batch_size,
+            "seconds": float((waits + steps).sum(axis=1).max()),
+            "waited": float(waits.sum(axis=1).max()),  # by the worst rank
+            **split(waits, steps, median_low(self.ceiling_seconds)),
+        }
         self.readings.append(reading)
-        if counts:
-            self.totals = self.totals.plus(reading)
-        return reading.figures()
+        self.totals.update(reading)
+        return figures(reading)
 
     def summary(self) -> dict[str, float]:
         """Return the whole run's figures or, if it was all warm-up, the latest."""
-        reading = self.readings[-1] if self.readings and not self.totals.seconds else self.totals
-        return reading.figures() if reading.seconds else {}
+        return figures(self.totals) if self.totals["seconds"] else self.early
 
     def advice(self, feed: Feed) -> list[str]:
         """Say where the second half's time went, and what to try. Filling a cache is left out."""
-        if not (spent := [reading.spent for reading in self.readings if reading.counts]):
+        if not (half := self.readings[len(self.readings) // 2 :]):
             return []
-        later, late_rank = total(spent[len(spent) // 2 :]), int(self.waited.argmax())
-        graphed = bool(GRAPHS)
-        lines = advice(later, remedies(feed, graphed), self.clock.on_gpu, graphed, late_rank)
-        return [describe(self.totals.spent, later if len(spent) > 1 else None), *lines]
+        later = figures({key: sum(reading[key] for reading in half) for key in half[0]})
+        lost = {cause: later[f"lost_to_{cause}"] for cause in CAUSES}
+        lines = [
+            f"Training ran at {self.summary()['of_ceiling']:.0%} of its ceiling. Its second half "
+            f"lost {', '.join(f'{lost[cause]:.0%} to {CAUSES[cause]}' for cause in CAUSES)}."
+        ]
+        to_try, shortfall = remedies(feed, bool(GRAPHS)), sum(lost.values())
+        to_try["data"].append("more cores or faster storage")
+        to_try["host"].append("ending any other program that uses the cores or the GPU")
+        to_try["ranks"] = [f"more free cores or a faster disk for rank {self.waited.argmax()}"]
+        for cause, changes in to_try.items():
+            if shortfall >= LARGE and lost[cause] >= shortfall / 3:
+                lines.append(f"To lose less to {CAUSES[cause]}, try {', or '.join(changes)}.")
+        return lines
 
     def state_dict(self) -> dict[str, Any]:
-        return self.totals._asdict()
+        spent = {cause: self.totals[cause] for cause in ("ceiling", *CAUSES)}
+        return {key: self.totals[key] for key in ("images", "seconds", "waited")} | {"spent": spent}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.totals = Reading(**state)
+        self.totals = Counter(state | state["spent"])
+        del self.totals["spent"]
 
 
 def wait_until_idle(device: torch.device) -> None:

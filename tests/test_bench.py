@@ -14,7 +14,7 @@ from probes import leave_all_to_the_gpu
 from running import LOADERS, REPO, assemble, assert_same_weights, command, refusal, run, summary
 
 import bench
-from feedline.benchmark import race, report
+from feedline.benchmark import race
 from feedline.config.nodes import plain
 from feedline.data.bulk import Bulk
 from feedline.data.images import nvjpeg
@@ -56,7 +56,8 @@ def test_the_rivals_make_the_views_and_masks_that_feedline_does(kind, device, ti
 
 def test_latency_is_added_to_every_loaders_files(tiny):
     keys = "loaders=[imagefolder,pinned]", "latency_ms=50", "longest_s=0.1", "run_dir=run"
-    assert "50 ms to open a file" in command(*tiny, *keys, script="bench.py", warm=False)
+    brief = "steps=8", "repeats=2", "warmup_steps=1", "alone_steps=0"
+    assert "50 ms to open a file" in command(*tiny, *keys, *brief, script="bench.py", warm=False)
     one_by_one, together = (row["images_per_s"] for row in results("run")["rows"].values())
     assert one_by_one < 1 / 0.05 and together < 12 / 0.05
 
@@ -124,9 +125,3 @@ def test_a_profile_names_the_loaders_stages(device, tiny):
     decoding = {"read", "decode"} if device == "cuda" else {"decode on the CPU"}
     assert {"next batch", "cache lookup", *decoding, "crop"} <= names
     assert ("crop_kernel" in names) == (device == "cuda")
-
-
-@pytest.mark.parametrize(("ceilings", "warned"), [([99, 100, 101], False), ([50, 50, 100], True)])
-def test_a_machine_whose_speed_changes_spoils_the_race(ceilings, warned):
-    table = report.table({"ceiling": 100, "ceiling_repeats": ceilings, "rows": {}})
-    assert ("cannot be compared" in table) == warned

@@ -1,13 +1,14 @@
 """A run's share of its ceiling, and the causes that it gives for the rest. Each is planted."""
 
+import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from running import command, curve, run, summary
 
 from feedline import speed
-from feedline.speed import Times
 
 SLOW = "model._target_=probes.Slow"  # 0.1 s a step
 SHARES = "of_ceiling", "lost_to_data", "lost_to_host", "lost_to_ranks"
@@ -20,7 +21,7 @@ def test_the_wait_is_the_time_in_next(monkeypatch):
     for _ in range(3):
         with watch.waiting():
             pass
-    assert watch.read() == ([50, 1, 1], [3, 3, 2])
+    assert watch.read().tolist() == [[[50, 1, 1]], [[3, 3, 2]]]
 
 
 @pytest.mark.gpu
@@ -32,20 +33,21 @@ def test_the_wait_is_on_the_gpus_timeline():
         with watch.waiting():
             torch.cuda._sleep(150_000_000)
         torch.cuda._sleep(50_000_000)
-    assert watch.read().wait_share == pytest.approx(0.75, abs=0.1)
+    waits, steps = watch.read().sum(axis=(1, 2))
+    assert waits / (waits + steps) == pytest.approx(0.75, abs=0.1)
 
 
 def test_ranks_that_take_turns_to_be_late_are_told_from_a_slow_step():
     """A step needs 2 s and takes 3. One rank's batch is 4 s late, and then the other's 2 s."""
-    ranks = [Times([4, 0], [3, 5]), Times([0, 2], [7, 3])]
-    assert speed.split(ranks, 2) == {"ceiling": 4, "data": 3, "host": 2, "ranks": 3}
+    waits, steps = np.array([[4, 0], [0, 2]]), np.array([[3, 5], [7, 3]])
+    assert speed.split(waits, steps, 2) == {"ceiling": 4, "data": 3, "host": 2, "ranks": 3}
 
 
 @pytest.mark.parametrize(
     ("probes", "cause", "advice"),
     [
-        ((SLOW, "loader._target_=probes.dawdles"), "data", "The model waited for data. Try more"),
-        (("model._target_=probes.SlowBesideTheLoader",), "host", "The model shares its cores"),
+        ((SLOW, "loader._target_=probes.dawdles"), "data", "waiting for data, try more loader"),
+        (("model._target_=probes.SlowBesideTheLoader",), "host", "slower steps, try ending any"),
     ],
 )
 def test_a_planted_cause_is_named(probes, cause, advice, tiny, capsys):
@@ -56,27 +58,17 @@ def test_a_planted_cause_is_named(probes, cause, advice, tiny, capsys):
     assert [step for step, _ in curve("run", "train/of_ceiling")] == [4, 5, 6, 7, 8]
     *_, verdict, last = capsys.readouterr().out.splitlines()
     assert f"ran at {result['of_ceiling']:.0%} of its ceiling" in verdict
-    assert last.startswith(advice)
+    assert last.startswith(f"To lose less to {advice}")
 
 
 def test_a_late_rank_is_named(tiny):
     late = "loader._target_=probes.dawdles_on_last_rank"
-    assert "most for rank 1," in command(*tiny, SLOW, late, "nproc=2", "run_dir=run")
+    assert "disk for rank 1." in command(*tiny, SLOW, late, "nproc=2", "run_dir=run")
     result = summary("run")
     assert result["lost_to_ranks"] > result["lost_to_host"]
 
 
-def test_a_cache_that_has_cured_the_wait_gets_no_advice(tiny, capsys):
+def test_a_wait_that_a_cache_has_cured_is_left_out_of_the_advice(tiny, capsys):
     late = "loader._target_=probes.dawdles_at_first"
-    assert summary(run(*tiny, "loader=cached", late, SLOW))["data_wait"] > 0.1
-    assert "waited for data" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("host", "graphed", "expected"),
-    [(30, False, ["cannot queue"]), (30, True, ["share of the GPU"]), (5, False, [])],
-)
-def test_the_advice_for_a_slow_step_depends_on_the_graph(host, graphed, expected):
-    seconds = {"ceiling": 70, "data": 1, "host": host, "ranks": 0}
-    lines = speed.advice(seconds, {}, True, graphed, 0)
-    assert all(words in line for words, line in zip(expected, lines, strict=True))
+    assert summary(run(*tiny, "loader=cached", late, SLOW))["data_wait"] > 0.4
+    assert int(re.search(r"second half lost (\d+)% to waiting", capsys.readouterr().out)[1]) < 25

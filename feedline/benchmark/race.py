@@ -1,4 +1,4 @@
-"""Chooses the loaders to race, and measures the speed, the cores and the memory of each."""
+"""Chooses the loaders to race, and measures the speed and the cores of each."""
 
 import sys
 import time
@@ -8,7 +8,6 @@ from statistics import harmonic_mean
 from typing import Any
 
 import psutil
-import torch
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt
 
@@ -16,7 +15,6 @@ from feedline import keys, machine, world
 from feedline.benchmark.handicaps import handicaps
 from feedline.benchmark.timing import Workload
 from feedline.config.nodes import has_cache, loader_named, loader_names, plain
-from feedline.data.cache import GB
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
 from feedline.training.inputs import chosen_loader, workers_of
@@ -82,7 +80,6 @@ def measure(workload: Workload, loader: DictConfig) -> dict[str, Any]:
     workload.warm_up()  # the model takes its own back
     row: dict[str, Any] = {"workers": workers_of(loader)}
     queued = PREFETCH * row["workers"] + 2  # the most batches that a loader holds ready
-    host_before = host_gb()
     with (
         handicaps(cfg),
         workload.loading(loader, plan.train_jobs(0, sys.maxsize)) as batches,
@@ -97,7 +94,6 @@ def measure(workload: Workload, loader: DictConfig) -> dict[str, Any]:
         began, cpu = time.perf_counter(), cpu_seconds()
         speeds, waits = zip(*(watch.run(cfg.steps) for _ in range(cfg.repeats)))
         cores = (cpu_seconds() - cpu) / (time.perf_counter() - began)
-        row.update(host_gb=max(host_gb() - host_before, 0), gpu_gb=gpu_gb(workload.device))
         if cfg.alone_steps:
             watch.run(queued, train=False)
             alone = [watch.run(cfg.alone_steps, train=False)[0] for _ in range(cfg.repeats)]
@@ -118,17 +114,3 @@ def cpu_seconds() -> float:
         with suppress(psutil.NoSuchProcess):
             total += sum(child.cpu_times()[:4])
     return total
-
-
-def host_gb() -> float:
-    """Return the memory in use on the machine. No figure per process counts shared pages once."""
-    memory = psutil.virtual_memory()
-    return (memory.total - memory.available) / GB
-
-
-def gpu_gb(device: torch.device) -> float | None:
-    """Return the memory in use on the GPU. Allocators keep what they take, so it is the peak."""
-    if device.type != "cuda":
-        return None
-    free, total = torch.cuda.mem_get_info(device)
-    return (total - free) / GB

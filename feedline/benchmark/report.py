@@ -17,10 +17,7 @@ COLUMNS = {  # heading: the row's key, and its format
     "alone": ("alone_images_per_s", ",.0f"),
     "first batch s": ("first_batch_s", ".1f"),
     "cores": ("cpu_cores", ".1f"),
-    "host GB": ("host_gb", ".1f"),
-    "GPU GB": ("gpu_gb", ".1f"),
 }
-STEADY = 0.1  # the largest spread that the ceiling may have
 OURS, THEIRS = "#1f6fb2", "#a3a9b0"  # the colours of the bars
 
 
@@ -54,11 +51,6 @@ def table(results: dict[str, Any]) -> str:
         elif "chose" in row:
             cells.append(f"chose {row['chose']}")
         lines.append("  ".join([name.ljust(width), *cells]))
-    if ceiling["spread"] > STEADY:
-        lines.append(
-            f"\nThe ceiling itself varied by {ceiling['spread']:.0%}, so the machine's speed "
-            "changed during the race. These figures cannot be compared. Run it again."
-        )
     return "\n".join(lines)
 
 

@@ -127,8 +127,8 @@ class Stopwatch:
             if time.monotonic() > end:
                 steps = done
                 break
-        ranks, failures = zip(*world.gather((clock.read(), self.failure)))
-        if any(failures):
-            raise UserError(next(filter(None, failures)))
-        seconds, wait = max(rank.total for rank in ranks), max(rank.wait_share for rank in ranks)
-        return steps * self.workload.plan.batch_size / seconds, wait
+        waits, busy = clock.read().sum(axis=2)  # by rank
+        if failures := [*filter(None, world.gather(self.failure))]:
+            raise UserError(failures[0])
+        seconds = float(max(waits + busy))
+        return steps * self.workload.plan.batch_size / seconds, float(max(waits)) / seconds
