@@ -45,11 +45,6 @@ def test_spawn_and_torchrun_agree_with_each_other_and_with_one_rank(tiny):
         assert len(list(folder.glob("events.*"))) == 1
 
 
-def test_a_sweep_gives_each_job_its_own_folder(tiny):
-    command("-m", *tiny, "loader=pinned,prefetch", "nproc=2", "max_steps=1", "run_dir=sweep")
-    assert [summary(f"sweep/{job}")["loader"] for job in (0, 1)] == ["pinned", "prefetch"]
-
-
 def test_validation_is_exact_when_a_rank_gets_nothing(tiny, photos, tmp_path):
     """With batch norm, whose statistics differ between the ranks until they are shared."""
     root = tmp_path / "two"
@@ -63,10 +58,11 @@ def test_validation_is_exact_when_a_rank_gets_nothing(tiny, photos, tmp_path):
     assert summary("three")["val"] == pytest.approx(summary(alone)["val"], abs=1e-5)
 
 
-def test_accumulation_reduces_once_a_step(tiny):
-    probe = "model._target_=probes.CountsAllReduces"
-    command(*tiny, probe, "nproc=2", "accumulate=3", "run_dir=two")
-    assert_same_weights("two", run(*tiny), 1e-5)
+def test_a_sweep_gives_each_job_its_own_folder_and_accumulation_reduces_once_a_step(tiny):
+    keys = "model._target_=probes.CountsAllReduces", "nproc=2", "accumulate=3", "run_dir=sweep"
+    command("-m", *tiny, "loader=pinned,prefetch", *keys)
+    assert [summary(f"sweep/{job}")["loader"] for job in (0, 1)] == ["pinned", "prefetch"]
+    assert_same_weights("sweep/1", run(*tiny), 1e-5)
     counts = np.loadtxt("collectives.txt").reshape(-1, 3)[-8:]  # a row per step
     assert (np.diff(counts, axis=1) == 0).all() and (np.diff(counts, axis=0) > 0).all()
 

@@ -59,7 +59,8 @@ def test_a_stuck_rank_ends_the_run(how, device, tiny):
         pytest.skip("a replay runs no Python")
     keys = "model._target_=probes.HangsOnRankOne", "+model.static=true", f"device={device}"
     keys += ("loader=pinned",)  # the GPU's decoders may take longer than that timeout to start
-    keys += "data._target_=probes.slow_to_index", "stall_timeout=4", "epochs=9999", "run_dir=run"
+    keys += "stall_timeout=4", "epochs=9999", "run_dir=run"
+    keys += ("data._target_=probes.slow_to_index",) * (how == "looping")  # which is no stall
     with started(*tiny, *keys, "nproc=2", script=SCRIPT) as running:
         wait_until(lambda: curve("run", "train/loss"))
         everyone = family(running)

@@ -17,7 +17,6 @@ import torch.distributed as dist
 from feedline import machine, world
 from feedline.distributed import devices
 from feedline.errors import UserError
-from feedline.logs import log
 
 SPECIAL_STEPS = 0xFFFF_FFF0  # SLURM gives these numbers to a batch script and to salloc's shell
 
@@ -101,11 +100,6 @@ def survey_machines(store: dist.Store, gpu_count: int = 0) -> int:
     if gpu_count:
         machine.Sharing.gpu = rivals.index(rank) % gpu_count
         machine.Sharing.ranks_on_gpu = len(rivals[machine.Sharing.gpu :: gpu_count])
-    if rank == 0 and not set(local) <= set(rivals):  # see github.com/NVIDIA/nccl/issues/1066
-        log.warning(
-            "The ranks on this machine cannot see each other's GPUs. If NCCL fails for that "
-            "reason, give srun --gpus-per-node in place of --gpus-per-task."
-        )
     return len(rivals)
 
 

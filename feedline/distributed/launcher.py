@@ -14,10 +14,10 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from feedline import keys
-from feedline.distributed import cluster, watchdog
+from feedline.distributed import cluster, signals, watchdog
 from feedline.distributed.devices import select_device, usable_gpus
 from feedline.distributed.failures import reporting_to
-from feedline.distributed.signals import REPEAT_WINDOW, STOP_SIGNALS, Stopped
+from feedline.distributed.signals import STOP_SIGNALS, Stopped
 from feedline.errors import Diverged, UserError
 from feedline.graphs import release_graphs
 from feedline.logs import start_logging
@@ -103,24 +103,15 @@ def spawn(function: Callable[[dist.Store], None], count: int) -> None:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    received: list[tuple[int, float]] = []
-
-    def note(number: int, _frame: object) -> None:
-        received.append((number, time.monotonic()))
-
-    handlers = {number: signal.signal(number, note) for number in STOP_SIGNALS}
-    try:
-        ranks = mp.spawn(spawned_rank, (function, count, port), count, join=False).processes
-        statuses = supervise(ranks, received)
-    except BrokenPipeError:  # a rank ended before it could be handed its arguments
-        for started in mp.active_children():
-            started.kill()
-        if received:
-            raise Stopped(received[0][0]) from None
-        raise
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with signals.deferred():
+        try:
+            ranks = mp.spawn(spawned_rank, (function, count, port), count, join=False).processes
+        except BrokenPipeError:  # a rank ended before it could be handed its arguments
+            for started in mp.active_children():
+                started.kill()
+            signals.stop_if_asked()
+            raise
+        statuses, received = supervise(ranks), [*signals.received]
 
     killed = {rank: -status for rank, status in enumerate(statuses) if status and status < 0}
     for rank, cause in killed.items():
@@ -129,31 +120,33 @@ def spawn(function: Callable[[dist.Store], None], count: int) -> None:
             raise UserError(f"Rank {rank} was ended by {signal.Signals(cause).name}.{hint}")
     if store.check(["failure"]) and not (received and killed):
         sys.exit(store.get("failure").decode())
-    if stops := [number for number, _ in received] + [s - 128 for s in statuses if s and s > 128]:
+    if stops := received + [s - 128 for s in statuses if s and s > 128]:
         raise Stopped(stops[0])
     if set(statuses) != {0}:
         sys.exit(f"Error: the ranks ended with the statuses {statuses}.")
 
 
-def supervise(ranks: list[Any], received: list[tuple[int, float]]) -> list[int | None]:
+def supervise(ranks: list[Any]) -> list[int | None]:
     """Pass signals on until the ranks end, and return their statuses: None for one killed here."""
-    fine, forwarded, deadline = {None, 0, *(128 + n for n in STOP_SIGNALS)}, 0, float("inf")
-    while None in (statuses := [rank.exitcode for rank in ranks]) and fine.issuperset(statuses):
-        for number, when in received[forwarded:]:
-            forwarded += 1
-            for rank in filter(mp.Process.is_alive, ranks):
-                os.kill(rank.pid, number)
-            if number == signal.SIGINT and when > received[0][1] + REPEAT_WINDOW:
-                deadline = when  # a rank that waits in a collective would not see it
-        if set(statuses) != {None}:
-            deadline = min(deadline, time.monotonic() + GRACE)
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.05)
-    for rank in ranks:
-        rank.kill()
-        rank.join()
-    return statuses
+    fine = {None, 0, *(128 + number for number in STOP_SIGNALS)}
+    forwarded, deadline = set[int](), float("inf")
+    try:
+        while time.monotonic() < deadline:
+            statuses = [rank.exitcode for rank in ranks]
+            if None not in statuses or not fine.issuperset(statuses):
+                break
+            for number in {*signals.received} - forwarded:
+                forwarded.add(number)
+                for rank in filter(mp.Process.is_alive, ranks):
+                    os.kill(rank.pid, number)
+            if set(statuses) != {None}:
+                deadline = min(deadline, time.monotonic() + GRACE)
+            time.sleep(0.05)
+        return statuses
+    finally:  # at a second Ctrl-C too, which a rank that waits in a collective would not see
+        for rank in ranks:
+            rank.kill()
+            rank.join()
 
 
 def spawned_rank(rank: int, function: Callable[[dist.Store], None], count: int, port: int) -> None:
