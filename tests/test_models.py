@@ -258,20 +258,33 @@ def test_a_scheduler_built_in_the_script_keeps_the_shares(tiny):
     assert_same_weights(named, run(*tiny, "layer_decay=0.5", script=script, run_dir="built"))
 
 
-@pytest.mark.parametrize("name", ["CosineAnnealingWarmRestarts", "OneCycleLR"])
+@pytest.mark.parametrize("name", ["CosineAnnealingWarmRestarts", "OneCycleLR", "SequentialLR"])
 def test_a_scheduler_of_format_3_goes_on_as_it_would_have(name):
     """That format's scheduler saw the scaled rates, and got its `max_lr` by group."""
-    kind, before, now = vars(lr_scheduler)[name], two_layers(), two_layers()
+
+    def build(optimizer, max_lr):
+        if name == "CosineAnnealingWarmRestarts":
+            return lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 3, eta_min=0.02)
+        first = lr_scheduler.ConstantLR(optimizer) if name == "SequentialLR" else None
+        cycle = lr_scheduler.OneCycleLR(optimizer, max_lr, 9, div_factor=10)
+        return lr_scheduler.SequentialLR(optimizer, [first, cycle], [2]) if first else cycle
+
+    before, now = two_layers(), two_layers()
     for group in before.param_groups:
         group["lr"] *= group["lr_scale"]
-    if name == "OneCycleLR":
-        old, new = kind(before, [0.003, 0.9], 9), kind(now, 0.3, 9)
-    else:
-        old, new = (kind(each, 3, eta_min=0.02) for each in (before, now))
+    old, new = build(before, [0.003, 0.9]), build(now, 0.3)
     optim.scale_rates(now, new)
+    keys = {"_target_": name, "div_factor": 10}
+    if name == "SequentialLR":
+        keys["schedulers"] = [{"_target_": "ConstantLR"}, keys | {"_target_": "OneCycleLR"}]
     saved = torch.load(REPO / "tests/fixtures/format3/runs/scheduled/stopped/last.pt")
     saved |= {"scheduler": old.state_dict(), "scheduler_class": name}
-    new.load_state_dict(from_format_3(saved)["scheduler"])
+    saved |= {"param_groups": [{"lr": group["lr"]} for group in before.param_groups]}
+    saved["config"]["scheduler"] = keys
+    saved = from_format_3(saved)
+    for group, settings in zip(now.param_groups, saved["optimizer"]["param_groups"]):
+        group.update(settings)
+    new.load_state_dict(saved["scheduler"])
     for _ in range(5):
         before.step(), old.step(), now.step(), new.step()
         assert [g["lr"] for g in now.param_groups] == pytest.approx(old.get_last_lr())

@@ -88,12 +88,21 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
     record["test"] = record.get("test", {}) if record.pop("test_due", None) is None else None
     optimizer = {"state": checkpoint["optimizer"], "param_groups": checkpoint.pop("param_groups")}
     schedulers = {"scheduler": checkpoint.pop("scheduler_class", "WarmupThenDecay")}
-    # A scheduler's state had the layers' scales in it. OneCycleLR's keeps no rates.
-    is_one_cycle = checkpoint["config"]["scheduler"] and schedulers["scheduler"] == "OneCycleLR"
-    if isinstance(checkpoint.get("scheduler"), dict) and not is_one_cycle:
-        checkpoint["scheduler"] |= {"lr_scales": []}
+    if isinstance(checkpoint.get("scheduler"), dict):
+        checkpoint["scheduler"] |= {"lr_scales": []}  # its own state has the layers' scales in it
+        add_cycle_rates(optimizer["param_groups"], config["scheduler"], checkpoint["scheduler"])
     checkpoint["on_gpu"] |= {"model": [], "optimizer": []}
     return checkpoint | {"record": record, "optimizer": optimizer, "kinds": schedulers}
+
+
+def add_cycle_rates(groups: list[dict[str, Any]], keys: Any, state: dict[str, Any]) -> None:
+    """Save the scaled rates that a OneCycleLR, which may be nested, put in the optimiser."""
+    if keys and keys["_target_"].endswith("OneCycleLR"):
+        for group, first in zip(groups, state["base_lrs"]):
+            group |= {"initial_lr": first, "max_lr": first * keys.get("div_factor", 25)}
+            group["min_lr"] = first / keys.get("final_div_factor", 1e4)
+    for inner in zip((keys or {}).get("schedulers", ()), state.get("_schedulers", ())):
+        add_cycle_rates(groups, *inner)
 
 
 def with_fields(fingerprint: dict[str, Any]) -> dict[str, Any]:
