@@ -144,7 +144,7 @@ class Probe:
         if self.other_batches <= before:  # more than before means a validation inside the step
             self.steps.append(step)
         if self.found.done:
-            self.finish()
+            self.wait_if_all_are_done()
         elif self.time_is_up():
             try:
                 self.begin(self.phases.send(self.steps))
@@ -162,15 +162,18 @@ class Probe:
     def time_is_up(self) -> bool:
         """Return whether the phase ends here. The first rank to be ready names the step for all."""
         elapsed = (time.perf_counter() - self.began) / self.seconds
-        if self.phase.is_long_enough(len(self.steps), elapsed):
+        if not self.last_step.is_symlink() and self.phase.is_long_enough(len(self.steps), elapsed):
             with suppress(FileExistsError):
                 self.last_step.symlink_to(str(self.step + LEAD))
         return self.last_step.is_symlink() and self.step >= int(os.readlink(self.last_step))
 
     def finish(self) -> None:
-        """Wait to be killed, so that no `finally` block runs. Return if another rank needs us."""
         self.found.done = True
         self.save()
+        self.wait_if_all_are_done()
+
+    def wait_if_all_are_done(self) -> None:
+        """Wait to be killed, so that no `finally` block runs. Until then, others need our steps."""
         while all(rank.done for rank in saved_in(self.folder)):
             if not self.folder.exists():  # the doctor has gone
                 os._exit(1)
