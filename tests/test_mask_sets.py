@@ -150,6 +150,8 @@ def test_a_roboflow_export_has_its_masks_beside_its_images():
     keys = documented("Roboflow")
     assert np.array_equal(all_masks(*keys), truth)
     assert np.array_equal(all_masks(*keys, "data.images=SPLIT/NAME.*"), truth)
+    named = sources_of(*DATA, *keys, "data.classes=set/train/_classes.csv")
+    assert named["val"].classes == ["background", "cat", "dog"]
 
 
 def test_drive_has_gifs_and_names_with_different_ends():

@@ -74,6 +74,8 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
         task |= {"trust": [], "teacher_size": size}  # the teacher got the student's images
     if (keys := checkpoint["config"]["data"]).get("group_column", False) is None:
         keys["group_column"] = False  # its holdout may divide a patient's rows
+    if keys["_target_"].endswith(".with_masks.splits"):  # it read each mask as it was stored
+        keys |= {"upright": False, "alpha": False, "palette": keys.get("palette") or False}
     config = checkpoint["config"]
     direction = "min" if config["monitor"] in ("loss", "mae", "mse") else "max"
     config |= {"sampler": None, "monitor_mode": config["monitor"] and direction}

@@ -45,7 +45,7 @@ TABLE = {
 OF_THE_FILES = (
     *("root", "table", "val_labels", "url", "md5", "train", "val", "on_error", "listing"),
     *("test", "encoding", "delimiter", "path_prefix", "file_column", "group_column"),
-    *("split_column", "train_split", "val_split", "test_split"),
+    *("split_column", "train_split", "val_split", "test_split", "upright"),
 )
 RESOLVED_ONCE = "data.", "optim."  # even a typed auto there means what the run resolved it to
 USUAL_CROPS = ".RandomResizedCrop", ".RandomWindow"  # a recipe has one of these with no `augment=`

@@ -49,6 +49,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def read_classes(path: Path, encoding: str | None = None) -> list[str]:
     """Return the class names that a file lists, one on each line."""
     classes = [line.strip() for line in read_text(path, encoding).splitlines() if line.strip()]
+    if classes[0].replace(" ", "") == "PixelValue,Class":  # Roboflow's list, for masks
+        values, _, names = zip(*(line.partition(",") for line in classes[1:] or [""]))
+        if values in (tuple(map(str, range(k, k + len(values)))) for k in (0, 1)):
+            return [name.strip() for name in names]
     if is_table(classes, DELIMITERS.get(path.suffix.lower(), "")):
         raise UserError(
             f"{path} is a table that begins with {classes[0]!r:.60}, not a list of classes. "
