@@ -103,7 +103,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     validate_every = cfg.validate_every or steps_per_epoch
 
     amp = acceleration.MixedPrecision(cfg.precision, device)
-    task = tasks.make_task(cfg, start, train_loader)
+    task = tasks.make_task(cfg, train_loader)
     network = networks.make_network(cfg, start, task, train_loader)
     tasks.set_up(task, network)
     ema = optim.ModelEma(network, cfg.ema_decay)  # with no decay, ema.module is the network

@@ -1,4 +1,4 @@
-"""The batch-hard triplet loss (Hermans et al., 2017): images of one class should lie together.
+"""The triplet loss, over all of a batch (Hermans et al., 2017): a class should lie together.
 
     python train.py --config-dir examples/conf experiment=triplets
 
@@ -43,15 +43,20 @@ class Triplets(Task):
     def __init__(self, dataset: Dataset, embedding: int, margin: float) -> None:
         self.outputs, self.margin = embedding, margin
 
+    def forward(self, model: nn.Module, batch: feedline.Batch) -> Tensor:
+        return F.normalize(model(batch.images).float())
+
     def step(self, model: nn.Module, batch: feedline.Batch) -> dict[str, Tensor]:
-        """Push each image's nearest negative, in this rank's slice, past its farthest positive."""
-        points = model(batch.images).float()
-        distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")
+        """Push each anchor's negatives past its positives, within this rank's slice."""
+        points = self.forward(model, batch)
+        distances = (points[:, None] - points).square().sum(dim=2)
         alike = batch.targets[:, None] == batch.targets
-        positive = distances.masked_fill(~alike, 0).amax(dim=1)
-        negative = distances.masked_fill(alike, torch.inf).amin(dim=1)
-        losses = F.relu(positive - negative + self.margin)
-        return {"loss": losses.mean(), "active": (losses > 0).float().mean()}
+        positive = alike & ~torch.eye(batch.size, dtype=torch.bool, device=alike.device)
+        # Both are [anchor, positive, negative].
+        is_triplet = positive[:, :, None] & ~alike[:, None]
+        losses = is_triplet * F.relu(distances[:, :, None] - distances[:, None] + self.margin)
+        active = (losses > 0).sum()  # the others would only dilute the mean
+        return {"loss": losses.sum() / active.clamp(min=1), "active": active / is_triplet.sum()}
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
         return {"embedding": outputs}

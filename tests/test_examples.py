@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -86,15 +86,18 @@ def test_triplets(tiny, photos):
     optimizer = torch.optim.SGD(network.parameters(), 0.05)
     for batch in training_batches(*keys):
         assert sorted(Counter(batch.targets.tolist()).values()) == [4, 4, 4]
-        points, losses = network(batch.images), []
-        for point, target in zip(points, batch.targets):
-            distances = (points - point).norm(dim=1)
-            alike = batch.targets == target
-            losses.append(F.relu(distances[alike].max() - distances[~alike].min() + 0.2))
-        descend(optimizer, sum(losses) / 12)
+        points, of = F.normalize(network(batch.images)), batch.targets.tolist()
+        triplets = [(a, p, n) for a, p, n in permutations(range(12), 3) if of[a] == of[p] != of[n]]
+        losses = F.triplet_margin_with_distance_loss(
+            *points[torch.tensor(triplets).T],
+            distance_function=lambda one, other: (one - other).square().sum(dim=1),
+            margin=0.2,
+            reduction="none",
+        )
+        descend(optimizer, losses[losses > 0].mean())
     torch.testing.assert_close(weights(folder), network.state_dict(), atol=1e-4, rtol=0)
     points, targets = embedded(network, photos / "val")
-    nearest = NearestNeighbors(n_neighbors=1).fit(points).kneighbors()[1][:, 0]
+    nearest = NearestNeighbors(n_neighbors=1, metric="cosine").fit(points).kneighbors()[1][:, 0]
     recall = 100 * (targets[nearest] == targets).double().mean().item()
     assert summary(folder)["val"]["recall_at_1"] == pytest.approx(recall)
     command(*keys, "nproc=2", "run_dir=two")

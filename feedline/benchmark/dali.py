@@ -13,7 +13,7 @@ from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.plugin.pytorch import DALIGenericIterator
 
 from feedline import world
-from feedline.benchmark.rivals import View, as_batch, files_and_views, mask_path
+from feedline.benchmark.rivals import View, as_batch, files_and_views
 from feedline.data.augment.colour import RADIUS, SIGMA
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
@@ -73,7 +73,7 @@ def load(
             corner, end = (fn.cast(each, dtype=types.FLOAT) for each in (corner, corner + sides))
             box = {"roi_start": corner, "roi_end": end, "size": view.size}
             crops = [fn.resize(fn.decoders.image(data, **decoding), **box, **resizing)]
-            masks = read([mask_path(files, index) for index in every])[0]
+            masks = read([files.mask_path(index) for index in every])[0]
             masks = fn.decoders.image(masks, output_type=types.GRAY, device=decoding["device"])
             masks = fn.resize(masks, **box, interp_type=types.INTERP_NN, antialias=False)
             targets = fn.flip(masks, horizontal=flips[0])

@@ -48,7 +48,7 @@ class View:
         return list(self.jitter) if isinstance(self.jitter, list) else [self.jitter] * 3 + [0]
 
 
-def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, list[View]]:
+def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Any, list[View]]:
     """Return the training files and their views, or refuse data that no rival can load.
 
     `colour` has the run's values of View's last five keys.
@@ -65,12 +65,6 @@ def files_and_views(dataset: Dataset, colour: dict[str, Any]) -> tuple[Files, li
     if names - {"image", "target", "mask"} or ("mask" in names and dataset.train_views):
         raise UserError("It makes views of an image, or one view with a mask, and no other fields.")
     return files, views
-
-
-def mask_path(files: Files, index: int) -> str:
-    from feedline.data.sources.with_masks import mask_name
-
-    return f"{files.folder}/{mask_name(files.names[index])}"
 
 
 def as_batch(dataset: Dataset, images: list[Any], targets: Any) -> Batch:
@@ -111,7 +105,7 @@ class Photos(torch.utils.data.Dataset[Any]):
     def __getitem__(self, index: int) -> tuple[list[Any], Any]:
         image = default_loader(self.files.name(index))
         if self.has_mask:
-            mask = tv_tensors.Mask(Image.open(mask_path(self.files, index)))
+            mask = tv_tensors.Mask(Image.open(self.files.mask_path(index)))
             image, mask = self.transforms[0](image, mask)
             return [image], mask[0]
         target = 0 if self.files.labels is None else self.files.target(index)

@@ -22,12 +22,11 @@ from feedline.errors import UserError, message_of
 from feedline.graphs import warm_up_steps
 from feedline.speed import Clock
 from feedline.stall import StallTimer
-from feedline.training import acceleration, inputs
+from feedline.training import acceleration, inputs, tasks
 from feedline.training.acceleration import MixedPrecision
 from feedline.training.misfits import explained
 from feedline.training.networks import make_network
 from feedline.training.optim import ModelEma, make_optimizer, make_scheduler, scale_rates
-from feedline.training.tasks import make_task
 
 
 class Workload:
@@ -45,8 +44,9 @@ class Workload:
         self.cfg = cfg = inputs.with_inferred_keys(cfg, loader)
         self.dataset, self.plan, self.device = loader.feed.dataset, loader.feed.plan, device
         self.amp, self.augment = MixedPrecision(cfg.precision, device), loader.feed.make_augment()
-        self.task = make_task(cfg, start, loader)
+        self.task = tasks.make_task(cfg, loader)
         self.network = make_network(cfg, start, self.task, loader)
+        tasks.set_up(self.task, self.network)
         self.ema = ModelEma(self.network, cfg.ema_decay)
         self.model = wrap(self.network, cfg)
         self.optimizer = make_optimizer(cfg, self.network, self.task)
@@ -63,6 +63,7 @@ class Workload:
     def step(self, batch: Batch, number: int = 1) -> None:
         self.train_step(self.model, self.task, self.optimizer, self.amp, batch, number, self.cfg)
         self.ema.update(number)
+        tasks.after_step(self.task, self.network, number)
 
     def warm_up(self) -> None:
         """Compile, record any graph, and take the model's memory."""

@@ -90,7 +90,9 @@ class Sampler:
 
     def __len__(self) -> int:
         """Count a rank's samples, rounded up, so that no script takes any for left out."""
-        return math.ceil(len(self.loader.dataset) / self.loader.feed.plan.world_size)
+        plan = self.loader.feed.plan
+        samples = plan.train_size if self.loader.split == "train" else plan.val_size
+        return math.ceil(samples / plan.world_size)
 
 
 @dataclass

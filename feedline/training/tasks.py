@@ -52,7 +52,7 @@ def averaged(passes: list[Scalars]) -> Scalars:
     }
 
 
-def make_task(cfg: DictConfig, start: object, loader: Loader) -> Task:
+def make_task(cfg: DictConfig, loader: Loader) -> Task:
     """Build the task for the loader's data, on its device, and check the keys that depend on it."""
     dataset, device = loader.feed.dataset, loader.device
     torch.default_generator.manual_seed(cfg.seed ^ 1)  # any weights are the same on every rank

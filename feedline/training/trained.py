@@ -23,7 +23,7 @@ class Trained:
     def __init__(self, cfg: DictConfig, start: StartingPoint, feed: Feed) -> None:
         self.loader, self.augment = Loader.from_feed(feed, "val"), feed.make_augment()
         self.amp, self.passes = MixedPrecision(cfg.precision, feed.device), cfg.accumulate
-        self.task = tasks.make_task(cfg, start, self.loader)
+        self.task = tasks.make_task(cfg, self.loader)
         self.network = make_network(cfg, start, self.task, self.loader)
         tasks.set_up(self.task, self.network)
         if start.trained and "task" in start.trained:  # only training may need some of it

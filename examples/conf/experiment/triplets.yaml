@@ -7,7 +7,7 @@ defaults:
 task:
   _target_: examples.triplets.Triplets
   embedding: 64  # the size of the model's output
-  margin: 0.2  # by which a negative should be farther than any positive
+  margin: 0.2  # by which a negative's squared distance should pass a positive's
 sampler:
   _target_: examples.triplets.PKSampler
   batch_size: ${batch_size}  # it holds P times K images

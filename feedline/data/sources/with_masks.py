@@ -83,11 +83,6 @@ class WithMasks(Files):
         return picture, geometry_of(read_file(self.name(index)))
 
 
-def mask_name(image_name: str) -> str:
-    """Return the name of an image's mask in the default layout: masks/a.png for images/a.jpg."""
-    return os.path.splitext(image_name.replace("images/", "masks/", 1))[0] + ".png"
-
-
 @keys.checked
 def splits(
     root: Path,
