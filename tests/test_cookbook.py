@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from running import REPO, command
+from running import REPO, command, torchrun
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from cookbook import timeline
 
-SCRIPTS = sorted(path.name for path in (REPO / "cookbook").glob("[0-9]*.py"))
+PLAIN = "11_plain_ddp.py", "12_hangs.py"  # they use PyTorch alone, and need no GPU
+SCRIPTS = sorted({path.name for path in (REPO / "cookbook").glob("[0-9]*.py")} - {*PLAIN})
 LONGEST = "00", "01", "03", "06", "08"
 SPEED = r"[1-9][\d,]* ± [\d,]+"
 LADDER = "naive", "pinned", "prefetch", "gpu_preprocess", "gpu_decode", "cached", "resident"
@@ -51,6 +52,28 @@ def test_an_experiment_runs(script, device, photos):
     expected = EXPECTED | ON_A_CPU if device == "cpu" else EXPECTED
     assert re.search(expected[script[:2]], output), output
     assert device == "cuda" or "images/s" not in output
+
+
+def lesson(script):
+    assert "feedline" not in (REPO / "cookbook" / script).read_text()
+    return (REPO / "docs/cookbook" / script).with_suffix(".md").read_text()
+
+
+def test_plain_ddp_ends_as_one_process_does_under_spawn_and_torchrun():
+    on_cpu = {"script": f"cookbook/{PLAIN[0]}", "env": {"CUDA_VISIBLE_DEVICES": ""}}
+    launcher = torchrun("--standalone", "--nproc-per-node=3")
+    outputs = (
+        command(**on_cpu),
+        command("--nproc=2", **on_cpu),
+        command(launcher=launcher, **on_cpu),
+    )
+    for ranks, output in enumerate(outputs, 1):
+        assert re.search(rf"{ranks} rank\(s\), epoch 2: .*", output)[0] in lesson(PLAIN[0])
+
+
+def test_each_hang_is_where_its_lesson_says():
+    table = re.findall(r"(?m)^\|.*", command(script=f"cookbook/{PLAIN[1]}"))
+    assert len(table) == 5 and "\n".join(table) in lesson(PLAIN[1])
 
 
 def test_a_timeline_sorts_events_into_lanes():

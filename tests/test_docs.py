@@ -1,31 +1,44 @@
 """The manual's links lead somewhere, and the README's example works."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 from running import REPO, run, summary
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+PAGES = [*REPO.glob("*.md"), REPO / "examples/README.md", *sorted((REPO / "docs").rglob("*.md"))]
+
+
+def rendered(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text())
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    pairs = pairwise(rendered(page))
+    headings = (text.content for token, text in pairs if token.type == "heading_open")
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (path, anchor)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
+def test_fences_are_closed_and_links_lead_somewhere(page):
+    lines = page.read_text().splitlines()
+    for token in rendered(page):
+        if token.type == "fence":  # an open one runs to the page's end, or swallows the next
+            assert lines[token.map[1] - 1].strip() == "```" and "```" not in token.content
+        for part in token.children or ():
+            assert part.type != "text" or "](" not in part.content, part.content
+            if (link := part.attrs.get("href") or part.attrs.get("src")) and "://" not in link:
+                path, _, anchor = link.partition("#")
+                target = page.parent / path if path else page
+                assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
 def test_each_experiment_has_a_page_in_the_index():
     index = (REPO / "docs" / "cookbook" / "README.md").read_text()
     scripts = sorted(path.stem for path in (REPO / "cookbook").glob("[0-9]*.py"))
-    assert scripts == re.findall(r"\]\((\d\w+)\.md\)", index)
+    assert scripts == sorted(re.findall(r"\]\((\d\w+)\.md\)", index))
 
 
 def test_the_readmes_fork_scores_an_image_and_its_mirror_image_alike(tiny, monkeypatch):
