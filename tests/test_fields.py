@@ -24,7 +24,6 @@ from feedline.data.augment import colour, colour_kernels
 from feedline.data.batch import Batch
 from feedline.data.sources import tensors
 from feedline.data.sources.folder import splits
-from feedline.errors import UserError
 from feedline.tasks.classification import Classification
 
 
@@ -52,8 +51,8 @@ KINDS = {
     "vectors": lambda image, target, index: (torch.arange(5.0) + target, target),
     "tokens": lambda image, target, index: {"tokens": torch.arange(6) + index, "target": target},
     "own_views": lambda image, target, index: ([torch.full((3, 4, 4), index / 9)] * 2, target),
-    "ragged": lambda image, target, index: {"image": image, "boxes": np.zeros((index % 2, 4))},
     "text": lambda image, target, index: {"image": image, "target": target, "path": "a.jpg"},
+    "object": lambda image, target, index: {"image": image, "target": target, "path": Path("a")},
     "depth": lambda *_: {"image": torch.zeros(3, 20, 20), "target": 0, "depth": torch.ones(20, 20)},
 }
 
@@ -150,17 +149,13 @@ def test_samples_without_an_image_train(kind, task, tiny):
         ("unlabelled", "", "have no targets"),
         ("tokens", "", "needs a forward"),
         ("vectors", "augment.blur=0.5", "samples that have no image"),
-        ("text", "", 'The field "path"'),
+        ("object", "", 'The field "path"'),
+        ("text", "augment.mixup=0.2", 'cannot transform "path"'),
         ("depth", "", '"depth" has the size of the image'),
     ],
 )
 def test_nothing_is_dropped_or_left_behind(kind, keys, said, tiny):
     assert said in refusal(*tiny, *source(kind), *keys.split())
-
-
-def test_fields_of_several_shapes_name_a_file_of_each(photos):
-    with pytest.raises(UserError, match=r"jpg has .*boxes as float64 \[., 4\], but .*jpg has"):
-        two_epochs(Extended(splits(photos, None, True)["train"], KINDS["ragged"]))
 
 
 VIEWS = [{}, {"scale": (0.5, 0.6), "gray": 1.0}, {"count": 2, "image_size": (8, 6), "jitter": 0}]
@@ -287,10 +282,10 @@ def test_items_and_tensor_files_of_any_form_arrive_whole(form, kind):
 
 
 def test_a_loader_keeps_a_datasets_own_names_and_says_what_it_leaves_out(capsys, caplog):
-    items = [{"img": torch.zeros(3, 4, 4), "label": i % 2, "id": i, "note": "a"} for i in range(4)]
+    items = [{"img": torch.zeros(3, 4, 4), "label": i % 2, "id": i, "note": {}} for i in range(4)]
     with caplog.at_level("WARNING"), feedline.Loader(items, 4, image_size=4, workers=0) as loader:
         assert list(next(iter(loader))) == ["img", "label", "id"]
-    assert "left out: note" in caplog.text + capsys.readouterr().out
+    assert "data.fields lists them: note" in caplog.text + capsys.readouterr().out
 
 
 def test_a_tables_further_columns_are_fields(tiny, photos):

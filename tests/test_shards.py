@@ -84,10 +84,10 @@ def test_a_shard_is_indexed_once_until_it_changes(packed, tiny, monkeypatch):
     all_batches(*tiny, *SHARDS)
     scanned, scan = Path("scanned"), tar_index.scan  # a file, since other processes scan
 
-    def noting(shard):
+    def noting(shard, *fields):
         with scanned.open("a") as file:
             print(shard.name, file=file)
-        return scan(shard)
+        return scan(shard, *fields)
 
     monkeypatch.setattr(tar_index, "scan", noting)
     shutil.copyfile(packed / "train/000000.tar", packed / "train/000001.tar")

@@ -2,7 +2,9 @@
 _target_: feedline.data.sources.parquet.splits
 root: ???  # the folder that holds them, at any depth; or a URL such as s3://BUCKET/PATH
 image_column: null  # by default, the only one that holds bytes
-label_column: null  # by default, label or labels, or else the only one that has class names
+label_column: null  # by default, label or labels, or else the only one that has class names; false: none
+fields: null  # further columns, as a [list], for a task to read as batch["NAME"]
+list_fields: null  # a [list] of those that must arrive as lists, if their shapes seldom differ
 targets: auto  # regression takes whole numbers and lists as amounts; auto follows the task
 split_column: null  # a column that names the split; by default, one with a usual name; false: none
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md

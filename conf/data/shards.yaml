@@ -1,6 +1,8 @@
 # Uncompressed tar files in the WebDataset layout. pack.py makes them from a folder.
 _target_: feedline.data.sources.shards.splits
-root: ???  # the folder that holds train/*.tar and val/*.tar; or a URL such as s3://BUCKET/PATH
+root: ???  # the folder that holds them, or train/ and val/; or a URL such as s3://BUCKET/PATH
+fields: null  # further members, as a [list] of extensions such as txt, json and npy: docs/fields.md
+list_fields: null  # a [list] of those that must arrive as lists, if their shapes seldom differ
 classes: null  # a text file with the class names in order; by default, ROOT/classes.txt
 on_error: raise  # for an unreadable file: raise, or skip to use another in its place
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md

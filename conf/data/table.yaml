@@ -6,13 +6,14 @@ encoding: null  # of the table and the classes file, such as cp1252; by default,
 delimiter: null  # comma, semicolon, tab or space; by default, the one that the table shows
 file_column: null  # the column that names each image
 path_prefix: null  # what the paths begin with in place of root, as on another machine
-label_column: null  # the column of targets, or a [list,of,them]
+label_column: null  # the column of targets, or a [list,of,them]; false: none
 targets: auto  # classes, multilabel or regression; auto follows the task, and then the cells
 separator: null  # between the labels in a cell; by default | ; or , if any has one, or else a space
 blank_as: null  # 0 or 1: what a blank cell means, in columns of flags
 minus_one_as: null  # the same for -1; by default 0, where the flags are all -1 or 1
 split_column: null  # a column that names the split; by default, one with a usual name; false: none
-fields: null  # further columns of numbers, as a [list], for a task to read as batch["NAME"]
+fields: null  # further columns, as a [list], for a task to read as batch["NAME"]
+list_fields: null  # a [list] of those that are text, though they look like numbers
 group_column: null  # a column, such as the patient, whose groups each stay on one side; or false
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md
 val_split: null  # the one that picks best.pt, or that mode=eval scores; false holds a share out

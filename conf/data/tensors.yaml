@@ -9,7 +9,8 @@ on_error: raise  # for an unreadable file: raise, or skip to use another in its 
 image_key: null  # in files that hold a dict; by default, image or images
 target_key: null  # by default, target or targets
 class_numbers: null  # if the classes are named by numbers: whether targets are names or places
-fields: null  # the further fields to batch, as a [list]; by default, all that hold numbers
+fields: null  # the further fields to batch, as a [list]; by default, all that hold numbers or text
+list_fields: null  # a [list] of those that must arrive as lists, if their shapes seldom differ
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md
 val_split: null  # the one that picks best.pt, or that mode=eval scores; false holds a share out
 test_split: null  # the one that is scored when the run has finished; false scores none

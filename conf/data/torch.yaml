@@ -6,7 +6,8 @@ val: null  # the same for validation, as {_target_: ..., ARGUMENT: ...}; by defa
 test: null  # the same for a test split, which is scored when the run has finished
 image_field: null  # for items that are dicts; by default, image or img
 target_field: null  # by default, label or target
-fields: null  # the further fields to batch, as a [list]; by default, all that hold numbers
+fields: null  # the further fields to batch, as a [list]; by default, all that hold numbers or text
+list_fields: null  # a [list] of those that must arrive as lists, if their shapes seldom differ
 targets: auto  # multilabel and regression take whole numbers as floats; auto follows the task
 split_column: null  # for a Hugging Face Dataset; by default, one with a usual name; false: none
 train_split: null  # the part to train on, or a [list], if its name does not tell: docs/splits.md

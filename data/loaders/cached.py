@@ -78,7 +78,7 @@ def load(
             yield from batches(islice(jobs, FIRST_STEPS), room_on(device))
         size = budget(home, budget_gb, dataset.total_bytes, host)
         samples = sum(map(len, dataset.sources.values()))
-        if samples * dataset.info.record.nbytes > max(size, GB):
+        if samples * (dataset.info.record.nbytes + dataset.info.list_bytes) > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
         log.info(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "

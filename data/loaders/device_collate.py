@@ -30,18 +30,21 @@ def load(
     without_gpu(device, "the batch is created on the CPU")
     options = job_options(partial(prepare_samples, dataset), jobs, workers, dataset.output_bytes)
     # `tuple` passes a worker's result on as it is. The default would make a tensor of each array.
-    for samples, skipped in DataLoader(**options, collate_fn=tuple):
-        yield Batch.of(collate_on(device, samples), skipped)
+    for samples, lists, skipped in DataLoader(**options, collate_fn=tuple):
+        yield Batch.of(collate_on(device, samples) | lists, skipped)
 
 
-def prepare_samples(dataset: Dataset, job: Job) -> tuple[list[Sample], dict[int, str]]:
+def prepare_samples(
+    dataset: Dataset, job: Job
+) -> tuple[list[Sample], dict[str, Any], dict[int, str]]:
     """Decode and crop a job's samples, in a worker.
 
     Each tensor that is sent to the rank holds a file open, and a few batches of them would pass
     the usual limit. So the images and masks share one piece of memory, and the rest are arrays.
     """
     samples, skipped = dataset.prepare(job)
-    return in_one_block(samples), skipped
+    lists = dataset.pop_lists(samples)
+    return in_one_block(samples), lists, skipped
 
 
 def collate_on(device: torch.device, samples: list[Sample]) -> dict[str, Any]:

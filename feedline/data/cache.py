@@ -11,6 +11,7 @@ import ctypes
 import math
 import mmap
 import os
+import pickle
 import threading
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -36,9 +37,11 @@ PAGE = 2048  # values. The host copies from the cache in whole pages
 PAGES_AT_ONCE = 16384  # for one core to copy
 WRITE_AT_ONCE = 16 << 20  # values, for one core to write
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
+NO_ROOM = -1  # in place of a pickle's start
 MFD_CLOEXEC = 1  # from <sys/mman.h>
 TIERS = 16  # each costs twice as much per byte as the one below
 MARGIN = 1.5  # on the prediction. It costs no room in the end, when nothing is left to come
+SPARE_BYTES = 16 << 20  # for the fields that are lists, beyond twice their estimate
 OVERFLOWED = WeakValueDictionary[int, Dataset]()  # by id: those that a cache had no room for
 
 
@@ -121,6 +124,26 @@ def tiers_of(costs: np.ndarray) -> np.ndarray:
     return np.log2(costs.clip(1, 2 ** (TIERS - 1))).astype(int)
 
 
+class Pickles:
+    """The entries of fields that are lists, end to end. Each rank writes to its own part."""
+
+    def __init__(self, memory: memoryview, rank: int, sharers: int) -> None:
+        share = len(memory) // sharers
+        self.memory, self.used, self.end = memory, share * rank, share * (rank + 1)
+
+    def add(self, entry: object) -> int:
+        """Write an entry, and return where it starts, or NO_ROOM."""
+        start, data = self.used, pickle.dumps(entry)
+        if start + len(data) > self.end:
+            return NO_ROOM
+        self.used += len(data)
+        self.memory[start : self.used] = data
+        return start
+
+    def load(self, start: int) -> object:
+        return pickle.loads(self.memory[start:])  # a pickle marks its own end
+
+
 class Cache:
     """Keeps whole decoded images, by their samples' indices."""
 
@@ -133,29 +156,39 @@ class Cache:
         on_host = device.type == "cpu"
         self.leave_free = (machine.free_memory() - size) // 2 if on_host else 0
         values = max(size // dataset.dtype.itemsize, 1)
-        padded, row = PAGE * math.ceil(values / PAGE), row_type(dataset.info.record)
+        padded, lists = PAGE * math.ceil(values / PAGE), dataset.fields.lists
+        self.row_type, record = row_type(dataset.info.record), dataset.info.record.dtype
+        # Ranks cannot share Python's objects. So a row has a place in `pickles` for each of those.
+        kinds = [(name, np.int64 if name in lists else record[name]) for name in record.names or ()]
+        row = row_type(np.zeros((), kinds))
         lengths = [len(source) for source in dataset.sources.values()]
-        if on_host:  # one block holds the pixels, then a row for each sample, and then their states
-            count, pixels = sum(lengths), padded * dataset.dtype.itemsize
-            block = host.allocate(pixels + count * (row.itemsize + 1))
+        count, pixels = sum(lengths), on_host * padded * dataset.dtype.itemsize
+        for_lists = bool(lists) * (2 * count * dataset.info.list_bytes + SPARE_BYTES)
+
+        # One block holds any pixels, then a row for each sample, their states, and the pickles.
+        total = pixels + count * (row.itemsize + 1) + for_lists
+        block = (host if on_host else HostMemory()).allocate(total)
+        if on_host:
             self.memory = torch.frombuffer(block, dtype=dataset.dtype, count=padded)
-            rows = np.frombuffer(block, row, count, pixels)
-            states = np.frombuffer(block, np.uint8, count, pixels + rows.nbytes)
         else:
             self.memory = torch.empty(padded, dtype=dataset.dtype, device=device)
-            rows, states = np.zeros(sum(lengths), row), np.zeros(sum(lengths), np.uint8)
+        rows = np.frombuffer(block, row, count, pixels)
+        states = np.frombuffer(block, np.uint8, count, pixels + rows.nbytes)
         self.rows = dict(zip(dataset.sources, np.split(rows, np.cumsum(lengths))))
         self.states = dict(zip(dataset.sources, np.split(states, np.cumsum(lengths))))
         rank, self.sharers = (host.rank, host.sharers) if on_host else (0, 1)
         share = values // self.sharers
         self.used, self.end = share * rank, share * (rank + 1)
+        self.pickles = Pickles(memoryview(block)[total - for_lists :], rank, self.sharers)
         self.dataset, self.admission, self.lock = dataset, Admission(), threading.Lock()
 
     def find(self, job: Job) -> tuple[Decoded, Job]:
         """Return those of the job's samples that are here, and a job for the rest."""
         here = self.states[job.split][job.indices] == PRESENT
-        found = Decoded(self.rows[job.split][job.indices[here]], [self.memory])
-        return found, replace(job, indices=job.indices[~here])
+        rows = self.rows[job.split][job.indices[here]].astype(self.row_type, copy=False)
+        for name in self.dataset.fields.lists:
+            np.frompyfunc(self.pickles.load, 1, 1)(column := rows["record"][name], out=column)
+        return Decoded(rows, [self.memory]), replace(job, indices=job.indices[~here])
 
     def keep(self, split: str, decoded: Decoded, cores: Executor) -> None:
         """Copy in those of the images that are worth their room."""
@@ -176,6 +209,10 @@ class Cache:
             if (wanted & ~fits).any():
                 OVERFLOWED[id(self.dataset)] = self.dataset
             decoded = decoded[wanted & fits]
+            for name in self.dataset.fields.lists:
+                column = decoded.rows["record"][name]
+                column[:] = list(map(self.pickles.add, column))
+                decoded = decoded[column != NO_ROOM]
             states[decoded.rows["index"]] = ARRIVING
             self.used += int(decoded.lengths().sum())
             place = self.memory[start : self.used]

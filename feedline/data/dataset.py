@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.profiler import record_function
 from torch.utils.data import default_collate
 
 from feedline.data import masks, plan, samples
-from feedline.data.batch import Batch
+from feedline.data.batch import Batch, PerSample
+from feedline.data.fields import DECLARE
 from feedline.data.fingerprint import digest_of
 from feedline.data.images import crops
 from feedline.data.images.decode import decode_image, fast_decoders
@@ -87,7 +88,7 @@ class Dataset:
         val_shape = info.output_shape(self.val_image_size or self.image_size, self.max_side)
         self.shapes = {"train": self.shape, "val": val_shape}
         self.kind = self.kind_of(self.shape, self.dtype, info.record)
-        self.dense_fields = info.dense_fields()
+        self.fields, self.dense_fields = info.fields, info.dense_fields
         self.black_and_white = self.has_mask and info.has_black_and_white_masks()
 
         mean, std = usual_statistics(self.shape[0], self.dtype, self.rgb_statistics)
@@ -99,10 +100,13 @@ class Dataset:
 
         if self.views and not self.has_image:
             raise UserError("augment.views needs an image to crop, and these samples have none.")
-        if self.transform is not None and (self.has_mask or not self.has_image):
+        if self.transform is not None and (
+            self.has_mask or self.fields.points or not self.has_image
+        ):
             raise UserError(
-                "augment.transform takes only an image, so it would leave a mask behind, and "
-                "cannot change other fields. Do that work in the source, or leave it out."
+                "augment.transform takes only an image, so it would leave a mask, boxes or "
+                "keypoints behind, and cannot change other fields. Do that work in the source, "
+                "or leave it out."
             )
         self.train_views: list[View] = []  # empty unless `views` asks for some
         if self.views:
@@ -124,8 +128,13 @@ class Dataset:
     def make_on_cpu(self, job: Job) -> Batch:
         """Make a whole float batch, as a classic DataLoader worker does."""
         cropped, skipped = self.prepare(job)
+        lists = self.pop_lists(cropped)
         # In a worker, default_collate stacks straight into shared memory.
-        return Batch.of(default_collate(cropped), skipped)
+        return Batch.of(default_collate(cropped) | lists, skipped)
+
+    def pop_lists(self, prepared: list[Sample]) -> dict[str, PerSample]:
+        """Take the fields that cannot be stacked, such as text, out of the samples."""
+        return {name: PerSample(each.pop(name) for each in prepared) for name in self.fields.lists}
 
     def prepare(self, job: Job) -> tuple[list[Sample], dict[int, str]]:
         """Decode and crop each of a job's samples. Also return the bad files' names, by row."""
@@ -155,7 +164,7 @@ class Dataset:
 
         def attempt(index: int) -> tuple[int, Sample | None]:
             try:  # `ignoring_bad_files` would slow a reader by several per cent
-                return index, samples.read(source, index, seeds[index])
+                return index, self.fields.read(source, index, seeds[index])
             except UserError:
                 raise
             except Exception:
@@ -203,7 +212,7 @@ class Dataset:
         """
         if not stored:
             (seed,) = self.seeds(Job(split, epoch, np.array([index])))
-            stored = samples.read(self.sources[split], index, seed)
+            stored = self.fields.read(self.sources[split], index, seed)
         if samples.has_mask(stored) != self.has_mask:
             which = "no" if self.has_mask else "a"
             raise ValueError(f"it has {which} mask, unlike {self.info.name}")
@@ -214,12 +223,13 @@ class Dataset:
             mask = masks.class_numbers(stored["mask"], len(self.classes), self.black_and_white)
             sample["mask"] = masks.aligned(mask, stored["image"], sample["image"].shape[1:])
 
-        image = samples.image_of(sample)
-        if (kind := self.kind_of(image.shape, image.dtype, samples.record_of(sample))) != self.kind:
+        image, record = samples.image_of(sample), samples.record_of(sample, self.fields.lists)
+        if (kind := self.kind_of(image.shape, image.dtype, record)) != self.kind:
             raise UserError(
                 f"{self.sources[split].name(index)} has {kind}, but {self.info.name} has "
                 f"{self.kind}.\nThey cannot share a batch. Save them alike or, if only their sizes "
-                "differ, set image_size. data.fields=[] leaves out a file's further fields."
+                f"differ, set image_size. Name a further field whose shape varies {DECLARE}. "
+                "data.fields=[] leaves out a file's further fields."
             )
         return sample
 
@@ -272,7 +282,7 @@ class Dataset:
             return self.train_views
         return [View(self.crops[split], self.shapes[split][1:], {})]
 
-    def as_field(self, split: str, by_view: list[Tensor]) -> Tensor | list[Tensor]:
+    def as_field(self, split: str, by_view: list[Any]) -> Any:
         """Return the whole list where `views` applies, and otherwise its only tensor."""
         return by_view if split == "train" and self.train_views else by_view[0]
 

@@ -1,11 +1,12 @@
 """What a few samples, taken from all over a source, show about the rest."""
 
 import math
+import pickle
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from feedline.data import masks, plan
+from feedline.data.fields import POINTS, Fields
 from feedline.data.images import png
 from feedline.data.images.crops import shrunk_size
 from feedline.data.images.decode import decode_image
@@ -38,14 +40,36 @@ class SourceInfo:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        index, self.first = next(self.samples())
-        self.name, self.record = source.name(index), record_of(self.first)
+        surveyed = self.samples()
+        index, first = next(surveyed)
+        self.first: Sample = first | {name: "" for name in source.unasked if name not in first}
+        self.name, self.sizes = source.name(index), list[Sequence[int]]()  # two sides, in any order
+        self.dense_fields: list[str] = []  # of the image's own size, which no crop follows
+        outlines = [self.outline(each) for _, each in chain([(index, self.first)], surveyed)]
+        self.fields = Fields(source, outlines, has_image(self.first))
+        lists = self.fields.lists
+        self.record = record_of(self.first | dict.fromkeys(lists), lists)
+        entries = [each.get(name) for each in outlines for name in lists]
+        self.list_bytes = sum(map(size_of, entries)) // len(outlines)  # of a sample, on average
         self.of_dicts = isinstance(source.read(index), Mapping)  # or else it gives pairs
         image = image_of(self.first)
         self.of_files = not isinstance(image, Tensor)
         if self.of_files:
             image = torch.empty(3, 1, 1, dtype=torch.uint8)
         self.dtype, self.shape = image.dtype, tuple(image.shape)
+
+    def outline(self, sample: Sample) -> Sample:
+        """Note a sample's size. Return its other fields, with arrays that take no memory."""
+        outline = {name: value for name, value in sample.items() if name != "image"}
+        arrays = {name: each for name, each in outline.items() if isinstance(each, np.ndarray)}
+        with ignoring_bad_files():
+            image = image_of(sample)
+            image = header_of(image) if isinstance(image, bytes) else image
+            self.sizes.append(size := image.shape[1:] if isinstance(image, Tensor) else image.size)
+            for name in arrays.keys() - {"mask", *POINTS} if has_image(sample) else ():
+                self.dense_fields += [name] * (sorted(arrays[name].shape[-2:]) == sorted(size))
+        blanks = {k: np.broadcast_to(np.zeros((), v.dtype), v.shape) for k, v in arrays.items()}
+        return outline | blanks
 
     def samples(self) -> Iterator[tuple[int, Sample]]:
         """Yield some undecoded samples from all over the source, with their indices."""
@@ -77,12 +101,6 @@ class SourceInfo:
             return torch.from_numpy(masks.read_mask(self.first["mask"]))
         return None
 
-    def dense_fields(self) -> list[str]:
-        """Name the fields of the image's own size, such as a depth map, which no crop follows."""
-        size = sorted(self.sizes[0]) if has_image(self.first) else None
-        names = self.record.dtype.names or ()
-        return [name for name in names if sorted(self.record[name].shape[-2:]) == size]
-
     def has_black_and_white_masks(self) -> bool | None:
         """Return whether 255 is a class, or None if neither the source nor some masks tell."""
         if self.source.black_and_white is not None:
@@ -108,16 +126,6 @@ class SourceInfo:
         return channels, *shrunk_size(height, width, max_side)
 
     @cached_property
-    def sizes(self) -> list[Sequence[int]]:
-        """The two sides of some images, in either order."""
-        sizes: list[Sequence[int]] = []
-        for data in self.images():
-            with ignoring_bad_files():
-                image = header_of(data) if isinstance(data, bytes) else data
-                sizes.append(image.shape[1:] if isinstance(image, Tensor) else image.size)
-        return sizes or [(1, 1)]
-
-    @cached_property
     def is_random(self) -> bool:
         """Whether reading a sample again gives another, as a random transform would."""
         return bool(varying_fields(self.source, same_seed=False))
@@ -133,8 +141,13 @@ class SourceInfo:
 
     def mean_bytes(self, max_side: int | None) -> int:
         """Estimate the mean size of a decoded image, if it is shrunk to `max_side`."""
-        pixels = [math.prod(shrunk_size(a, b, max_side)) for a, b in self.sizes]
+        pixels = [math.prod(shrunk_size(a, b, max_side)) for a, b in self.sizes or [(1, 1)]]
         return int(np.mean(pixels) * self.shape[0] * self.dtype.itemsize)
+
+
+def size_of(entry: Any) -> int:
+    """Estimate the bytes that an entry of a list takes when it is pickled."""
+    return entry.nbytes + 200 if isinstance(entry, np.ndarray) else len(pickle.dumps(entry))
 
 
 def has_over_8_bits(data: bytes) -> bool:
@@ -149,11 +162,14 @@ def checksums(source: Source, index: int, seed: int = 0) -> tuple[dict[str, int]
     image = image_of(sample)
     if isinstance(image, Tensor) and image.numel() == 1:  # a sample that has only other fields
         image = record_of(sample)
-    contents = {
-        name: value if isinstance(value, bytes) else np.asarray(value).tobytes()
-        for name, value in (sample | {"image": image}).items()
-    }
+    contents = {name: as_bytes(value) for name, value in (sample | {"image": image}).items()}
     return {name: zlib.crc32(each) for name, each in contents.items()}, len(contents["image"])
+
+
+def as_bytes(value: Any) -> bytes:
+    if isinstance(value, str | dict | list | tuple):  # text, as `read` leaves it
+        return ascii(value).encode()
+    return value if isinstance(value, bytes) else np.asarray(value).tobytes()
 
 
 def varying_fields(source: Source, same_seed: bool) -> set[str]:

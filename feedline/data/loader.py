@@ -195,11 +195,11 @@ class Loader:
         batch = self.feed.get(self.split, self._first_of_pass + taken - 1)
         self._position = epoch, taken
         if batch.skipped and self.split == "val":  # a fallback sample would be scored twice
-            kept = [row for row in range(batch.size) if row not in batch.skipped]
-            batch = batch.map(lambda tensor: tensor[kept])
+            batch = batch.take([row for row in range(batch.size) if row not in batch.skipped])
         if (dataset := self.feed.dataset).of_dicts:
             own = self.dataset.field_names  # such as "label" for "target"
-            return {own.get(name) or name: batch[name] for name in dataset.names}
+            present = batch.as_dict()  # mixing leaves out any text
+            return {own.get(name) or name: batch[name] for name in dataset.names if name in present}
         if batch.targets is None:  # a pair of views that the source has made
             return batch.images
         return batch.images, batch.targets

@@ -41,7 +41,8 @@ def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) ->
     for index, sample in dataset.read_stored(job):
         if not sample or "mask" in sample:  # which is decoded with its image, on the CPU
             continue
-        record = record_of(sample)  # if its type is another, the CPU's decoder names the sample
+        # If its type is another, the CPU's decoder names the sample.
+        record = record_of(sample, dataset.fields.lists)
         if record.dtype == record_type and (found := for_gpu(sample.get("image"), pngs)):
             data, header = found
             if isinstance(memory, memoryview) and used + len(data) + ALIGNMENT > len(memory):

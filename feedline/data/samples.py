@@ -1,14 +1,14 @@
 """Reads a sample from its source, as a dict of named fields. See docs/fields.md.
 
 An "image" that is to be decoded and cropped stays as the source gave it, and so does its "mask".
-Every other field becomes a NumPy array.
+Any other numbers become a NumPy array, and text stays as it is.
 
-Loaders that keep samples in tables pack those arrays into a record, which is one row of a
+Loaders that keep samples in tables pack those fields into a record, which is one row of a
 structured array. So no table or cache needs to know which fields there are.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from feedline.data.batch import PerSample
 from feedline.data.seeding import seeded
 from feedline.data.sources import Content, Source
 from feedline.errors import UserError
@@ -62,6 +63,8 @@ def read(source: Source, index: int, seed: int = 0) -> Sample:
     for name, value in sample.items():
         if name == "image" and isinstance(value, list | tuple):  # views that the source has made
             sample[name] = [as_array(view, name, source, index) for view in value]
+        elif name not in ("image", "target", "mask") and is_text(value):
+            continue
         elif not (to_crop and name in ("image", "mask")):
             sample[name] = as_array(value, name, source, index)
     return sample
@@ -76,8 +79,27 @@ def is_mask(target: Any) -> bool:
     return np.ndim(target) >= 2 and np.asarray(target).dtype.kind in "biu"
 
 
+def is_text(value: Any) -> bool:
+    """Return whether a value is a string, bytes, or a dict or a list as JSON has, but no array."""
+    if isinstance(value, str | bytes):
+        return True
+    if isinstance(value, list | tuple):
+        with suppress(TypeError, ValueError, RuntimeError):  # as for rows of several lengths
+            if np.asarray(value).dtype.kind in "biufc":
+                return False
+    return isinstance(value, dict | list | tuple) and is_json(value)
+
+
+def is_json(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_json, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, (str, int, float, bytes))
+
+
 def as_array(value: Any, name: str, source: Source, index: int) -> np.ndarray:
     """Copy a field into an array of numbers, or refuse it by its name and its sample's."""
+    if name == "boxes" and getattr(getattr(value, "format", None), "name", "XYXY") != "XYXY":
+        raise UserError(f"The boxes of {source.name(index)} must have the format XYXY.")
     try:
         array = np.array(value.numpy(force=True) if isinstance(value, Tensor) else value)
         if array.dtype.kind in "biufc":
@@ -87,7 +109,8 @@ def as_array(value: Any, name: str, source: Source, index: int) -> np.ndarray:
     kind = getattr(value, "dtype", type(value).__name__)
     raise UserError(
         f'The field "{name}" of {source.name(index)} is a {kind}, which cannot be batched. Leave '
-        "it out, or make it a number, or an array of a type that NumPy has."
+        "it out, or make it a number, or an array of a type that NumPy has. Text can be a field "
+        "too, under any other name than image, target and mask."
     )
 
 
@@ -123,31 +146,41 @@ def pixels_of(sample: Sample) -> Tensor:
     return torch.cat([image, sample["mask"][None].to(image.dtype)]) if has_mask(sample) else image
 
 
-def record_of(sample: Sample) -> np.ndarray:
-    """Pack all that `pixels_of` leaves out into one record, with its fields in sorted order."""
-    arrays = dict(sample)
+def record_of(sample: Sample, lists: Collection[str] = ()) -> np.ndarray:
+    """Pack the arrays that `pixels_of` leaves out into one record, in the order of their names.
+
+    The fields that `lists` names may hold anything, and the record only refers to them.
+    """
+    values = dict(sample)
     if has_image(sample):
-        del arrays["image"]
-        arrays.pop("mask", None)
+        del values["image"]
+        values.pop("mask", None)
     elif isinstance(sample.get("image"), list):
-        arrays |= {f"image/{k}": view for k, view in enumerate(arrays.pop("image"))}
-    names = sorted(arrays)
-    layout = [(name, arrays[name].dtype, arrays[name].shape) for name in names]
-    return np.array(tuple(arrays[name] for name in names), layout)
+        values |= {f"image/{k}": view for k, view in enumerate(values.pop("image"))}
+    layout: list[Any] = [
+        (name, object) if name in lists else (name, value.dtype, value.shape)
+        for name, value in sorted(values.items())
+        if name in lists or isinstance(value, np.ndarray)
+    ]
+    return np.array(tuple(values[name] for name, *_ in layout), layout)
 
 
 @lru_cache  # every sample is described, and NumPy is slow to name a type
 def describe(record_type: np.dtype) -> str:
     """Name a record's fields, each with its type and shape."""
-    fields = {name: record_type[name] for name in record_type.names or ()}
-    parts = (f"{name} as {kind.base} {list(kind.shape)}" for name, kind in fields.items())
+    parts = (
+        f"a list of {name}" if kind.hasobject else f"{name} as {kind.base} {list(kind.shape)}"
+        for name, (kind, *_) in (record_type.fields or {}).items()
+    )
     return ", ".join(parts) or "no other field"
 
 
 def unpack(records: np.ndarray) -> dict[str, Any]:
-    """Return a tensor on the host for each field of [N] records."""
-    names = records.dtype.names or ()
-    fields: dict[str, Any] = {name: torch.from_numpy(records[name].copy()) for name in names}
-    if count := sum(name.startswith("image/") for name in names):
+    """Return a tensor on the host, or a list, for each field of [N] records."""
+    fields: dict[str, Any] = {}
+    for name in records.dtype.names or ():
+        column = records[name].copy()
+        fields[name] = PerSample(column) if column.dtype.hasobject else torch.from_numpy(column)
+    if count := sum(name.startswith("image/") for name in fields):
         fields["image"] = [fields.pop(f"image/{k}") for k in range(count)]
     return fields

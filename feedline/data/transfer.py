@@ -1,9 +1,11 @@
 """Moves tensors from a worker to its rank, and on to the device without making the host wait."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.cuda import Event
@@ -19,6 +21,15 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
+
+
+def all_to_device(arrays: list[np.ndarray], device: torch.device) -> Sequence[Tensor]:
+    """Queue one copy for many small arrays of one type, and return a view of it for each."""
+    if len({array.shape[1:] for array in arrays}) == 1 and all(array.ndim for array in arrays):
+        rows = to_device(torch.from_numpy(np.concatenate(arrays)), device)
+        return rows.split(list(map(len, arrays)))  # the usual case, and one call for all the views
+    flat = all_to_device([array.ravel() for array in arrays], device)
+    return [values.view(array.shape) for values, array in zip(flat, arrays)]
 
 
 def wait_for_stream(device: torch.device) -> None:

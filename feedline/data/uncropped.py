@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from feedline.data import samples
-from feedline.data.batch import Batch
+from feedline.data.batch import Batch, PerSample
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import crop_one, shrink
 from feedline.data.images.decoded import Decoded
@@ -34,7 +35,7 @@ def decode_all(dataset: Dataset, job: Job) -> Decoded:
     """Decode a job's samples on the CPU. A mask becomes one more channel of its image."""
     decoded, skipped = {}, {}
     for index, (sample, bad_file) in zip(job.indices.tolist(), dataset.decode_each(job)):
-        decoded[index] = samples.pixels_of(sample), samples.record_of(sample)
+        decoded[index] = samples.pixels_of(sample), samples.record_of(sample, dataset.fields.lists)
         if bad_file:
             skipped[index] = bad_file
     return replace(Decoded.of(decoded), skipped=skipped)
@@ -49,8 +50,11 @@ def make_batch(dataset: Dataset, job: Job, fetch: Fetch) -> Batch:
     rows = {
         k * size + row: name for k, each in enumerate(made) for row, name in each.skipped.items()
     }
-    fields = tree_map(lambda *tensors: torch.cat(tensors), *(each.as_dict() for each in made))
-    return Batch.of(fields, rows)
+    return Batch.of(tree_map(joined, *(each.as_dict() for each in made)), rows)
+
+
+def joined(*pieces: Any) -> Tensor | PerSample:
+    return torch.cat(pieces) if isinstance(pieces[0], Tensor) else PerSample(chain(*pieces))
 
 
 def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
@@ -61,7 +65,7 @@ def finish(dataset: Dataset, job: Job, decoded: Decoded) -> Batch:
         decoded, device = decoded.select(job.indices), decoded.blocks[0].device
         cropped = crop_views(dataset, job, decoded) if dataset.has_image else {}
         fields = samples.unpack(decoded.rows["record"])
-        fields = tree_map(lambda tensor: to_device(tensor, device), fields)
+        fields = tree_map_only(Tensor, lambda tensor: to_device(tensor, device), fields)
     return Batch.of(fields | cropped, skipped)
 
 

@@ -34,6 +34,10 @@ def refusal(obstacle: str) -> UserError:
     return UserError(f"The step cannot be a CUDA graph: {obstacle}. Leave cuda_graph=true out.")
 
 
+def refusal_of_list(name: str) -> UserError:
+    return refusal(f'it reads "{name}", which is a list, and a replay would not get the next one')
+
+
 def replayed(train_step: Step, cfg: DictConfig) -> Step:
     """Wrap the step so that it is recorded and replayed, or refuse one that cannot be."""
     if not (cfg.optim.get("fused") or cfg.optim.get("capturable")):
@@ -62,7 +66,8 @@ class WholeStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Scalars:
         given = self.signature.bind(*args, **kwargs).arguments
-        batch, optimizer = given["batch"], given["optimizer"]
+        batch = given["batch"] = given["batch"].without_lists(refusal_of_list)
+        optimizer = given["optimizer"]
         if (device := batch.tensors()[0].device).type != "cuda":
             return self.train_step(**given)
         self.runs += 1

@@ -3,7 +3,7 @@
 Each view of a batch runs through a list of stages, and each sample has its own random numbers.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import Any
@@ -14,16 +14,20 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from feedline.data import plan
-from feedline.data.batch import Batch
+from feedline.data.batch import Batch, PerSample
 from feedline.data.dataset import Dataset
+from feedline.data.fields import FRAME
 from feedline.data.masks import IGNORE
 from feedline.data.plan import Job
+from feedline.data.points import Points, decoded_sizes
 from feedline.data.samples import unpack
+from feedline.data.transfer import all_to_device, to_device
 from feedline.data.views import AugmentOptions
 from feedline.errors import UserError
+from feedline.logs import log
 
 IN_PLACE = "jitter", "gray", "blur", "solarize", "erase"  # the stages that move no pixel
-FOR_MASKS: dict[str, dict[str, Any]] = {  # those that can move a mask, and how they then differ
+FOR_MASKS: dict[str, dict[str, Any]] = {  # those that move masks and points, and how for a mask
     "vflip": {},
     "quarter_turns": {},
     "pad": {"black": IGNORE},
@@ -44,6 +48,9 @@ class Stage:
         """
         raise NotImplementedError
 
+    def move(self, points: Points, draws: np.ndarray) -> None:
+        """Move boxes and keypoints as the same draws move the pixels. Most stages move none."""
+
 
 Stages = Mapping[str, Stage]  # in order. A stage's name seeds its draws
 
@@ -61,6 +68,9 @@ class Augment:
 
     def __post_init__(self) -> None:
         own = [(view.options, view.size) for view in self.dataset.train_views]
+        if self.last_stages and (points := self.dataset.fields.points):
+            key = next(iter(self.last_stages))
+            raise UserError(f'augment.{key} cannot move "{points[0]}". Leave one or the other out.')
         self.by_view: list[Stages] = []
         for changes, size in own or [({}, self.dataset.shape[1:])]:
             options = self.options.model_copy(update=changes)
@@ -68,8 +78,10 @@ class Augment:
             self.by_view.append({name: stages[name] for name in stages if name not in self.without})
 
     def __call__(self, batch: Batch, job: Job) -> Batch:
-        """Augment each view of a job's batch, and its mask."""
+        """Augment each view of a job's batch, and its mask. Bring its lists to the device."""
         self.check_whole(batch, job)
+        if self.dataset.fields.lists:
+            batch = replace(batch, fields=self.with_lists_ready(batch.fields, job))
         if not self.dataset.has_image:
             return batch
         masks = batch.fields.get("mask")
@@ -84,6 +96,40 @@ class Augment:
             batch = replace(batch, images=[view.images for view in views], fields=fields)
         # With no target of its own, a sample's mask is what a task's `loss` and `scores` get.
         return replace(batch, targets=batch.fields.get("mask")) if batch.targets is None else batch
+
+    def with_lists_ready(self, given: dict[str, Any], job: Job) -> dict[str, Any]:
+        """Return a batch's fields with their points moved, and their arrays on the device."""
+        kinds, fields = self.dataset.fields, dict(given)
+        by_view = self.moved(fields, np.array(fields.pop(FRAME)), job) if kinds.points else [{}]
+
+        def ready(name: str, entries: Any) -> Any:
+            if name == "keypoints" and kinds.keypoints_shape:
+                return to_device(torch.from_numpy(np.stack(entries)), self.device)
+            is_text = kinds.lists[name] is None
+            return PerSample(entries if is_text else all_to_device(entries, self.device))
+
+        for name in kinds.lists.keys() & fields.keys():
+            if name in by_view[0]:
+                views = [ready(name, view[name]) for view in by_view]
+                fields[name] = self.dataset.as_field(job.split, views)
+            else:
+                fields[name] = ready(name, fields[name])
+        return fields
+
+    def moved(self, fields: dict[str, Any], frames: np.ndarray, job: Job) -> list[dict[str, Any]]:
+        """Take the boxes and keypoints the way that their images went, for each view."""
+        dataset, by_view = self.dataset, []
+        sizes = decoded_sizes(frames, dataset.max_side)
+        tables = dataset.crop_params(job, sizes)
+        for number, view in enumerate(dataset.views_of(job.split)):
+            points = Points(fields, frames)
+            points.make_upright(frames[:, 2])
+            points.resize(sizes[:, ::-1])
+            points.crop(tables[number], view.size)
+            for _, stage, draws in self.with_draws(self.by_view[number], job, number):
+                stage.move(points, draws)
+            by_view.append(points.moved(fields, dataset.fields.per_box))
+        return by_view
 
     def one_view(self, batch: Batch, mask: Tensor | None, job: Job, view: int) -> Batch:
         """Augment a batch that has one view's images, and move `mask` as they were moved."""
@@ -100,15 +146,21 @@ class Augment:
             raise UserError("augment.model changes the images' size, and cannot change the masks'.")
         return replace(batch, fields=batch.fields | {"mask": mask})
 
-    def run(self, stages: Stages, batch: Batch, job: Job, view: int) -> Batch:
-        """Apply the stages in turn, each with its own draws, and then the layout."""
+    def with_draws(
+        self, stages: Stages, job: Job, view: int
+    ) -> Iterator[tuple[str, Stage, np.ndarray]]:
+        """Yield each of the stages that the job's split has, with its name and its own draws."""
         training = job.split == "train"
         key = [self.dataset.seed, job.epoch] * training + [view] * (view > 0)  # all validate alike
         for name, stage in stages.items():
             if training or stage.validate:
-                draws = plan.uniform(job.indices, stage.draws, "augment", name, *key)
-                with record_function(f"augment: {name}"):
-                    batch = stage(batch, draws)
+                yield name, stage, plan.uniform(job.indices, stage.draws, "augment", name, *key)
+
+    def run(self, stages: Stages, batch: Batch, job: Job, view: int) -> Batch:
+        """Apply the stages in turn, and then the layout."""
+        for name, stage, draws in self.with_draws(stages, job, view):
+            with record_function(f"augment: {name}"):
+                batch = stage(batch, draws)
         if self.layout == torch.preserve_format:
             return batch
         return replace(batch, images=batch.images.contiguous(memory_format=self.layout))
@@ -169,6 +221,8 @@ def make_stages(
                     f"augment.{key} cannot transform {what}. Leave one or the other out."
                 )
             stages[name] = resolve_name(f"{__package__}.{stage}")(*arguments)
+    if "mix" in stages and (text := dataset.info.source.unasked):
+        log.warning(f"Text cannot be mixed, so training leaves out: {', '.join(text)}.")
     return stages
 
 
@@ -192,7 +246,10 @@ def left_behind(stage: str, dataset: Dataset) -> str | None:
     if stage == "mix":
         if dataset.train_views or dataset.example_target is None:
             return "several views" if dataset.train_views else "samples that have no target"
-        return next((f'"{n}"' for n in dataset.names if n not in ("image", "target")), None)
-    if stage not in IN_PLACE and dataset.dense_fields:
-        return f'"{dataset.dense_fields[0]}"'
-    return "a mask" if dataset.has_mask and stage not in (*IN_PLACE, *FOR_MASKS) else None
+        handled = "image", "target", *dataset.info.source.unasked
+        return next((f'"{name}"' for name in dataset.names if name not in handled), None)
+    if stage in IN_PLACE:
+        return None
+    if fixed := dataset.dense_fields + dataset.fields.points * (stage not in FOR_MASKS):
+        return f'"{fixed[0]}"'
+    return "a mask" if dataset.has_mask and stage not in FOR_MASKS else None

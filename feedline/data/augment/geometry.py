@@ -11,6 +11,7 @@ from feedline.data.augment import Stage
 from feedline.data.augment.operations import inside, per_sample, turned
 from feedline.data.batch import Batch
 from feedline.data.images.crops import ATTEMPTS, random_sizes
+from feedline.data.points import Points
 from feedline.data.transfer import to_device
 
 ERASE_SCALE = 0.02, 0.33  # an erased box's share of the area
@@ -25,6 +26,9 @@ class VerticalFlip(Stage):
         chosen = per_sample(draws[:, 0] < self.chance, images := batch.images)
         return replace(batch, images=images.flip(2).where(chosen, images))
 
+    def move(self, points: Points, draws: np.ndarray) -> None:
+        points.mirror(1, draws[:, 0] < self.chance)
+
 
 @dataclass
 class QuarterTurns(Stage):
@@ -37,6 +41,9 @@ class QuarterTurns(Stage):
                 per_sample(turns & count > 0, images), images
             )
         return replace(batch, images=images)
+
+    def move(self, points: Points, draws: np.ndarray) -> None:
+        points.rotate(90 * (4 * draws[:, 0]).astype(int))
 
 
 @dataclass
@@ -52,6 +59,9 @@ class Rotate(Stage):
         return replace(
             batch, images=turned(batch.images - self.black, angles, self.mode) + self.black
         )
+
+    def move(self, points: Points, draws: np.ndarray) -> None:
+        points.rotate(self.degrees * (2 * draws[:, 0] - 1))
 
 
 @dataclass
@@ -69,6 +79,9 @@ class PadAndCrop(Stage):
         padded = F.pad(batch.images - self.black, [self.pad] * 4)
         windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # a view of every possible crop
         return replace(batch, images=windows[sample, :, top, left] + self.black)
+
+    def move(self, points: Points, draws: np.ndarray) -> None:
+        points.cut((draws[:, ::-1] * (2 * self.pad + 1)).astype(np.int64) - self.pad, points.size)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import resource
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import cache, cached_property
@@ -57,6 +57,8 @@ class Source:
     black_and_white: bool | None = None  # whether 255 in a mask is a class: see docs/fields.md
     inferred: Mapping[str, Any] = MappingProxyType({})  # `data` keys that the data itself decided
     field_names: Mapping[str, str | None] = MappingProxyType({})  # such as "label" for "target"
+    list_fields: Sequence[str] = ()  # of numbers, that arrive as lists even if they seem alike
+    unasked: Sequence[str] = ()  # fields of text that nobody named. Mixing leaves them out
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -18,7 +18,15 @@ from feedline.data.batch import Target
 from feedline.data.sources import Source, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.index import few
-from feedline.data.sources.items import as_sample, check_keys, further_fields, is_picture, keys_of
+from feedline.data.sources.items import (
+    as_sample,
+    check_keys,
+    further_fields,
+    further_values,
+    is_picture,
+    keys_of,
+    unasked_text,
+)
 from feedline.data.sources.parts import as_text, find_in_arrow, in_column
 from feedline.data.sources.splits import (
     WHOLE,
@@ -47,6 +55,7 @@ class FromTorch(Source):
         folder: str = "",
         floats: bool = False,
         further: list[str] | None = None,
+        list_fields: list[str] | None = None,
     ) -> None:
         if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
             raise UserError(
@@ -60,17 +69,21 @@ class FromTorch(Source):
         of_files = type(dataset).__module__ == "torchvision.datasets.folder"
         self.thread_safe = getattr(dataset, "thread_safe", of_files)
         self.black_and_white = getattr(dataset, "black_and_white", None)  # see docs/fields.md
+        self.list_fields = list_fields or getattr(dataset, "list_fields", ())
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
         self.further, self.pairs_only = list[str](), further == []
         self.first_keys: set[Any] | None = None  # of the item that chose the further fields
-        if isinstance(first := dataset[0], Mapping):
+        if isinstance(first := flattened(dataset[0]), Mapping):
+            of_boxes = "boxes" in first and np.ndim(first.get("labels", 0))  # then it is no target
+            usual = tuple(name for name in TARGET_FIELDS if not (of_boxes and name == "labels"))
             self.fields = (
                 find_field(first, image_field, IMAGE_FIELDS, "image"),
-                find_field(first, target_field, TARGET_FIELDS, "target"),
+                find_field(first, target_field, usual, "target"),
             )
             self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
             self.further = further_fields(first, self.fields, further)
+            self.unasked = unasked_text(first, self.further, further)
             self.first_keys = {*keys_of(first), *self.fields} if further is None else None
             self.field_names = {"image": self.fields[0], "target": self.fields[1]}
         features = getattr(dataset, "features", None)  # Hugging Face's
@@ -92,7 +105,7 @@ class FromTorch(Source):
 
     def open(self, index: int) -> dict[str, Any]:
         """Return an item as a dict of fields, with its target as the Dataset numbers it."""
-        item = self.dataset[int(self.rows[index])]
+        item = flattened(self.dataset[int(self.rows[index])])
         is_pair = isinstance(item, tuple | list) and len(item) == 2
         if not (is_pair or hasattr(item, "keys")):
             raise ValueError(f"it is a {type(item).__name__}, not a pair or a dict")
@@ -106,7 +119,7 @@ class FromTorch(Source):
         elif isinstance(image, list) and not isinstance(image[0], Tensor):
             image = np.array(image)
         sample = as_sample(image, target, self.pairs_only, self.floats)
-        return sample | {name: item[name] for name in self.further}
+        return sample | further_values(item, self.further, self.unasked)
 
     def target(self, index: int) -> Target:
         return self.open(index).get("target")
@@ -177,6 +190,12 @@ class FromTorch(Source):
         self.classes = self.classes or numbered_classes(int(labels.max()), Path(self.folder))
 
 
+def flattened(item: Any) -> Any:
+    """Return a pair whose second part is a dict, as for torchvision's detectors, as one dict."""
+    is_nested = isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping)
+    return {"image": item[0], **item[1]} if is_nested else item
+
+
 def find_field(
     item: Mapping[str, Any], given: str | None, usual: tuple[str, ...], role: str
 ) -> str | None:
@@ -209,6 +228,7 @@ def splits(
     val_split: SplitKey = None,
     test_split: SplitKey = None,
     fields: list[keys.Text] | None = None,
+    list_fields: list[keys.Text] | None = None,
 ) -> Splits:
     """Return the sources of Datasets, by split.
 
@@ -234,6 +254,7 @@ def splits(
             folder="" if apart else str(root),
             floats=targets in ("multilabel", "regression"),
             further=fields,
+            list_fields=list_fields,
         )
         if parts and not apart:
             source = source.subset(np.isin(parts, own))

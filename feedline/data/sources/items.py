@@ -1,6 +1,6 @@
 """Turns what a tensor file or a Dataset's item holds into a sample. See docs/fields.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,10 +23,33 @@ def further_fields(item: Mapping[Any, Any], taken: Any, wanted: list[str] | None
     free = [name for name in free if name not in ("image", "target")]  # those names are the others'
     if wanted is not None:
         return wanted
-    kept = [name for name in free if name == "mask" or is_numeric(item[name])]
+    kept = [
+        name for name in free if name == "mask" or is_numeric(item[name]) or is_words(item[name])
+    ]
     if others := [str(name) for name in item if name not in (*kept, *taken)]:
-        log.warning(f"These fields cannot be batched, and are left out: {', '.join(others)}.")
+        log.warning(
+            f"These fields are left out, unless data.fields lists them: {', '.join(others)}."
+        )
     return kept
+
+
+def is_words(value: Any) -> bool:
+    """Return whether a value is a string, or a list of some."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(each, str) for each in value)
+    return isinstance(value, str)
+
+
+def unasked_text(
+    item: Mapping[Any, Any], further: list[str], wanted: list[str] | None
+) -> list[str]:
+    """Return `Source.unasked`, for a source whose first item is this one."""
+    return [name for name in further if wanted is None and is_words(item[name])]
+
+
+def further_values(item: Any, further: Sequence[str], unasked: Sequence[str]) -> dict[str, Any]:
+    """Return an item's further fields. It may lack text that nobody asked for."""
+    return {name: item.get(name) if name in unasked else item[name] for name in further}
 
 
 def keys_of(item: Mapping[Any, Any]) -> set[Any]:
@@ -124,7 +147,10 @@ def as_target(saved: Any, floats: bool = False) -> Target:
     try:
         target = torch.as_tensor(saved).detach()
     except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"its target is {saved!r:.40}, not a number or a tensor") from None
+        raise ValueError(
+            f"its target is {saved!r:.40}, not a number or a tensor. For a caption, give a dict "
+            'such as {"image": ..., "text": ...}'
+        ) from None
     if not floats and not target.is_floating_point():
         if target.numel() != 1:
             raise ValueError(

@@ -6,11 +6,11 @@ images are copied once, end to end, into a plain file that is read by position.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, repeat, takewhile
+from itertools import chain, product, repeat, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,12 +64,22 @@ class Converted(Listed):
 
     copies: list[str]
     places: np.ndarray  # [N, 3]: which copy, and the image's start and length in it
+    rows: np.ndarray  # of each sample, counted through all the files
+    columns: pa.Table | None = None  # those of data.fields, with all the files' rows
+    list_fields: Sequence[str] = ()
 
-    def read(self, index: int) -> tuple[bytes, Target]:
+    def read(self, index: int) -> tuple[bytes, Target] | dict[str, Any]:
         copy, start, length = self.places[index].tolist()
         if not length:
             raise ValueError("its row holds no bytes. Write the file with its images embedded")
-        return read_file(self.copies[copy], start, length), self.target(index)
+        image = read_file(self.copies[copy], start, length)
+        if self.columns is None:
+            return (image, self.target(index)) if self.labels is not None else {"image": image}
+        (further,) = self.columns.slice(self.rows[index], 1).to_pylist()
+        return {
+            "image": image,
+            "target": None if self.labels is None else self.target(index),
+        } | further
 
 
 @keys.checked
@@ -78,7 +88,7 @@ def splits(
     classes: list[str] | None,
     training: bool,
     image_column: keys.Text | None = None,
-    label_column: keys.Text | None = None,
+    label_column: keys.Text | Literal[False] | None = None,
     targets: keys.Targets = "auto",
     holdout: keys.Holdout = 0.1,
     cache_dir: keys.Text = "~/.cache/feedline",
@@ -86,6 +96,8 @@ def splits(
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
+    fields: list[keys.Text] | None = None,
+    list_fields: list[keys.Text] | None = None,
 ) -> Splits:
     """Return the sources of the files' rows, by split. conf/data/parquet.yaml explains the keys."""
     cache, choice = Path(cache_dir).expanduser(), (train_split, val_split, test_split)
@@ -94,17 +106,29 @@ def splits(
     sources, rows, column = find_rows(folder, training, choice, split_column)
     for split, files in rows.items():
         paths = list(files)
-        image, label = image_and_label_columns(paths[0], image_column, label_column, column)
-        log.info(f"The {split} split has its images in {image}, and its targets in {label}.")
-        used = np.flatnonzero(np.concatenate(list(files.values())))
-        labels, known, classes = read_labels(paths, used, label, classes, targets == "regression")
-        if not known.any():
-            raise NoLabels(f"No row to be read from {paths[0]} has a label in its column {label}.")
-        if unknown := np.count_nonzero(~known):
-            log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
+        image, label = image_and_label_columns(
+            paths[0], image_column, label_column, column, fields or []
+        )
+        log.info(
+            f"The {split} split has its images in {image}, and its targets in {label or 'none'}."
+        )
+        used, labels = np.flatnonzero(np.concatenate(list(files.values()))), None
+        if label:
+            labels, known, classes = read_labels(
+                paths, used, label, classes, targets == "regression"
+            )
+            if not known.any():
+                raise NoLabels(
+                    f"No row to be read from {paths[0]} has a label in its column {label}."
+                )
+            if unknown := np.count_nonzero(~known):
+                log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
+            used, labels = used[known], labels[known]
         names = [path.relative_to(folder) for path in paths]
         copies = dict(zip(names, convert_all(paths, image, cache)))
-        source = open_split(str(root), copies, used[known], labels[known], classes)
+        source = open_split(str(root), copies, used, labels, classes or [])
+        if fields:
+            source.columns, source.list_fields = read_columns(paths, fields), list_fields or ()
         source.inferred = {"image_column": image, "label_column": label}
         sources[split] = source
     if "val" not in sources:
@@ -113,7 +137,7 @@ def splits(
 
 
 def open_split(
-    root: str, copies: dict[Path, Path], rows: np.ndarray, labels: np.ndarray, classes: list[str]
+    root: str, copies: dict[Path, Path], rows: np.ndarray, labels: Any, classes: list[str]
 ) -> Converted:
     """Return the source of these `rows`, which count through all the files, with their `labels`."""
     places, names, keys = [], Names(), []
@@ -125,11 +149,10 @@ def open_split(
         names.extend(f"{file}:{row}" for row in range(len(lengths)))
         keys.append(index["paths"])
     # Class by class, and by the images' own file names, as in folders.
-    order = np.lexsort([np.concatenate(keys)[rows], *([labels] if labels.ndim == 1 else [])])
+    order = np.lexsort([np.concatenate(keys)[rows], *([labels] if np.ndim(labels) == 1 else [])])
     rows, images = rows[order], [str(copy / "images") for copy in copies.values()]
-    return Converted(
-        root, names.take(rows), labels[order], classes, images, np.vstack(places)[rows]
-    )
+    labels = None if labels is None else labels[order]
+    return Converted(root, names.take(rows), labels, classes, images, np.vstack(places)[rows], rows)
 
 
 def convert_all(paths: list[Path], column: str, cache: Path) -> list[Path]:
@@ -264,8 +287,12 @@ def class_names(path: Path) -> dict[str, list[str]]:
 
 
 def image_and_label_columns(
-    path: Path, image: str | None, label: str | None, split: str | None
-) -> tuple[str, str]:
+    path: Path,
+    image: str | None,
+    label: str | Literal[False] | None,
+    split: str | None,
+    fields: list[str],
+) -> tuple[str, str | Literal[False]]:
     schema, names = open_file(path).schema_arrow, class_names(path)
 
     def pick(given: str | None, likely: list[str], key: str) -> str:
@@ -276,22 +303,29 @@ def image_and_label_columns(
 
     holds_bytes = [f.name for f in schema if "binary" in str(f.type)]
     image = pick(image, holds_bytes, "image_column")
-    others = [name for name in schema.names if name not in (*holds_bytes, split)]
+    others = [name for name in schema.names if name not in (*holds_bytes, split, *fields)]
     likely = [n for n in others if n in ("label", "labels")] or [n for n in others if n in names]
+    if label is False or (fields and not label and not likely):
+        return image, False
     return image, pick(label, likely or others, "label_column")
+
+
+def read_columns(paths: list[Path], columns: list[str]) -> pa.Table:
+    """Return these columns, with the rows of all the files."""
+    for path, column in product(paths, columns):
+        if column not in (names := open_file(path).schema_arrow.names):
+            raise UserError(f"{path} has no column {column}. It has: {', '.join(names)}.")
+    return pa.concat_tables(open_file(path).read(columns) for path in paths)
 
 
 def read_labels(
     paths: list[Path], rows: np.ndarray, column: str, classes: list[str] | None, regression: bool
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Return the targets of those `rows`, a mask of the ones that have one, and the classes."""
-    names = class_names(paths[0]).get(column)
+    names, table = class_names(paths[0]).get(column), read_columns(paths, [column])
     for path in paths:
-        if column not in open_file(path).schema_arrow.names:
-            raise UserError(f"{path} has no column {column}, as the files beside it have.")
         if class_names(path).get(column) != names:
             raise UserError(f"{paths[0]} and {path.name} disagree about the class names.")
-    table = pa.concat_tables(open_file(path).read([column]) for path in paths)
     cells = table[column].combine_chunks().take(rows)
     if isinstance(cells.type, LISTS):
         cells = cells.cast(pa.large_list(cells.type.value_type))

@@ -1,4 +1,4 @@
-"""data=shards: uncompressed tar files in the WebDataset layout, with KEY.jpg and KEY.cls.
+"""data=shards: uncompressed tar files in the WebDataset layout, such as KEY.jpg with KEY.cls.
 
 They are read by position, not as streams, so the plan shuffles and resumes as it does for files.
 """
@@ -19,7 +19,7 @@ from feedline.data.sources.classes import (
 )
 from feedline.data.sources.index import few, files_in
 from feedline.data.sources.parts import in_file_names
-from feedline.data.sources.splits import Splits, decide, divide, holdout_by_name
+from feedline.data.sources.splits import NoLabels, Splits, decide, divide, holdout_by_name
 from feedline.data.sources.tar_index import INDEX, SHARDS, Shards
 from feedline.errors import UserError
 
@@ -36,6 +36,8 @@ def splits(
     train_split: SplitKey = None,
     val_split: SplitKey = None,
     test_split: SplitKey = None,
+    fields: list[keys.Text] | None = None,
+    list_fields: list[keys.Text] | None = None,
 ) -> Splits:
     """Return a folder's or a URL's shards, by split. With `index_dir`, all ranks must call it."""
     given, copies, ranged = str(root), Path(cache_dir).expanduser(), None
@@ -44,7 +46,7 @@ def splits(
 
         opened = remote.hiding_credentials(open_url, given, copies, cache_gb)
         root, ranged = (opened, None) if isinstance(opened, Path) else (opened.folder, opened)
-    root = Path(root)
+    root, fields = Path(root), [name.lower().removeprefix(".") for name in fields or ()]
     cache = Path(index_dir).expanduser() if index_dir else None
     names = list(ranged.tables) if ranged else files_in(root, SHARDS)
     lost = [] if ranged else lost_shards(root, names)
@@ -62,7 +64,37 @@ def splits(
         if ranged:
             sources[split] = ranged.source(own)
         else:
-            sources[split] = load([root / name for name in own], cache)
+            sources[split] = load([root / name for name in own], cache, fields)
+        choose_fields(sources[split], fields, given)
+        sources[split].list_fields = list_fields or ()
+    unlabelled = [source for source in sources.values() if source.labels is None]
+    if not unlabelled:
+        name_classes(sources, classes, root, training)
+    elif classes or len(unlabelled) < len(sources):
+        raise NoLabels(f"{unlabelled[0].paths[0]} has no samples with a .cls member.")
+    if not training or "val" not in sources:
+        next(iter(sources.values())).folder = given
+    if "val" not in sources:
+        sources.update(divide(sources["train"], holdout_by_name(sources["train"], holdout)))
+    return sources
+
+
+def choose_fields(source: Shards, fields: list[str], root: str) -> None:
+    """Leave the source with just these fields. A URL's index may have been made for others."""
+    if not set(fields) <= set(source.fields):
+        raise UserError(
+            f"The {INDEX} of {root} was made without some of data.fields. Run `python pack.py "
+            f"data=shards data.root=FOLDER 'data.fields=[{','.join(fields)}]'`, and upload it."
+        )
+    if source.members is not None:
+        columns = [0, *(1 + source.fields.index(name) for name in fields)]
+        source.fields, source.members = fields, source.members[:, columns]
+        for name in compress(fields, source.members[:, 1:, 0].max(axis=0) < 0):
+            raise UserError(f"data.fields has {name}, and {source.paths[0]} has no KEY.{name}.")
+
+
+def name_classes(sources: Splits, classes: list[str] | None, root: Path, training: bool) -> None:
+    """Give the sources their `classes`: those given, those of classes.txt, or else numbers."""
     if (root / "classes.txt").exists():
         packed = read_classes(root / "classes.txt")
         if classes and classes != packed:
@@ -75,11 +107,6 @@ def splits(
     largest = int(next(iter(sources.values())).labels.max())
     for source in sources.values():
         source.classes = classes or numbered_classes(largest, root)
-    if not training or "val" not in sources:
-        next(iter(sources.values())).folder = given
-    if "val" not in sources:
-        sources.update(divide(sources["train"], holdout_by_name(sources["train"], holdout)))
-    return sources
 
 
 def lost_shards(root: Path, names: list[str]) -> list[str]:
@@ -107,12 +134,12 @@ def renumber(source: Shards, packed: list[str], classes: list[str], root: Path) 
     labels[labels >= 0] = new[labels[labels >= 0].clip(max=len(packed))]
 
 
-def load(shards: list[Path], cache: Path | None) -> Shards:
+def load(shards: list[Path], cache: Path | None, fields: list[str]) -> Shards:
     """Return the source of these local shards. With an index `cache`, all ranks must call it."""
     if cache:
-        tar_index.index_all(shards[world.local_rank() :: world.local_size()], cache)
+        tar_index.index_all(shards[world.local_rank() :: world.local_size()], cache, fields)
         world.gather(None)  # The ranks of a machine have shared the work.
-        indexes = list(map(np.load, tar_index.index_all(shards, cache)))
+        indexes = list(map(np.load, tar_index.index_all(shards, cache, fields)))
     else:
-        indexes = list(map(tar_index.scan, shards))
+        indexes = [tar_index.scan(shard, fields) for shard in shards]
     return tar_index.from_indexes(list(map(str, shards)), indexes)

@@ -15,7 +15,7 @@ from pydantic import Field
 from feedline import keys
 from feedline.data.images.formats import EXTENSIONS
 from feedline.data.sources import SplitKey
-from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder
+from feedline.data.sources.cells import AMBIGUOUS, MISSING, FileFinder, pc
 from feedline.data.sources.index import (
     Files,
     Listing,
@@ -23,6 +23,7 @@ from feedline.data.sources.index import (
     composed,
     few,
     is_clutter,
+    read_file,
     require_folder,
 )
 from feedline.data.sources.parts import (
@@ -48,6 +49,7 @@ from feedline.data.sources.spreadsheet import Sheet, fold, read_sheet, stack
 from feedline.data.sources.tags import Tags
 from feedline.data.sources.targets import (
     LABEL_NAMES,
+    NUMBER,
     TargetKeys,
     as_numbers,
     distinct,
@@ -68,14 +70,18 @@ EXACT = 2**24  # float32 has every whole number up to this
 
 @dataclass
 class FilesWithFields(Files):
-    """A source of image files whose samples also have further columns of numbers: data.fields."""
+    """A source of image files whose samples also have further columns: data.fields."""
 
-    fields: list[str]
-    values: np.ndarray  # [N, fields]
+    columns: dict[str, Any]  # float32 arrays, or Arrow's strings
+    rows: np.ndarray  # of each sample, in those
 
     def read(self, index: int) -> dict[str, Any]:  # type: ignore[override]
-        image, target = super().read(index)
-        return {"image": image, "target": target} | dict(zip(self.fields, self.values[index]))
+        target = None if self.labels is None else self.target(index)
+        sample = {"image": read_file(self.name(index)), "target": target}
+        for name, column in self.columns.items():
+            cell = column[self.rows[index]]
+            sample[name] = cell if isinstance(column, np.ndarray) else cell.as_py()
+        return sample
 
 
 @keys.checked
@@ -85,7 +91,10 @@ def splits(
     training: bool,
     table: keys.Text | None = None,
     file_column: Column | None = None,
-    label_column: Column | Annotated[list[Column], Field(min_length=1)] | None = None,
+    label_column: Column
+    | Literal[False]
+    | Annotated[list[Column], Field(min_length=1)]
+    | None = None,
     split_column: Column | bool | None = None,
     group_column: Column | Literal[False] | None = None,
     separator: keys.Text | None = None,
@@ -100,6 +109,7 @@ def splits(
     val_split: SplitKey = None,
     test_split: SplitKey = None,
     fields: list[keys.Text] | None = None,
+    list_fields: list[keys.Text] | None = None,
 ) -> Splits:
     """Return the sources of a table's rows, by split. conf/data/table.yaml explains the keys."""
     require_folder(root)
@@ -116,10 +126,11 @@ def splits(
     if group_column is not None and group_column is not False:
         group_at = sheet.column_named(group_column, "data.group_column")
     further = {sheet.column_named(name, "data.fields") for name in fields or ()}
-    names = label_names(sheet, label_column, {sheet.file_column, split_at, group_at, *further})
+    taken = {sheet.file_column, split_at, group_at, *further}
+    names = label_names(sheet, label_column, taken, optional=bool(fields))
     columns = [sheet.column_named(name, "data.label_column") for name in names]
-    files_in = sheet.header[sheet.file_column]
-    log.info(f"In {sheet.name}, the column {files_in} names files, and {few(names)} the targets.")
+    files_in, targets_in = sheet.header[sheet.file_column], few(names) or "none"
+    log.info(f"In {sheet.name}, the column {files_in} names files, and {targets_in} the targets.")
 
     # The splits come before the targets, so that training never reads a test row's label.
     choice, parts, where, header = (train_split, val_split, test_split), [], sheet.name, ""
@@ -127,7 +138,7 @@ def splits(
         refuse_unknown_files(sheet, file, finder)
     if split_column is None or split_column is False:
         placed, found = sheet.subset(file >= 0), finder.names.take(file[file >= 0])
-        parts = parts_by_place(placed, found, root, columns[0], choice)
+        parts = parts_by_place(placed, found, root, columns, choice)
     if split_at is not None:
         header, by_place = sheet.header[split_at], parts
         parts = parts_by_column(sheet, split_at, root)
@@ -140,21 +151,30 @@ def splits(
         refuse_overlap(sheet, rows_of, file, group_at)
         sheet, file, role = sheet.subset(role != ""), file[role != ""], role[role != ""]
     refuse_unknown_files(sheet, file, finder)
-    if not any(has_filled_cell(sheet.columns[column]) for column in columns):
+    if columns and not any(has_filled_cell(sheet.columns[column]) for column in columns):
         raise NoLabels(f"In {sheet.name}, the rows in use have nothing in {few(names)}.")
 
     target_keys = TargetKeys(targets, separator, blank_as, minus_one_as)
     given = asdict(target_keys)
-    labels, classes = read_targets(sheet, columns, target_keys, classes, file)
+    if columns:
+        labels, classes = read_targets(sheet, columns, target_keys, classes, file)
+    else:  # the rows are sorted and held out as those of one class are
+        labels, classes = np.zeros(len(file), int), []
     inferred = {key: value for key, value in asdict(target_keys).items() if value != given[key]}
     if label_column is None:
-        inferred["label_column"] = names if names[1:] else names[0]
+        inferred["label_column"] = names[0] if len(names) == 1 else names or False
     rows, labels = one_row_per_file(sheet, file, labels)
     if training and (unlisted := len(finder.names) - len(rows)):  # scoring uses only one split
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
-    files = Files(str(root), finder.names.take(file[rows]), labels, classes, inferred=inferred)
-    if fields:
-        files = with_fields(files, sheet, fields, file, rows)
+    files = Files(
+        str(root),
+        finder.names.take(file[rows]),
+        labels if columns else None,
+        classes,
+        inferred=inferred,
+    )
+    if fields or not columns:
+        files = with_fields(files, sheet, fields or [], list_fields or [], file, rows)
 
     sources.fill(files, role[rows])
     if "val" not in sources:
@@ -168,13 +188,15 @@ def splits(
     return sources
 
 
-def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
+def label_names(sheet: Sheet, given: Any, taken: set[int | None], optional: bool) -> list[str]:
     """Return the headers of the target columns: those `given`, or the obvious ones not `taken`."""
+    if given is False:
+        return []
     if given is not None:
         return list(map(str, given if isinstance(given, list) else [given]))
     free = [k for k, name in enumerate(sheet.header) if name and k not in taken]
     free = [k for k in free if has_filled_cell(sheet.columns[k])]
-    if not free:
+    if not free and not optional:
         raise NoLabels(f"{sheet.name} has no column with labels in it, beside the files' names.")
     named = [k for k in free if fold(sheet.header[k]) in LABEL_NAMES]
     if len(named) == 1:
@@ -183,7 +205,7 @@ def label_names(sheet: Sheet, given: Any, taken: set[int | None]) -> list[str]:
         return [sheet.header[k] for k in free]
     raise UserError(
         f"Choose data.label_column, or a [list,of,them], from the columns of {sheet.name}: "
-        f"{', '.join(filter(None, sheet.header))}."
+        f"{', '.join(filter(None, sheet.header))}. Or false, for no targets."
     )
 
 
@@ -220,7 +242,7 @@ def one_row_per_file(sheet: Sheet, file: np.ndarray, labels: Any) -> tuple[np.nd
 def names_as_in_folders(files: Files) -> Iterator[bytes]:
     """Yield each file's name as CLASS/NAME, so that the holdout is that of class folders."""
     names = files.names.as_bytes(composed)
-    if files.labels.ndim > 1:
+    if files.labels is None or files.labels.ndim > 1:
         return names
     by_class = np.array([f"{name}/".encode() for name in files.classes], object)
     folders = by_class[files.labels].tolist()
@@ -281,13 +303,15 @@ def parts_by_column(sheet: Sheet, column: int, root: Path) -> list[str]:
 
 
 def parts_by_place(
-    sheet: Sheet, files: Names, root: Path, labels: int, choice: Choice
+    sheet: Sheet, files: Names, root: Path, labels: list[int], choice: Choice
 ) -> list[str]:
     """Return each row's part, by its file's path and its table's name; or [], if they state none.
 
     val.csv may list files in train/. But train.csv does not make those in test/ training files.
     """
-    by_path = in_paths(files, choice, some_values(sheet.columns[labels], 10_000))
+    by_path = in_paths(
+        files, choice, some_values(sheet.columns[labels[0]], 10_000) if labels else []
+    )
     own = [part_of(path, root) for path in sheet.paths]
     if by_path:
         own = [name if role_of(name) != "train" else "" for name in own]
@@ -345,19 +369,29 @@ def holdout_of_groups(
 
 
 def with_fields(
-    files: Files, sheet: Sheet, names: list[str], file: np.ndarray, rows: np.ndarray
+    files: Files,
+    sheet: Sheet,
+    names: list[str],
+    text: list[str],
+    file: np.ndarray,
+    rows: np.ndarray,
 ) -> Files:
-    """Return the files with the named columns as further fields.
+    """Return the files with the named columns as further fields. Those in `text` hold no numbers.
 
     `file` has the index of each row's file, and `rows` the one row that stands for each sample.
     """
     if taken := {"image", "target", "mask"} & set(names):
         raise UserError(f'data.fields cannot have "{min(taken)}", which has a meaning of its own.')
     _, first, same = np.unique(file, return_index=True, return_inverse=True)
-    columns = []
+    columns = {}
     for name in names:
-        values = as_numbers(sheet, column := sheet.column_named(name, "data.fields"))
-        sheet.refuse(np.abs(values) > EXACT, column, "hold a number that float32 would round")
+        cells = sheet.columns[column := sheet.column_named(name, "data.fields")]
+        # A few cells such as N/A do not make text of a column of numbers.
+        numbers = pc.match_substring_regex(cells.filter(pc.not_equal(cells, "")), f"^{NUMBER}$")
+        if name in text or (pc.mean(numbers).as_py() or 0) < 0.5:
+            columns[name], values = cells, distinct(cells)[1]
+        else:
+            columns[name] = values = as_numbers(sheet, column)
+            sheet.refuse(np.abs(values) > EXACT, column, "hold a number that float32 would round")
         sheet.refuse(values != values[first][same], column, "conflict about one file")
-        columns.append(values[rows])
-    return FilesWithFields(**vars(files), fields=names, values=np.column_stack(columns))
+    return FilesWithFields(**vars(files), columns=columns, rows=rows)

@@ -5,23 +5,25 @@ The index is made once, by reading the file's headers, and then cached.
 
 import hashlib
 import io
+import json
 import os
 import tarfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import drop_fields
+from numpy.lib.recfunctions import repack_fields
 
 from feedline import machine
 from feedline.data.images.formats import COMMON, EXTENSIONS
 from feedline.data.sources.classes import check_label
 from feedline.data.sources.index import Listed, Names, is_clutter, read_file
-from feedline.data.sources.splits import NoLabels
 from feedline.errors import UserError
 from feedline.files import lock_for, write_atomically
 from feedline.logs import log
@@ -33,6 +35,15 @@ SHARDS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst")  # most,
 LONGEST_KEY, LONGEST_HEADER = 512, 1 << 16  # bytes
 MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts at the end
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start
+NEAR = 1 << 16  # bytes between a sample's members, up to which one read takes them all
+IMAGE = ".image"  # in an index with fields, a column that begins with a dot places a member
+SPECIAL = "boxes", "labels", "keypoints", "mask"  # the member boxes.npy is the field boxes
+PARSERS: dict[str, Callable[[bytes], Any]] = {  # by extension. Any other member stays bytes
+    **dict.fromkeys(["txt", "text"], lambda data: data.decode().removeprefix("\ufeff")),
+    "json": json.loads,
+    "npy": lambda data: np.load(io.BytesIO(data), allow_pickle=False),
+    "cls": int,
+}
 Sample = dict[str, tuple[int, int]]  # by extension: the label or the start, and the size
 
 
@@ -45,38 +56,77 @@ class Shards(Listed):
 
     paths: list[str]
     shard: np.ndarray  # of each sample
-    places: np.ndarray  # of each sample: its image's start and length
+    places: np.ndarray  # of each sample: the start and length of what one read takes
+    fields: Sequence[str] = ()  # the extensions of the further members to read
+    members: np.ndarray | None = None  # [N, 1 + fields, 2]: the image's place, and theirs
+    list_fields: Sequence[str] = ()
 
     def name(self, index: int) -> str:
         return f"{self.paths[self.shard[index]]}:{self.names[index]}"
 
-    def read(self, index: int) -> tuple[bytes, int]:
+    def read(self, index: int) -> tuple[bytes, int] | dict[str, Any]:
         if (start := self.places["start"][index]) < 0:
             raise ValueError(f"it has {'no image' if start == NO_IMAGE else 'two images'}")
-        if (label := int(self.labels[index])) == NO_LABEL:
-            raise ValueError("it has no .cls member that holds a class number")
-        check_label(label, self.classes)
-        return self.fetch(index), label
+        image, *further = self.contents(index)
+        sample: dict[str, Any] = {"image": image}
+        if self.labels is not None:
+            if (label := int(self.labels[index])) == NO_LABEL:
+                raise ValueError("it has no .cls member that holds a class number")
+            check_label(label, self.classes)
+            if not further:
+                return image, label
+            sample["target"] = label
+        for name, data in zip(self.fields, further):
+            stem, _, extension = name.rpartition(".")
+            sample[stem if stem in SPECIAL else name] = PARSERS.get(extension, bytes)(data)
+        return sample
+
+    def contents(self, index: int) -> list[bytes]:
+        """Return the bytes of a sample's image, and of each of its fields."""
+        data = self.fetch(index)
+        if self.members is None:
+            return [data]
+        first, found = int(self.places["start"][index]), []
+        for name, (start, length) in zip(["image", *self.fields], self.members[index].tolist()):
+            if start < 0:
+                raise ValueError(f"it has no .{name} member")
+            if first <= start <= first + len(data) - length:
+                found.append(data[start - first : start - first + length])
+            else:  # it lies far from its image
+                found.append(read_file(self.paths[self.shard[index]], start, length))
+        return found
 
     def fetch(self, index: int) -> bytes:
-        """Return a sample's image from its shard."""
+        """Return the bytes that `places` gives for a sample."""
         return read_file(self.paths[self.shard[index]], *self.places[index].tolist())
+
+
+def fields_in(index: np.ndarray) -> list[str]:
+    """Return the fields that an index was made for."""
+    return [name[1:] for name in index.dtype.names or () if name[0] == "." and name != IMAGE]
 
 
 def from_indexes(shards: list[str], indexes: list[np.ndarray]) -> Shards:
     """Return the source of the shards that have these indexes. It empties that list, for memory."""
     shard_of = np.arange(len(shards), dtype=np.int32).repeat([len(index) for index in indexes])
     keys = np.concatenate([index["key"] for index in indexes])
-    labels = np.concatenate([index["label"] for index in indexes])
-    indexes[:] = [drop_fields(index, ["key", "label"]) for index in indexes]
-    places = np.concatenate(indexes)
-    indexes.clear()
-    if not (places["start"] >= 0).any() or labels.max() < 0:
-        raise NoLabels(f"{shards[0]} has no samples made of an image and a .cls member.")
     # In the order of their keys, so that how they were dealt into shards changes no batch.
     order = np.argsort(keys, kind="stable")
+
+    def column(name: str | list[str]) -> np.ndarray:
+        return np.concatenate([repack_fields(index[name]) for index in indexes])[order]
+
+    kind: Any = indexes[0].dtype
+    of_places = [name for name in ("start", "length", "checksum") if name in kind.names]
+    labels, places, members = column("label"), column(of_places), None
+    if fields := fields_in(indexes[0]):
+        members = np.stack([column(IMAGE), *(column(f".{name}") for name in fields)], axis=1)
+    indexes.clear()
+    if not (places["start"] >= 0).any():
+        raise UserError(f"{shards[0]} has no samples that are made of one image and its fields.")
     names = Names(os.fsdecode(keys[number]) for number in order)
-    return Shards("", names, labels[order], [], shards, shard_of[order], places[order])
+    known = labels if labels.max() >= 0 else None
+    return Shards("", names, known, [], shards, shard_of[order], places, fields, members)
 
 
 @contextmanager
@@ -89,32 +139,36 @@ def open_index(folder: Path, remedy: str) -> Iterator[Any]:
         raise UserError(f"{INDEX} is damaged ({error}). {remedy}") from error
 
 
-def index_all(shards: list[Path], cache: Path) -> list[Path]:
+def index_all(shards: list[Path], cache: Path, fields: Sequence[str]) -> list[Path]:
     """Cache the shards' indexes, and return their files. Several processes parse the headers."""
-    paths = [index_file_in_cache(shard, cache) for shard in shards]
+    paths = [index_file_in_cache(shard, cache, fields) for shard in shards]
     if missing := {shard: path for shard, path in zip(shards, paths) if not path.exists()}:
         log.info(f"Indexing the shards in {shards[0].parent}. This happens only once.")
         processes = min(machine.cores_per_rank(), 16, len(missing))
         with ProcessPoolExecutor(processes, WORKERS, exit_with_parent) as pool:
-            list(pool.map(write_index, missing.keys(), missing.values()))
+            list(pool.map(partial(write_index, fields), missing.keys(), missing.values()))
     return paths
 
 
-def index_file_in_cache(shard: Path, cache: Path) -> Path:
+def index_file_in_cache(shard: Path, cache: Path, fields: Sequence[str]) -> Path:
     status = shard.stat()  # a shard that has changed gets a new index
-    identity = repr((VERSION, str(shard.resolve()), status.st_size, status.st_mtime_ns))
+    identity = repr((VERSION, str(shard.resolve()), status.st_size, status.st_mtime_ns, *fields))
     return cache / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"
 
 
-def write_index(shard: Path, path: Path) -> None:
-    np.save(content := io.BytesIO(), scan(shard))
+def write_index(fields: Sequence[str], shard: Path, path: Path) -> None:
+    np.save(content := io.BytesIO(), scan(shard, fields))
     with lock_for(path):  # other runs may be here too
         write_atomically(path, content.getvalue())
 
 
-def scan(shard: Path) -> np.ndarray:
-    """Return a shard's index: each sample's `key`, `label`, and image's `start` and `length`."""
-    keys, samples = group(shard)
+def scan(shard: Path, fields: Sequence[str] = ()) -> np.ndarray:
+    """Return a shard's index: each sample's `key`, `label`, and the `start` and `length` to read.
+
+    Those are its image's. With `fields` they take in those members too, if they lie near it.
+    """
+    wanted = [f".{name}" for name in fields]
+    keys, samples, further = group(shard, wanted)
     # Beside a.jpg, a.seg.png is not the image. But a shard may hold only input.jpg and output.cls.
     suffixes = {suffix for sample in samples for suffix in sample}
     images = suffixes & {*EXTENSIONS} or {
@@ -122,7 +176,7 @@ def scan(shard: Path) -> np.ndarray:
     }
     labels = {".cls"} & suffixes or {suffix for suffix in suffixes if suffix.endswith(".cls")}
 
-    def record(key: bytes, sample: Sample) -> tuple[bytes, int, int, int]:
+    def record(key: bytes, sample: Sample, own: Sample) -> tuple[Any, ...]:
         label = [sample[suffix][0] for suffix in sample if suffix in labels]
         places = [sample[suffix] for suffix in sample if suffix in COMMON]
         places = places or [sample[suffix] for suffix in sample if suffix in images]
@@ -137,16 +191,30 @@ def scan(shard: Path) -> np.ndarray:
                     "a key at its first dot, so samples would be mixed up. Write the shards with "
                     "underscores in place of those dots."
                 )
-        return key, label[0] if len(label) == 1 else NO_LABEL, *places[0]
+        spans = places + [own.get(suffix, (NO_IMAGE, 0)) for suffix in wanted] if wanted else []
+        return key, label[0] if len(label) == 1 else NO_LABEL, *one_read(spans or places), *spans
 
     longest = max(map(len, keys), default=1)
     kind = [("key", f"S{longest}"), ("label", "i8"), ("start", "i8"), ("length", "i8")]
-    return np.array(list(map(record, keys, samples)), kind)
+    columns = [(name, "i8", 2) for name in [IMAGE, *wanted] if wanted]
+    return np.array(list(map(record, keys, samples, further)), kind + columns)
 
 
-def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
-    """Return the shard's keys, and their members. A key ends at the name's first dot."""
+def one_read(members: list[tuple[int, int]]) -> tuple[int, int]:
+    """Return the start and length that cover these members; or the first's, if they lie apart."""
+    present = [member for member in members if member[0] >= 0] or members
+    first, end = min(present)[0], sum(max(present))
+    are_near = members[0][0] >= 0 and end - first <= NEAR + sum(length for _, length in members)
+    return (first, end - first) if are_near else members[0]
+
+
+def group(shard: Path, wanted: list[str]) -> tuple[list[bytes], list[Sample], list[Sample]]:
+    """Return the shard's keys, their images and labels, and their `wanted` members.
+
+    A key ends at the name's first dot.
+    """
     keys, samples, latest = list[bytes](), list[Sample](), dict[bytes, Sample]()
+    further: dict[tuple[bytes, str], list[tuple[int, int]]] = {}
     for member, label in members(shard):
         folder, slash, name = member.name.rpartition("/")
         stem, _, extension = name.partition(".")
@@ -160,7 +228,13 @@ def group(shard: Path) -> tuple[list[bytes], list[Sample]]:
                 samples.append(latest[key])
             value = label if suffix.endswith(".cls") else member.offset_data
             latest[key][suffix] = value, member.size
-    return keys, samples
+        if suffix in wanted:
+            further.setdefault((key, suffix), []).append((member.offset_data, member.size))
+    # If a key is used again and one of its samples lacks a member, it is not plain which.
+    uses = Counter(keys)
+    whole = {each: iter(places) for each, places in further.items() if len(places) == uses[each[0]]}
+    own = [{s: next(whole[key, s]) for s in wanted if (key, s) in whole} for key in keys]
+    return keys, samples, own
 
 
 class Headers(io.BufferedReader):

@@ -6,7 +6,7 @@ Whole-number targets are classes; float targets mean regression. items.py has th
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,8 +26,10 @@ from feedline.data.sources.items import (
     as_sample,
     check_keys,
     further_fields,
+    further_values,
     is_picture,
     keys_of,
+    unasked_text,
 )
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
@@ -46,6 +48,8 @@ class Tensors(Listed):
     fields: list[str] | None = None  # the further ones. An empty list gives only plain pairs
     by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
     first_keys: set[Any] | None = None  # of the file that chose the further fields
+    list_fields: Sequence[str] = ()
+    unasked: Sequence[str] = ()
 
     def read(self, index: int) -> tuple[Any, ...] | dict[str, Any]:
         sample = self.open(index)
@@ -71,7 +75,7 @@ class Tensors(Listed):
             check_keys(content, self.first_keys, self.fields or [], self.name(index))
         image = pick(content, "image", self.image_key)
         target = pick(content, "target", self.target_key)
-        further = {name: content[name] for name in self.fields or ()}
+        further = further_values(content, self.fields or (), self.unasked)
         return as_sample(image, target, pairs_only=self.fields == []) | further
 
     def readable_targets(self, indices: range) -> Iterator[Target | None]:
@@ -95,6 +99,7 @@ def splits(
     test_split: SplitKey = None,
     class_numbers: Literal["names", "places"] | None = None,
     fields: list[keys.Text] | None = None,
+    list_fields: list[keys.Text] | None = None,
 ) -> Splits:
     """Return the sources of tensor files under `root`, by split. All ranks must call it."""
 
@@ -102,6 +107,7 @@ def splits(
         finder = Listing(EXTENSIONS, spell=str)
         names = Names(finder.walk(folder))
         source = with_keys(Tensors(str(folder), names, None, [], image_key, target_key, fields))
+        source.list_fields = list_fields or ()
         target = first_target(source)
         if target is None:
             files = by_class(folder, classes, Listing(EXTENSIONS, spell=str), split == "train")
@@ -135,6 +141,7 @@ def with_keys(source: Tensors) -> Tensors:
         }
         further = further_fields(content, found.values(), source.fields)
         first = keys_of(content) | USUAL_KEYS if source.fields is None else None
+        source = replace(source, unasked=unasked_text(content, further, source.fields))
         return replace(source, inferred=found, fields=further or source.fields, first_keys=first)
     return source
 
