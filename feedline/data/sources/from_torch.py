@@ -18,15 +18,7 @@ from feedline.data.batch import Target
 from feedline.data.sources import Source, SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.index import few
-from feedline.data.sources.items import (
-    as_sample,
-    check_keys,
-    further_fields,
-    further_values,
-    is_picture,
-    keys_of,
-    unasked_text,
-)
+from feedline.data.sources.items import Further, as_sample, is_picture
 from feedline.data.sources.parts import as_text, find_in_arrow, in_column
 from feedline.data.sources.splits import (
     WHOLE,
@@ -72,8 +64,7 @@ class FromTorch(Source):
         self.list_fields = list_fields or getattr(dataset, "list_fields", ())
         self.floats = floats  # whether even whole numbers are amounts or flags, and not classes
         self.fields: tuple[Any, Any] = 0, 1
-        self.further, self.pairs_only = list[str](), further == []
-        self.first_keys: set[Any] | None = None  # of the item that chose the further fields
+        self.further, self.pairs_only = Further({}, (), []), further == []
         if isinstance(first := flattened(dataset[0]), Mapping):
             of_boxes = "boxes" in first and np.ndim(first.get("labels", 0))  # then it is no target
             usual = tuple(name for name in TARGET_FIELDS if not (of_boxes and name == "labels"))
@@ -82,9 +73,8 @@ class FromTorch(Source):
                 find_field(first, target_field, usual, "target"),
             )
             self.inferred = {"image_field": self.fields[0], "target_field": self.fields[1]}
-            self.further = further_fields(first, self.fields, further)
-            self.unasked = unasked_text(first, self.further, further)
-            self.first_keys = {*keys_of(first), *self.fields} if further is None else None
+            self.further = Further(first, self.fields, further)
+            self.unasked = self.further.unasked
             self.field_names = {"image": self.fields[0], "target": self.fields[1]}
         features = getattr(dataset, "features", None)  # Hugging Face's
         feature = features.get(self.fields[1]) if isinstance(features, Mapping) else None
@@ -109,8 +99,7 @@ class FromTorch(Source):
         is_pair = isinstance(item, tuple | list) and len(item) == 2
         if not (is_pair or hasattr(item, "keys")):
             raise ValueError(f"it is a {type(item).__name__}, not a pair or a dict")
-        if self.first_keys and not is_pair:
-            check_keys(item, self.first_keys, self.further, self.name(index))
+        further = self.further.of(item, self.name(index))
         image, target = (None if key is None else item[key] for key in self.fields)
         if isinstance(image, Image.Image):
             image = image.copy()  # decoding it may change it
@@ -118,8 +107,7 @@ class FromTorch(Source):
             image = torch.tensor(np.atleast_3d(image).copy()).permute(2, 0, 1)
         elif isinstance(image, list) and not isinstance(image[0], Tensor):
             image = np.array(image)
-        sample = as_sample(image, target, self.pairs_only, self.floats)
-        return sample | further_values(item, self.further, self.unasked)
+        return as_sample(image, target, self.pairs_only, self.floats) | further
 
     def target(self, index: int) -> Target:
         return self.open(index).get("target")

@@ -1,6 +1,6 @@
 """Turns what a tensor file or a Dataset's item holds into a sample. See docs/fields.md."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,22 +15,34 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 
-def further_fields(item: Mapping[Any, Any], taken: Any, wanted: list[str] | None) -> list[str]:
-    """Return the names to batch, beside those `taken` for the image and the target."""
-    free = [name for name in item if name not in taken and isinstance(name, str)]
-    if wanted is not None and (unknown := [name for name in wanted if name not in free]):
-        raise UserError(f"data.fields has {unknown[0]}, but the further fields are: {free}.")
-    free = [name for name in free if name not in ("image", "target")]  # those names are the others'
-    if wanted is not None:
-        return wanted
-    kept = [
-        name for name in free if name == "mask" or is_numeric(item[name]) or is_words(item[name])
-    ]
-    if others := [str(name) for name in item if name not in (*kept, *taken)]:
-        log.warning(
-            f"These fields are left out, unless data.fields lists them: {', '.join(others)}."
-        )
-    return kept
+class Further:
+    """The fields to batch beside the image and the target: those `wanted`, or else the first's."""
+
+    def __init__(
+        self, first: Mapping[Any, Any], taken: Collection[Any], wanted: list[str] | None
+    ) -> None:
+        free = [name for name in first if name not in taken and isinstance(name, str)]
+        if unknown := [name for name in wanted or () if name not in free]:
+            raise UserError(f"data.fields has {unknown[0]}, but the further fields are: {free}.")
+        self.names, self.unasked, self.known = wanted or [], list[str](), None
+        if wanted is None:
+            free = [name for name in free if name not in ("image", "target")]  # the others' names
+            self.unasked = [name for name in free if is_words(first[name])]
+            self.names = [k for k in free if k in ("mask", *self.unasked) or is_numeric(first[k])]
+            self.known = {*taken, *(key for key in first if first[key] is not None)}
+            if others := ", ".join(str(key) for key in first if key not in (*self.names, *taken)):
+                log.warning(f"These fields are left out, unless data.fields lists them: {others}.")
+
+    def of(self, item: Any, name: str) -> dict[str, Any]:
+        """Return an item's further fields. Refuse one that would never be batched."""
+        for key in item.keys() - self.known if self.known and hasattr(item, "keys") else ():
+            if item[key] is not None and (key == "mask" or is_numeric(item[key])):
+                raise UserError(
+                    f'{name} has the field "{key}", and the first sample has none. Give it to '
+                    f"every sample or, to leave it out, add this to the command: "
+                    f"'data.fields=[{','.join(self.names)}]'"
+                )
+        return {key: item.get(key) if key in self.unasked else item[key] for key in self.names}
 
 
 def is_words(value: Any) -> bool:
@@ -38,34 +50,6 @@ def is_words(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(each, str) for each in value)
     return isinstance(value, str)
-
-
-def unasked_text(
-    item: Mapping[Any, Any], further: list[str], wanted: list[str] | None
-) -> list[str]:
-    """Return `Source.unasked`, for a source whose first item is this one."""
-    return [name for name in further if wanted is None and is_words(item[name])]
-
-
-def further_values(item: Any, further: Sequence[str], unasked: Sequence[str]) -> dict[str, Any]:
-    """Return an item's further fields. It may lack text that nobody asked for."""
-    return {name: item.get(name) if name in unasked else item[name] for name in further}
-
-
-def keys_of(item: Mapping[Any, Any]) -> set[Any]:
-    """Return the keys under which an item has a value."""
-    return {key for key in item if item[key] is not None}
-
-
-def check_keys(item: Mapping[Any, Any], first: set[Any], further: list[str], name: str) -> None:
-    """Refuse an item with a field that the first lacked, and which so would never be batched."""
-    for key in item.keys() - first:
-        if item[key] is not None and (key == "mask" or is_numeric(item[key])):
-            raise UserError(
-                f'{name} has the field "{key}", and the first sample has none. Give it to every '
-                f"sample or, to leave it out, add this to the command: "
-                f"'data.fields=[{','.join(further)}]'"
-            )
 
 
 def is_numeric(value: Any) -> bool:

@@ -73,13 +73,11 @@ class Converted(Listed):
         if not length:
             raise ValueError("its row holds no bytes. Write the file with its images embedded")
         image = read_file(self.copies[copy], start, length)
+        target = None if self.labels is None else self.target(index)
         if self.columns is None:
-            return (image, self.target(index)) if self.labels is not None else {"image": image}
+            return {"image": image} if target is None else (image, target)
         (further,) = self.columns.slice(self.rows[index], 1).to_pylist()
-        return {
-            "image": image,
-            "target": None if self.labels is None else self.target(index),
-        } | further
+        return {"image": image, "target": target} | further
 
 
 @keys.checked
@@ -104,23 +102,16 @@ def splits(
     folder = remote.local(root, (".parquet",), cache)
     split_column = False if train_split == WHOLE else split_column
     sources, rows, column = find_rows(folder, training, choice, split_column)
+    fields, amounts = fields or [], targets == "regression"
     for split, files in rows.items():
-        paths = list(files)
-        image, label = image_and_label_columns(
-            paths[0], image_column, label_column, column, fields or []
-        )
-        log.info(
-            f"The {split} split has its images in {image}, and its targets in {label or 'none'}."
-        )
+        paths, taken = list(files), [column, *fields]
+        image, label = image_and_label_columns(paths[0], image_column, label_column, taken)
+        log.info(f"The {split} split has its images in {image}, and targets in {label or 'none'}.")
         used, labels = np.flatnonzero(np.concatenate(list(files.values()))), None
         if label:
-            labels, known, classes = read_labels(
-                paths, used, label, classes, targets == "regression"
-            )
+            labels, known, classes = read_labels(paths, used, label, classes, amounts)
             if not known.any():
-                raise NoLabels(
-                    f"No row to be read from {paths[0]} has a label in its column {label}."
-                )
+                raise NoLabels(f"No row to be read from {paths[0]} has a label in {label}.")
             if unknown := np.count_nonzero(~known):
                 log.info(f"{unknown:,} {split} row(s) have no label, and are left out.")
             used, labels = used[known], labels[known]
@@ -287,12 +278,9 @@ def class_names(path: Path) -> dict[str, list[str]]:
 
 
 def image_and_label_columns(
-    path: Path,
-    image: str | None,
-    label: str | Literal[False] | None,
-    split: str | None,
-    fields: list[str],
+    path: Path, image: str | None, label: str | Literal[False] | None, taken: list[str | None]
 ) -> tuple[str, str | Literal[False]]:
+    """Return those two columns' names. `taken` has the split column, and then any fields."""
     schema, names = open_file(path).schema_arrow, class_names(path)
 
     def pick(given: str | None, likely: list[str], key: str) -> str:
@@ -303,9 +291,9 @@ def image_and_label_columns(
 
     holds_bytes = [f.name for f in schema if "binary" in str(f.type)]
     image = pick(image, holds_bytes, "image_column")
-    others = [name for name in schema.names if name not in (*holds_bytes, split, *fields)]
+    others = [name for name in schema.names if name not in (*holds_bytes, *taken)]
     likely = [n for n in others if n in ("label", "labels")] or [n for n in others if n in names]
-    if label is False or (fields and not label and not likely):
+    if label is False or (taken[1:] and not label and not likely):
         return image, False
     return image, pick(label, likely or others, "label_column")
 

@@ -63,6 +63,7 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 Column = keys.Text | int
+Columns = Annotated[list[Column], Field(min_length=1)]
 SUFFIXES = ".csv", ".tsv", ".jsonl"
 GROUP_HEADER = re.compile(r"(patient|subject|lesion)[\W_]?(id|no|number|name)?")
 EXACT = 2**24  # float32 has every whole number up to this
@@ -91,10 +92,7 @@ def splits(
     training: bool,
     table: keys.Text | None = None,
     file_column: Column | None = None,
-    label_column: Column
-    | Literal[False]
-    | Annotated[list[Column], Field(min_length=1)]
-    | None = None,
+    label_column: Column | Columns | Literal[False] | None = None,
     split_column: Column | bool | None = None,
     group_column: Column | Literal[False] | None = None,
     separator: keys.Text | None = None,
@@ -166,13 +164,8 @@ def splits(
     rows, labels = one_row_per_file(sheet, file, labels)
     if training and (unlisted := len(finder.names) - len(rows)):  # scoring uses only one split
         log.info(f"{unlisted:,} image file(s) in {root} have no row in use, and are left out.")
-    files = Files(
-        str(root),
-        finder.names.take(file[rows]),
-        labels if columns else None,
-        classes,
-        inferred=inferred,
-    )
+    known = labels if columns else None
+    files = Files(str(root), finder.names.take(file[rows]), known, classes, inferred=inferred)
     if fields or not columns:
         files = with_fields(files, sheet, fields or [], list_fields or [], file, rows)
 
@@ -309,9 +302,8 @@ def parts_by_place(
 
     val.csv may list files in train/. But train.csv does not make those in test/ training files.
     """
-    by_path = in_paths(
-        files, choice, some_values(sheet.columns[labels[0]], 10_000) if labels else []
-    )
+    classes = some_values(sheet.columns[labels[0]], 10_000) if labels else []
+    by_path = in_paths(files, choice, classes)
     own = [part_of(path, root) for path in sheet.paths]
     if by_path:
         own = [name if role_of(name) != "train" else "" for name in own]

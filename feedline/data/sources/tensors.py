@@ -21,16 +21,7 @@ from feedline.data.sources import SplitKey
 from feedline.data.sources.classes import check_label, numbered_classes, refuse_unclear_numbers
 from feedline.data.sources.folder import by_class, open_root
 from feedline.data.sources.index import Listed, Listing, Names, few, no_files_error, read_file
-from feedline.data.sources.items import (
-    as_image,
-    as_sample,
-    check_keys,
-    further_fields,
-    further_values,
-    is_picture,
-    keys_of,
-    unasked_text,
-)
+from feedline.data.sources.items import Further, as_image, as_sample, is_picture
 from feedline.data.sources.splits import Splits
 from feedline.errors import UserError
 from feedline.logs import log
@@ -47,7 +38,7 @@ class Tensors(Listed):
     target_key: str | int | None
     fields: list[str] | None = None  # the further ones. An empty list gives only plain pairs
     by_name: bool = False  # whether a target is a class's name, and not its place in `classes`
-    first_keys: set[Any] | None = None  # of the file that chose the further fields
+    further: Further | None = None  # for files that hold dicts
     list_fields: Sequence[str] = ()
     unasked: Sequence[str] = ()
 
@@ -71,11 +62,9 @@ class Tensors(Listed):
     def open(self, index: int) -> dict[str, Any]:
         """Return a file's content as a dict of fields, with its target as it was saved."""
         content = load(self.name(index))
-        if self.first_keys and isinstance(content, dict):
-            check_keys(content, self.first_keys, self.fields or [], self.name(index))
+        further = self.further.of(content, self.name(index)) if self.further else {}
         image = pick(content, "image", self.image_key)
         target = pick(content, "target", self.target_key)
-        further = further_values(content, self.fields or (), self.unasked)
         return as_sample(image, target, pairs_only=self.fields == []) | further
 
     def readable_targets(self, indices: range) -> Iterator[Target | None]:
@@ -139,10 +128,9 @@ def with_keys(source: Tensors) -> Tensors:
             f"{role}_key": given or next((k for k in (role, f"{role}s") if k in content), None)
             for role, given in (("image", source.image_key), ("target", source.target_key))
         }
-        further = further_fields(content, found.values(), source.fields)
-        first = keys_of(content) | USUAL_KEYS if source.fields is None else None
-        source = replace(source, unasked=unasked_text(content, further, source.fields))
-        return replace(source, inferred=found, fields=further or source.fields, first_keys=first)
+        further = Further(content, found.values(), source.fields)
+        further.known = further.known and further.known | USUAL_KEYS
+        return replace(source, inferred=found, further=further, unasked=further.unasked)
     return source
 
 
