@@ -108,6 +108,12 @@ def test_a_batchs_methods_go_by_row_in_lists_and_by_view_in_views():
     assert Batch(None, None, {}, {"text": fields["text"]}).size == 5
 
 
+def test_validation_leaves_a_bad_files_row_out_of_the_lists():
+    data = Items(make=lambda k: item(k) | ({"image": b"damaged"} if k == 2 else {}))
+    check(batch := epochs(data, 1, split="val", on_error="skip")[0])
+    assert batch["id"].tolist() == [0, 1, 3, 4, 5, 6, 7]
+
+
 class Reading(Classification):
     def __init__(self, dataset, **_):
         super().__init__(2)
