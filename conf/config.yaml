@@ -25,6 +25,7 @@ batch_size: 64  # global: the ranks share it
 accumulate: 1  # passes that each rank splits its share into, to save memory
 image_size: null  # a crop's side, or [H,W]; by default, the pretrained weights' or data.image_size
 val_image_size: null  # the same for validation; by default, image_size
+image_size_schedule: null  # other training sizes, each from an epoch on: [[0,128],[20,176]]
 seed: 0  # decides the order, the crops, the first weights and dropout
 label_smoothing: 0.0  # from 0 to 1
 balance: null  # for rare classes: loss weights them more, and sampling draws them more often

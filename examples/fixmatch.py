@@ -49,6 +49,7 @@ class FixMatch(Classification):
             std=dataset.std,
             seed=seed,
         )
+        dataset.depends_on("task.unlabelled", self.loader.dataset)  # a resume refuses other images
 
     def step(self, model: nn.Module, batch: feedline.Batch) -> dict[str, Tensor]:
         weak, strong = next(self.loader.batches(self.taken)).to(batch.images.device).images

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import torch
 from torch.profiler import _ExperimentalConfig, record_function
+from torch.utils._pytree import tree_map_only
 
 from feedline import machine, world
 from feedline.data.batch import Batch
@@ -157,8 +158,8 @@ class Meter:
         return traced(batches, steps, trace) if trace and world.rank() == 0 else batches
 
     def with_waits(self, batches: Iterator[Batch], steps: int) -> Iterator[Batch]:
-        size = 0
-        for number in range(steps):
+        size, shapes, number = 0, None, 0  # `number` counts the steps with images of those shapes
+        for _ in range(steps):
             with self.clock.waiting():
                 if number <= self.warm_up_steps:
                     count = self.room_for(size) if number == self.warm_up_steps else 1
@@ -166,6 +167,10 @@ class Meter:
                 kind = WARM_UP if number < self.warm_up_steps else CEILING if self.held else FED
                 batch = self.held.popleft() if self.held else next(batches)
             self.kinds.append(kind)
+            before, shapes = shapes, tree_map_only(torch.Tensor, torch.Tensor.size, batch.images)
+            if number and shapes != before:  # another size has a warm-up and a ceiling of its own
+                self.kinds, self.ceiling_seconds, number = [WARM_UP] * len(self.kinds), [], 0
+            number += 1
             size = sum(tensor.nbytes for tensor in batch.tensors())
             yield batch
 

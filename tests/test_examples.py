@@ -7,7 +7,7 @@ from itertools import permutations, product
 import pytest
 import torch
 import torch.nn.functional as F
-from running import REPO, assert_same_weights, command, run, summary, weights
+from running import REPO, assert_same_weights, command, refusal, run, summary, weights
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_editing import STEADY, training_batches
@@ -121,6 +121,7 @@ def test_fixmatch(tiny, photos):
     torch.testing.assert_close(weights(folder), network.state_dict(), atol=1e-4, rtol=0)
     command(*keys, "nproc=2", "run_dir=two")
     assert_same_weights("two", folder, 1e-4)
+    assert "task.unlabelled has changed" in refusal(*keys, f"task.unlabelled={photos}/train/ant")
 
 
 def test_gan():

@@ -12,6 +12,7 @@ from PIL import Image
 from running import STRATEGIES, all_batches, curve, loading, refusal, run
 
 import feedline
+import pack
 from feedline.data import cache, uncropped
 from feedline.data.batch import Batch, PerSample
 from feedline.data.sources import shards, tar_index
@@ -240,4 +241,15 @@ def test_img2datasets_shards_are_read_from_a_url(tiny):
     url = f"data.root=file://{write_as_img2dataset('set').absolute()}"
     keys = *tiny, *SHARDS[:-1], url, "data.cache_dir=cache", "data.fields=[txt,json]"
     with loading(*keys, "epochs=1") as (*_, batches):
+        assert sum(len(check_captions(batch)) for batch in batches) == 12 + 2
+
+
+def test_an_index_lets_captions_be_read_by_range(tiny):
+    url = f"data.root=file://{write_as_img2dataset('set').absolute()}"
+    keys = *tiny, *SHARDS[:-1], url, "data.cache_dir=cache", "data.fields=[txt,json]", "epochs=1"
+    run(*SHARDS[:2], script=pack, run_dir=None)
+    assert "'data.fields=[txt,json]'" in refusal(*keys)
+    run(*SHARDS[:2], "data.fields=[json,npy,txt]", script=pack, run_dir=None)
+    with loading(*keys) as (dataset, _, batches):
+        assert type(dataset.sources["train"]).__name__ == "RemoteShards"
         assert sum(len(check_captions(batch)) for batch in batches) == 12 + 2

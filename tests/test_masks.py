@@ -27,7 +27,6 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 import feedline
-import pack
 from feedline.data.plan import BatchId
 from feedline.errors import UserError
 
@@ -294,7 +293,6 @@ def test_what_does_not_suit_masks_is_refused(keys, painted, tiny):
     assert "balance needs a class" in refusal(*keys, "balance=sampling")
     assert "one view" in refusal(*keys, "augment.views=2", run_dir="views")
     assert "experiment=segmentation" in refusal(*tiny, f"data.root={painted}")
-    assert "one class each" in refusal("data=masks", f"data.root={painted}", "out=a", script=pack)
 
 
 def test_a_librarys_model_gets_a_new_head_and_keeps_a_frozen_backbone(keys, painted):

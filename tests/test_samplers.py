@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from methods import Restless
-from running import assert_same_weights, command, refusal, run, summary
+from running import ONE_LEVEL, STRATEGIES, assert_same_weights, command, refusal, run, summary
 from test_editing import training_batches
 from torch.utils.data import (
     BatchSampler,
@@ -64,6 +64,16 @@ def test_ranks_and_resumed_runs_get_the_same_batches_and_epochs_do_not(sampler, 
     halves = [loader(sampler, 3, rank=k, world_size=2).batches(first, 3 * steps) for k in (0, 1)]
     for batch, *parts in zip(batches[first:], *halves, strict=True):
         assert torch.equal(batch.images, torch.cat([part.images for part in parts]))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_sample_that_repeats_in_a_batch_gets_other_crops(strategy, device):
+    thrice, keys = Restless(NUMBERED), {"erase": 1.0, "scale": (0.1, 0.3)}
+    with loader(thrice, strategy=strategy, device=device, **keys) as own:
+        found = [batch.images.cpu() for batch in own.batches(0, 18)]
+    for images, expected in zip(found, loader(thrice, strategy="pinned", **keys).batches(0, 18)):
+        assert len(images.unique(dim=0)) == 6
+        assert (images - expected.images).abs().mean() < ONE_LEVEL
 
 
 def test_no_order_is_drawn_in_a_loaders_thread(monkeypatch):

@@ -78,7 +78,8 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
         keys |= {"upright": False, "alpha": False, "palette": keys.get("palette") or False}
     config = checkpoint["config"]
     direction = "min" if config["monitor"] in ("loss", "mae", "mse") else "max"
-    config |= {"sampler": None, "monitor_mode": config["monitor"] and direction}
+    config |= {"monitor_mode": config["monitor"] and direction}
+    config |= {"sampler": None, "image_size_schedule": None}
     config["optimise_frozen"] = False  # its optimiser's state is numbered without frozen weights
     checkpoint["modes"] = {}
     if data := checkpoint["data"]:

@@ -11,12 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from feedline import world
 from feedline.config.inherit import inherit
-from feedline.config.nodes import instantiate, updated
+from feedline.config.nodes import instantiate, plain, updated
 from feedline.config.schema import INFERENCE
 from feedline.config.start import StartingPoint, bare_model
 from feedline.data.images.formats import WHITE
 from feedline.data.sources.classes import read_classes
 from feedline.data.sources.index import few
+from feedline.data.views import sizes_by_epoch
 from feedline.errors import UserError
 from feedline.logs import log
 
@@ -114,7 +115,8 @@ def sizes_and_crops(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
 
 def decoding(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     """Choose how files are found and decoded."""
-    sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0])
+    scheduled = sizes_by_epoch(plain(cfg)["image_size_schedule"] or []).values()
+    sides = np.hstack([cfg.image_size or 0, cfg.val_image_size or 0, *scheduled])
     max_side = round(AUTO_MAX_SIDE * sides.max()) or None
     usual = {"max_side": max_side, "background": WHITE, "listing": 2}
     return {f"data.{key}": value for key, value in usual.items() if cfg.data.get(key) == "auto"}

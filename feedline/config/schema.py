@@ -85,6 +85,7 @@ class Train(Keys):
     accumulate: Count
     image_size: keys.Size | None
     val_image_size: keys.Size | None
+    image_size_schedule: list[Any] | None
     seed: Annotated[int, Field(ge=0, lt=2**64)]
     label_smoothing: Share
     balance: Literal["loss", "sampling"] | None

@@ -194,7 +194,7 @@ class Bulk:
         """
         decoding, kept, left_over = self.decoding, [], []
         pieces = largest_first(files.rows, decoding.piece * decoding.dataset.full_bytes)
-        jobs = (replace(job, indices=piece["index"]) for piece in pieces)
+        jobs = (job.only(piece["index"]) for piece in pieces)
         if offers := [decoding.cores.submit(decoding.on_cpu, each) for each in jobs]:
             offers[-1].add_done_callback(lambda _: due.set())
             due.wait()

@@ -15,7 +15,6 @@ import pickle
 import threading
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import replace
 from typing import IO, Self
 from weakref import WeakValueDictionary
 
@@ -188,7 +187,7 @@ class Cache:
         rows = self.rows[job.split][job.indices[here]].astype(self.row_type, copy=False)
         for name in self.dataset.fields.lists:
             np.frompyfunc(self.pickles.load, 1, 1)(column := rows["record"][name], out=column)
-        return Decoded(rows, [self.memory]), replace(job, indices=job.indices[~here])
+        return Decoded(rows, [self.memory]), job.rows(~here)
 
     def keep(self, split: str, decoded: Decoded, cores: Executor) -> None:
         """Copy in those of the images that are worth their room."""

@@ -38,7 +38,7 @@ from feedline.data.plan import Job
 from feedline.data.samples import Sample
 from feedline.data.sources import Source, for_each
 from feedline.data.sources.splits import as_splits
-from feedline.data.views import View, make_views, transformed
+from feedline.data.views import View, make_views, sizes_by_epoch, transformed
 from feedline.errors import UserError
 
 FALLBACKS = 100  # how many samples to try, in all, in place of a bad one
@@ -68,6 +68,7 @@ class Dataset:
     strict_scale: bool = True  # refuse a mean or std that seems to be in levels of 255
     scoring: bool = False  # whether agreement with Pillow counts for more than speed
     views: Any = None  # augment.views
+    size_schedule: Any = None  # image_size_schedule
     preprocessed: bool = False  # whether a frozen network changes every image, in validation too
     dependencies: dict[str, str] = field(default_factory=dict)  # digests: see `depends_on`
 
@@ -98,8 +99,9 @@ class Dataset:
         if self.strict_scale:
             check_scale(self.dtype, self.mean, self.std)
 
-        if self.views and not self.has_image:
-            raise UserError("augment.views needs an image to crop, and these samples have none.")
+        if (self.views or self.size_schedule) and not self.has_image:
+            key = "augment.views" if self.views else "image_size_schedule"
+            raise UserError(f"{key} needs an image to crop, and these samples have none.")
         if self.transform is not None and (
             self.has_mask or self.fields.points or not self.has_image
         ):
@@ -108,12 +110,15 @@ class Dataset:
                 "keypoints behind, and cannot change other fields. Do that work in the source, "
                 "or leave it out."
             )
-        self.train_views: list[View] = []  # empty unless `views` asks for some
-        if self.views:
-            self.train_views = make_views(self.views, self.crops["train"], self.shape[1:])
+        self.sizes = sizes_by_epoch(self.size_schedule or [])
+        self.views_by_size = {  # empty unless `views` asks for some
+            size: make_views(self.views, self.crops["train"], size or self.shape[1:])
+            for size in ([None, *self.sizes.values()] if self.views else [])
+        }
+        self.train_views = self.views_by_size.get(None, [])
 
-    def depends_on(self, key: str, content: str | Path | nn.Module) -> None:
-        """Record a file or a network that the run reads, under the key that names it.
+    def depends_on(self, key: str, content: str | Path | nn.Module | Source) -> None:
+        """Record a file, a network or a source that the run reads, under the key that names it.
 
         A command that continues or uses its checkpoint is refused here, if it has another.
         """
@@ -245,7 +250,7 @@ class Dataset:
             yield from decoded
             return
         sizes = np.array([sample["image"].shape[1:] for sample in decoded])
-        outs = [view.size for view in self.views_of(job.split)]
+        outs = [view.size for view in self.views_of(job.split, job.size)]
         for sample, *by_view in zip(decoded, *self.crop_params(job, sizes)):
             images = [
                 crops.crop_one(sample["image"], params, out, self.affine, self.interpolation)
@@ -263,9 +268,9 @@ class Dataset:
         The first view has the draws that a single one would. See images/crops.py.
         """
         tables = []
-        for number, view in enumerate(self.views_of(job.split)):
+        for number, view in enumerate(self.views_of(job.split, job.size)):
             key = [self.seed, job.epoch] + [number] * (number > 0)
-            draws = plan.uniform(job.indices, crops.DRAWS, "crop", *key)
+            draws = plan.uniform(job.counters, crops.DRAWS, "crop", *key)
             tables.append(view.crop(sizes, draws, view.size))
             if self.dense_fields and not crops.changes_nothing(tables[-1], sizes, view.size):
                 raise UserError(
@@ -276,11 +281,11 @@ class Dataset:
                 )
         return tables
 
-    def views_of(self, split: str) -> list[View]:
-        """Return a split's views. Without `views`, and in validation, there is one."""
+    def views_of(self, split: str, size: tuple[int, int] | None = None) -> list[View]:
+        """Return a split's views, at a job's size. Only `views` gives more than one."""
         if split == "train" and self.train_views:
-            return self.train_views
-        return [View(self.crops[split], self.shapes[split][1:], {})]
+            return self.views_by_size[size]
+        return [View(self.crops[split], size or self.shapes[split][1:], {})]
 
     def as_field(self, split: str, by_view: list[Any]) -> Any:
         """Return the whole list where `views` applies, and otherwise its only tensor."""
@@ -293,9 +298,9 @@ class Dataset:
     @property
     def output_bytes(self) -> int:
         """The size of a sample in a batch: its float32 views, any int64 masks, and its fields."""
-        pixels = max(
-            sum(math.prod(view.size) for view in self.views_of(split)) for split in self.crops
-        )
+        kinds = [*map(self.views_of, self.crops)]
+        kinds += [self.views_of("train", size) for size in self.sizes.values()]
+        pixels = max(sum(math.prod(view.size) for view in views) for views in kinds)
         return pixels * (4 * self.shape[0] + 8 * self.has_mask) + self.info.record.nbytes
 
     @cached_property

@@ -43,8 +43,10 @@ def digest_of_names(source: Source, root: str) -> str:
     return digest.hexdigest()[:32]
 
 
-def digest_of(content: str | Path | nn.Module) -> str:
-    """Return a hash of a file's bytes, or of a network's weights and buffers."""
+def digest_of(content: str | Path | nn.Module | Source) -> str:
+    """Return a hash of a file's bytes, a network's weights and buffers, or a source's samples."""
+    if isinstance(content, Source):
+        return hashlib.sha256(ascii(fingerprint(content, content.folder)).encode()).hexdigest()
     if isinstance(content, nn.Module):
         digest = hashlib.sha256()
         for value in content.state_dict().values():

@@ -48,6 +48,7 @@ class Loader:
         *,
         split: Literal["train", "val"] = "train",
         image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = 224,
+        image_size_schedule: Sequence[Any] | None = None,
         strategy: str | Load | None = None,
         device: torch.device | str | int | None = None,
         workers: NonNegativeInt | None = None,
@@ -104,6 +105,7 @@ class Loader:
             max_value=max_value,
             transform=transform,
             views=views,
+            size_schedule=image_size_schedule if split == "train" else None,
         )
         if dataset.dtype.is_floating_point and mean is None:
             log.warning("Float images are not normalised unless you pass mean and std.")
@@ -112,7 +114,7 @@ class Loader:
         sizes = (size, 0) if split == "train" else (0, size)
         feed = Feed(
             dataset,
-            Plan(*sizes, batch_size, seed, orders=orders),
+            Plan(*sizes, batch_size, seed, orders=orders, sizes=dataset.sizes),
             AugmentOptions(**augmentation),
             strategy=strategy,
             workers=workers,

@@ -8,7 +8,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -45,7 +45,8 @@ class Job:
     split: str  # "train" or "val"
     epoch: int
     indices: np.ndarray
-    repeats: np.ndarray | None = None  # for each sample, how often the batch has had it before
+    size: tuple[int, int] | None = None  # of its crops, if image_size_schedule sets that
+    repeats: np.ndarray | None = None  # how often the batch has had each before, if any repeats
 
     @property
     def counters(self) -> np.ndarray:
@@ -63,15 +64,19 @@ class Job:
     def without(self, indices: Any) -> "Job":
         return self.rows(~np.isin(self.indices, indices))
 
+    def only(self, indices: np.ndarray) -> "Job":
+        """Return a job for some of these samples, each taken once, in this order."""
+        return replace(self, indices=indices, repeats=None)
+
     def parts(self, size: int) -> list["Job"]:
         return [self.rows(slice(k, k + size)) for k in range(0, len(self.indices), size)]
 
 
-def earlier_copies(indices: np.ndarray) -> np.ndarray:
-    """Count, for each index, how often it has come before."""
+def earlier_copies(indices: np.ndarray) -> np.ndarray | None:
+    """Count, for each index, how often it has come before; or return None if none has."""
     order, counts = indices.argsort(kind="stable"), np.empty_like(indices)
     counts[order] = np.arange(len(indices)) - indices[order].searchsorted(indices[order])
-    return counts
+    return counts if counts.any() else None
 
 
 class BatchId(NamedTuple):
@@ -96,6 +101,7 @@ class Plan:
     validate_every: int = 1  # steps
     orders: Any = None  # a sampler's Orders, in place of the shuffle
     repeats_differ: bool = True  # whether a sample that is twice in one batch gets two crops
+    sizes: dict[int, tuple[int, int]] = field(default_factory=dict)  # by their first epochs
 
     @property
     def steps_per_epoch(self) -> int:
@@ -122,10 +128,11 @@ class Plan:
             if k == 0 or step == start:
                 order = self.order(epoch)
             batch = order[k * self.batch_size : (k + 1) * self.batch_size]
-            job = Job("train", epoch, batch)
+            size = self.sizes.get(max((first for first in self.sizes if first <= epoch), default=0))
+            job = Job("train", epoch, batch, size)
             if self.orders:  # a sample may repeat in an epoch, so the step seeds its draws
                 repeats = earlier_copies(batch) if self.repeats_differ else None
-                job = Job("train", step, batch, repeats)
+                job = Job("train", step, batch, size, repeats)
             yield job.parts(self.batch_size // self.world_size)[self.rank]
 
     def val_jobs(self) -> list[Job]:

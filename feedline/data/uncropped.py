@@ -77,7 +77,7 @@ def crop_views(dataset: Dataset, job: Job, decoded: Decoded) -> dict[str, Any]:
         colours.rows["shape"][:, 0] -= 1
     made = defaultdict(list)
     tables = dataset.crop_params(job, decoded.rows["size"])
-    for view, params in zip(dataset.views_of(job.split), tables):
+    for view, params in zip(dataset.views_of(job.split, job.size), tables):
         params[:, :2] -= decoded.rows["corner"]
         made["image"].append(crop_many(colours, params, view.size, affine, dataset.interpolation))
         if dataset.has_mask:
@@ -87,7 +87,9 @@ def crop_views(dataset: Dataset, job: Job, decoded: Decoded) -> dict[str, Any]:
 
 def needed(dataset: Dataset, job: Job, decoded: Decoded) -> Decoded:
     """Narrow whole images to the parts that the job's crops will read."""
-    held = replace(job, indices=decoded.rows["index"])
+    if job.repeats is not None:  # an image may then get several crops
+        return decoded
+    held = job.only(decoded.rows["index"])
     boxes = np.stack(dataset.crop_params(held, decoded.rows["size"]))[:, :, :4]  # [view, N, 4]
     corners, ends = boxes[..., :2].min(axis=0), (boxes[..., :2] + boxes[..., 2:]).max(axis=0)
     return decoded.cut(np.hstack([corners, ends - corners]))

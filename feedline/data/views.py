@@ -4,13 +4,15 @@ One decoded image may give several views, each with its own settings and draws. 
 under `augment` in conf/config.yaml.
 """
 
+from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, ValidationError
 from torch import Tensor
 
 from feedline import keys
@@ -79,6 +81,19 @@ def make_views(given: Any, crop: Any, size: tuple[int, ...]) -> list[View]:
         height, width = np.broadcast_to(own_size, 2).tolist()
         views += [View(own_crop, (height, width), entry)] * count
     return views
+
+
+def sizes_by_epoch(schedule: Any) -> dict[int, tuple[int, int]]:
+    """Check image_size_schedule, and return each of its heights and widths by its first epoch."""
+    kind = TypeAdapter(list[tuple[NonNegativeInt, keys.Size]])
+    with suppress(ValidationError):
+        pairs = kind.validate_python(schedule)
+        if all(one[0] < other[0] for one, other in pairwise(pairs)):
+            return {epoch: tuple(np.broadcast_to(size, 2).tolist()) for epoch, size in pairs}
+    raise UserError(
+        f"image_size_schedule is {schedule}. It takes pairs of a first epoch and a size, with the "
+        "epochs rising, as in 'image_size_schedule=[[0,128],[20,176]]'."
+    )
 
 
 def transformed(transform: Any, image: Tensor, seed: int) -> Tensor:

@@ -44,6 +44,8 @@ def replayed(train_step: Step, cfg: DictConfig) -> Step:
         raise refusal("it needs optim.fused=true, or optim.capturable=true")
     if dist.is_initialized() and cfg.backend == "gloo" and cfg.device != "cpu":
         raise refusal("with backend=gloo, its gradients pass through the host")
+    if cfg.image_size_schedule:
+        raise refusal("image_size_schedule changes the shape of its batch")
     if uses_the_step(train_step):
         raise refusal("it uses `step`, which would keep the value that it was recorded with")
     return WholeStep(train_step)
@@ -122,6 +124,8 @@ class WholeStep:
         """Return what the loop may change between two steps, and a replay would not notice."""
         found = {name: each for name, each in given.items() if name != "step" and is_plain(each)}
         found |= {f"task.{name}": each for name, each in vars(given["task"]).items()}
+        groups = given["optimizer"].param_groups
+        found["what is frozen"] = [w.requires_grad for group in groups for w in group["params"]]
         for group in settings_of(given["optimizer"])[:1]:
             found |= {f"the optimiser's {k}": group[k] for k in group.keys() - {"lr", "capturable"}}
         return {name: marker_of(each) for name, each in found.items() if name[:6] != "task._"}

@@ -5,6 +5,7 @@ It writes nothing.
 
 import hashlib
 import os
+import pickle
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from feedline.config.nodes import updated
 from feedline.config.start import StartingPoint
 from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
-from feedline.data.samples import pixels_of, record_of
+from feedline.data.samples import pixels_of
 from feedline.data.workers import job_options
 from feedline.errors import MissingLibrary, UserError
 from feedline.logs import log
@@ -100,7 +101,7 @@ def inspect(dataset: Dataset, split: str, index: int, complaints: IO[bytes]) -> 
     if not image.isfinite().all():
         return Finding(split, index, f"{name}: it has values that are NaN or infinite")
     if not dataset.has_image:
-        digest = hashlib.sha256(record_of(sample).tobytes()).digest()[:16]
+        digest = hashlib.sha256(pickle.dumps(sorted(sample.items()))).digest()[:16]
         return Finding(split, index, digest=digest)
     target = sample["target"].tolist() if "target" in sample else None
     pixels = image.contiguous().numpy()

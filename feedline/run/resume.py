@@ -18,7 +18,7 @@ from feedline.logs import log
 # With any of these changed, the saved step or weights would mean something else.
 FIXED = (
     *("model", "task._target_", "task.teacher", "seed", "batch_size", "image_size"),
-    *("val_image_size", "task.teacher_size"),
+    *("val_image_size", "image_size_schedule", "task.teacher_size"),
     *("augment", "data.max_side", "data.background", "data.max_value", "balance", "monitor"),
     *("monitor_mode", "sampler", "optim._target_", "scheduler", "decay_norms_and_biases"),
     *("freeze_backbone", "head_lr_scale", "layer_decay"),

@@ -89,6 +89,7 @@ def make_dataset(
         if augment.transform and cfg.mode == "train"
         else None,
         views=plain(augment).get("views") if cfg.mode == "train" else None,
+        size_schedule=plain(cfg)["image_size_schedule"] if cfg.mode == "train" else None,
         target_scale=start.target_scale or target_scale(sources.get("train")),
         strict_scale=not (start.trained or start.resumed),  # those keep what they had
         scoring=cfg.mode != "train",
@@ -222,6 +223,7 @@ def make_plan(cfg: DictConfig, dataset: Dataset) -> Plan:
         cfg.seed,
         last_step=min(steps, cfg.max_steps or steps),
         validate_every=cfg.validate_every or steps_per_epoch,
+        sizes=dataset.sizes,
         orders=orders,
         repeats_differ=cfg.balance != "sampling",  # stored runs resume with the crops that they had
     )

@@ -139,6 +139,11 @@ def keys_to_check(cfg: DictConfig, failed: nn.Module, model: nn.Module) -> str:
     """Return advice on which keys may have made a network fail."""
     about = getattr(failed, "pretrained_cfg", {})
     if about.get("fixed_input_size") and failed is model:
+        if cfg.mode == "train" and cfg.image_size_schedule:
+            return (
+                "It takes one size only, and image_size_schedule has others. For a ViT, use "
+                "multiples of its patch size, and add ++model.dynamic_img_size=true"
+            )
         size = str(cfg.image_size).replace(" ", "")
         return f"It takes one size only. Add '++model.img_size={size}' 'val_image_size={size}'"
     return f"Check model and task against {', '.join(f'{key}={cfg[key]}' for key in KEYS)}."

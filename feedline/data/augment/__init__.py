@@ -121,7 +121,7 @@ class Augment:
         dataset, by_view = self.dataset, []
         sizes = decoded_sizes(frames, dataset.max_side)
         tables = dataset.crop_params(job, sizes)
-        for number, view in enumerate(dataset.views_of(job.split)):
+        for number, view in enumerate(dataset.views_of(job.split, job.size)):
             points = Points(fields, frames)
             points.make_upright(frames[:, 2])
             points.resize(sizes[:, ::-1])
@@ -154,7 +154,7 @@ class Augment:
         key = [self.dataset.seed, job.epoch] * training + [view] * (view > 0)  # all validate alike
         for name, stage in stages.items():
             if training or stage.validate:
-                yield name, stage, plan.uniform(job.indices, stage.draws, "augment", name, *key)
+                yield name, stage, plan.uniform(job.counters, stage.draws, "augment", name, *key)
 
     def run(self, stages: Stages, batch: Batch, job: Job, view: int) -> Batch:
         """Apply the stages in turn, and then the layout."""
@@ -165,8 +165,8 @@ class Augment:
             return batch
         return replace(batch, images=batch.images.contiguous(memory_format=self.layout))
 
-    def blank(self) -> Any:
-        """Return two empty validation images, as the model would get them.
+    def blank(self, size: Sequence[int] | None = None) -> Any:
+        """Return two empty validation images, or two of this size, as the model would get them.
 
         Without an image to crop, they are whatever the samples have under that name, or None.
         """
@@ -174,7 +174,8 @@ class Augment:
             images = unpack(np.zeros(2, self.dataset.info.record.dtype)).get("image")
             images = images[0] if isinstance(images, list) else images
             return None if images is None else images.to(self.device)
-        images = torch.zeros(2, *self.dataset.shapes["val"], device=self.device)
+        channels, *usual = self.dataset.shapes["val"]
+        images = torch.zeros(2, channels, *size or usual, device=self.device)
         batch, job = Batch(images, images.new_zeros(2), {}), Job("val", 0, np.arange(2))
         return self.run(self.by_view[0], batch, job, 0).images
 
@@ -195,7 +196,7 @@ def make_stages(
     options: AugmentOptions, dataset: Dataset, device: torch.device, size: Sequence[int]
 ) -> Stages:
     """Build the stages that are switched on, for a view of this size. Import only their files."""
-    check_options(options, dataset, *size)
+    check_options(options, dataset, size)
     scale, shift = dataset.affine.to(device)[:, :, None, None]
     jitter = options.jitter if isinstance(options.jitter, list) else [options.jitter] * 3 + [0]
     every: dict[str, tuple[Any, ...]] = {  # in the order of running: a class, and its arguments
@@ -226,14 +227,15 @@ def make_stages(
     return stages
 
 
-def check_options(options: AugmentOptions, dataset: Dataset, height: int, width: int) -> None:
+def check_options(options: AugmentOptions, dataset: Dataset, size: Sequence[int]) -> None:
     """Refuse a stage that does not suit the images' type or shape, or the targets."""
     channels = dataset.shape[0]
     for name in "jitter", "gray", "solarize", "trivial":
         if getattr(options, name) and (dataset.dtype != torch.uint8 or channels not in (1, 3)):
             raise UserError(f"augment.{name} needs uint8 gray or RGB. The data has {dataset.kind}.")
-    if options.quarter_turns and height != width:
-        raise UserError(f"augment.quarter_turns needs square images, not {height} x {width}.")
+    for height, width in size, *dataset.sizes.values():
+        if options.quarter_turns and height != width:
+            raise UserError(f"augment.quarter_turns needs square images, not {height} x {width}.")
     unnamed = isinstance(dataset.example_target, int) and not dataset.classes
     if (options.mixup or options.cutmix) and unnamed:
         raise UserError("mixup and cutmix need to know the classes. Pass their names.")

@@ -10,7 +10,7 @@ import io
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,20 +41,27 @@ def span(start: int, length: int, shard_size: int) -> tuple[int, int]:
     return max(start - MARGIN, 0), min(start + length + MARGIN, shard_size)
 
 
-def write_index(root: Path) -> None:
-    """Write the index that lets the shards in `root` be read by range."""
+def write_index(root: Path, fields: Sequence[str] = ()) -> None:
+    """Write the index that lets the shards in `root` be read by range, with these fields."""
     names = files_in(root, tar_index.SHARDS)
     with ProcessPoolExecutor(min(machine.cores(), 16), WORKERS, exit_with_parent) as pool:
-        tables = list(pool.map(with_checksums, [root / name for name in names]))
+        tables = list(pool.map(partial(with_checksums, fields), [root / name for name in names]))
     sizes, counts = [(root / name).stat().st_size for name in names], list(map(len, tables))
     arrays: dict[str, Any] = {"names": names, "sizes": sizes, "counts": counts}
     np.savez_compressed(content := io.BytesIO(), samples=np.concatenate(tables), **arrays)
     write_atomically(root / INDEX, content.getvalue())
 
 
-def with_checksums(shard: Path) -> np.ndarray:
+def with_checksums(fields: Sequence[str], shard: Path) -> np.ndarray:
     """Return a shard's index, with a checksum for each sample."""
-    table, size = tar_index.scan(shard), shard.stat().st_size
+    table, size = tar_index.scan(shard, fields), shard.stat().st_size
+    for name in fields:
+        starts = table[f".{name}"][:, 0]
+        is_apart = (starts < table["start"]) | (starts > table["start"] + table["length"])
+        if (is_apart & (starts >= 0) & (table["start"] >= 0)).any():
+            raise UserError(
+                f"{shard} has a .{name} far from its image. Make it with tar --sort=name."
+            )
     spans = (span(start, length, size) for start, length in table[["start", "length"]].tolist())
     sums = [zlib.crc32(read_file(str(shard), first, end - first)) for first, end in spans]
     return append_fields(table, "checksum", np.array(sums, np.uint32), usemask=False)
@@ -93,7 +100,9 @@ def read_index(folder: Path, objects: dict[str, Any]) -> dict[str, np.ndarray]:
 def check_copy(folder: Path, objects: dict[str, Any], record: Path) -> None:
     """Refuse copied shards whose checksums differ from the index, or else record that they pass."""
     for name, table in read_index(folder, objects).items():
-        if not np.array_equal(with_checksums(folder / name)["checksum"], table["checksum"]):
+        if not np.array_equal(
+            with_checksums(tar_index.fields_in(table), folder / name)["checksum"], table["checksum"]
+        ):
             raise UserError(f"{name} has changed since {INDEX} was written. {TO_MEND}")
     (record / "passed").touch()
 

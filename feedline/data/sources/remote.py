@@ -69,11 +69,6 @@ def local(root: Path | str, endings: tuple[str, ...], cache: Path) -> Path:
     return folder
 
 
-def hiding_credentials(function: Callable[..., Any], url: str, *arguments: Any) -> Any:
-    """Return `function(url, *arguments)`. `list_objects` refuses a URL that has credentials."""
-    return function(url, *arguments)
-
-
 def file_system(url: str) -> tuple[Any, str]:
     """Return a new fsspec file system for a URL, and the URL's path in it."""
     scheme, _, path = url.partition("://")

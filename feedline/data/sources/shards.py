@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline import keys, world
-from feedline.data.sources import SplitKey, remote, tar_index
+from feedline.data.sources import SplitKey, tar_index
 from feedline.data.sources.classes import (
     MAX_CLASSES,
     numbered_classes,
@@ -44,7 +44,7 @@ def splits(
     if "://" in given:
         from feedline.data.sources.by_range import open_url  # a fork may delete it
 
-        opened = remote.hiding_credentials(open_url, given, copies, cache_gb)
+        opened = open_url(given, copies, cache_gb)
         root, ranged = (opened, None) if isinstance(opened, Path) else (opened.folder, opened)
     root, fields = Path(root), [name.lower().removeprefix(".") for name in fields or ()]
     cache = Path(index_dir).expanduser() if index_dir else None
@@ -70,6 +70,9 @@ def splits(
     unlabelled = [source for source in sources.values() if source.labels is None]
     if not unlabelled:
         name_classes(sources, classes, root, training)
+    elif len(unlabelled) == len(sources) and fields and (root / "classes.txt").exists():
+        for source in unlabelled:  # the classes of its masks, or of its boxes
+            source.classes = read_classes(root / "classes.txt")
     elif classes or len(unlabelled) < len(sources):
         raise NoLabels(f"{unlabelled[0].paths[0]} has no samples with a .cls member.")
     if not training or "val" not in sources:

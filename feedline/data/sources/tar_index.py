@@ -37,7 +37,8 @@ MOST_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE  # the zeros that tar puts
 NO_LABEL, NO_IMAGE, SEVERAL_IMAGES = -1, -1, -2  # in place of a label, and of a start
 NEAR = 1 << 16  # bytes between a sample's members, up to which one read takes them all
 IMAGE = ".image"  # in an index with fields, a column that begins with a dot places a member
-SPECIAL = "boxes", "labels", "keypoints", "mask"  # the member boxes.npy is the field boxes
+# The member boxes.npy is the field boxes, and likewise for the others that follow an image.
+SPECIAL = "boxes", "labels", "keypoints", "area", "iscrowd", "mask"
 PARSERS: dict[str, Callable[[bytes], Any]] = {  # by extension. Any other member stays bytes
     **dict.fromkeys(["txt", "text"], lambda data: data.decode().removeprefix("\ufeff")),
     "json": json.loads,
