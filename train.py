@@ -202,7 +202,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
             logger.add_hparams(step, folder.settings, history.val)
 
         if history.test_is_due(step):  # training is complete, so best.pt meets the test split, once
-            history.test = score_test_split(cfg, val_loader, checkpoints, score)
+            history.test = score_test_split(cfg, task, val_loader, checkpoints, score)
             save()
         folder.write_results(step, history, meter)
 

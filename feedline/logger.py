@@ -25,6 +25,7 @@ from feedline.files import write_atomically, writing
 from feedline.logs import log, print_line
 
 GRID = 24  # images
+BY_CLASS = "iou/", "dice/"  # as in iou/road: scores that are too many for a line
 SHOWN = {  # of the values that are not averaged, the progress line has these
     "images_per_s": "{:,.0f} images/s",
     "of_ceiling": "{:.0%} of ceiling",
@@ -223,7 +224,8 @@ def progress_bar(start: int, stop: int) -> tqdm:
 
 def describe(scores: dict[str, float]) -> str:
     """Put scores in words, with their "count" of samples if they have one."""
-    figures = [f"{name} {value:.4g}" for name, value in scores.items() if name != "count"]
+    shown = [name for name in scores if name != "count" and not name.startswith(BY_CLASS)]
+    figures = [f"{name} {scores[name]:.4g}" for name in shown]
     return ", ".join(
         [*figures, f"on {scores['count']:,} samples"] if "count" in scores else figures
     )

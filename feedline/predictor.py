@@ -17,16 +17,18 @@ from feedline import world
 from feedline.config.nodes import selected, updated
 from feedline.config.saved import TRAINED_MODEL, TRUST, trusted
 from feedline.config.start import StartingPoint, as_trained, load_run
+from feedline.data.dataset import Dataset
 from feedline.data.plan import Job
 from feedline.data.sources.unlabelled import Given, Input
 from feedline.errors import UserError
 from feedline.training.inputs import augmented, make_dataset
 from feedline.training.trained import Trained, without_data
+from feedline.training.whole_images import WholeImage
 
 
 class Predictions(NamedTuple):
-    labels: list[Any]  # for each image: its class, its list of labels, or its numbers
-    probabilities: Tensor | None  # [N, classes], on the CPU. Regression has none
+    labels: list[Any]  # for each image: its class, its list of labels, its numbers or its mask
+    probabilities: Tensor | None  # [N, classes], on the CPU. Regression and masks have none
 
 
 class Predictor:
@@ -49,6 +51,8 @@ class Predictor:
             self.check(image)
         dataset = copy.copy(self.dataset)
         dataset.sources = {"val": Given(given, dataset.example_target, self.classes)}
+        if self.task.per_pixel:
+            return Predictions([self.mask(dataset, k, batch_size) for k in range(len(given))], None)
         parts = []
         for job in Job("val", 0, np.arange(len(given))).parts(batch_size):
             batch = dataset.make_on_cpu(job).to(self.device)
@@ -60,14 +64,22 @@ class Predictor:
                 "mode=predict. The network itself is this object's `module`."
             )
         predicted = columns["predicted"].cpu()
-        kind = self.task.score_names or ()
-        if "top1" in kind:
+        if self.classes and predicted.ndim == 1 and not predicted.is_floating_point():
             return Predictions([self.classes[k] for k in predicted], outputs.softmax(dim=1).cpu())
-        if "map" in kind:
+        from feedline.tasks.multilabel import MultiLabel  # here: a fork may have deleted it
+
+        if isinstance(self.task, MultiLabel):
             names = self.classes or range(self.task.outputs)
             present = [[name for name, p in zip(names, row) if p > 0.5] for row in predicted]
             return Predictions(present, predicted)
         return Predictions(predicted.tolist(), None)
+
+    def mask(self, dataset: Dataset, index: int, batch_size: int) -> np.ndarray:
+        """Return each pixel's class, as uint8 [H, W] of the upright image's own size."""
+        image = WholeImage(self.task, dataset, index)
+        for tiles in image.batches(self.trained.augment, batch_size):
+            image.add(self.trained(tiles))
+        return image.results(tiles)[1]["mask"][0].cpu().numpy()
 
     def check(self, image: Input) -> None:
         """Refuse an input that is not an image of the kind that the model takes."""

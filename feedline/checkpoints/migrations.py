@@ -72,6 +72,8 @@ def from_format_3(checkpoint: Checkpoint) -> Checkpoint:
     if (task := checkpoint["config"]["task"])["_target_"] == "feedline.tasks.distill.Distill":
         size = checkpoint["config"]["image_size"] or list(checkpoint["sample"]["shape"][1:])
         task |= {"trust": [], "teacher_size": size}  # the teacher got the student's images
+    if task["_target_"] == "feedline.tasks.segmentation.Segmentation":
+        task["dice"] = 0.0
     if (keys := checkpoint["config"]["data"]).get("group_column", False) is None:
         keys["group_column"] = False  # its holdout may divide a patient's rows
     if keys["_target_"].endswith(".with_masks.splits"):  # it read each mask as it was stored

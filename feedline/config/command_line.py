@@ -114,6 +114,9 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
         cfg = DictConfig(plain(cfg) | {"given": record_given(cfg, overrides)})
     except OmegaConfBaseException as error:
         raise UserError(str(error)) from error
+    choices = {k: v for k, v in hydra_cfg.runtime.choices.items() if not re.search("[/@]", k)}
+    if choices["model"] == "segmenter":
+        choices["model"], cfg.model = chosen_segmenter(cfg)
     try:
         keys.check(schema.Train, plain(cfg))
     except UserError:  # its message quotes the value, which may be the wrong variable's
@@ -121,7 +124,6 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
             remember(key, value, secret=True)
         raise
 
-    choices = {k: v for k, v in hydra_cfg.runtime.choices.items() if not re.search("[/@]", k)}
     changes = absolute_paths(cfg) | {"loader.name": choices["loader"], "choices": choices}
     if hydra_cfg.mode == RunMode.MULTIRUN or hydra_cfg.run.dir != UNSET:  # see feedline/jobs.py
         changes["run_dir"] = hydra_cfg.runtime.output_dir
@@ -169,6 +171,16 @@ def implied_folder(cfg: DictConfig) -> dict[str, Any]:
     folder = OmegaConf.merge(plain(cfg), {"data": OmegaConf.load(CONF / "data/folder.yaml")})
     changes = flatten(plain(folder.data), "data.") | {"choices.data": "folder"}
     return {key: value for key, value in changes.items() if key not in typed}
+
+
+def chosen_segmenter(cfg: DictConfig) -> tuple[str, Any]:
+    """Return the option that model=segmenter stands for, and its keys. Its file has the rule."""
+    from feedline.data.sources.with_masks import DEMO  # here: other runs do not need that source
+
+    given = {key: value for key, value in plain(cfg.model).items() if value is not None}
+    is_demo = cfg.data.root == str(DEMO) and not given.keys() & {"decoder", "encoder"}
+    option = "lraspp" if is_demo or given.keys() & {"_target_", "name"} else "unet"
+    return option, OmegaConf.merge(OmegaConf.load(CONF / f"model/{option}.yaml"), given)
 
 
 def absolute_paths(cfg: DictConfig) -> dict[str, Any]:

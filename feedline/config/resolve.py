@@ -22,11 +22,14 @@ from feedline.errors import UserError
 from feedline.logs import log
 
 AUTO_MAX_SIDE = 2.5  # times a crop's side: a third of a 16:9 photo then still fills the crop
-SCRATCH_LR = 5e-4  # optim.lr=auto, for random weights
+SCRATCH_LR = 5e-4  # optim.lr=auto, for random weights, unless a recipe has a scratch_lr
 # For trained weights: optim.lr, as a share of their size; and layer_decay.
 WITH_BATCH_NORM, WITHOUT_BATCH_NORM = (0.005, 1.0), (0.0072, 0.7)
 FALLING = "loss", "mae", "mse"  # the built-in scores of which less is better
-RISING = "top1", "top5", "f1", "balanced_accuracy", "auroc", "map", "miou", "pixel_accuracy", "knn"
+RISING = (
+    *("top1", "top5", "f1", "balanced_accuracy", "auroc", "map", "knn"),
+    *("miou", "dice", "pixel_accuracy"),
+)
 BUILT_IN_SCORES = dict.fromkeys(FALLING, "min") | dict.fromkeys(RISING, "max")
 
 
@@ -158,7 +161,8 @@ def rates(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     """Choose an auto optim.lr or layer_decay for the first weights. All ranks must call it."""
     if "auto" not in (cfg.optim.lr, cfg.layer_decay):
         return {}
-    found = world.from_rank_zero(lambda: rates_for(first_weights(cfg, start)))
+    scratch = cfg.get("scratch_lr", SCRATCH_LR)
+    found = world.from_rank_zero(lambda: rates_for(first_weights(cfg, start), scratch))
     chosen = {key: value for key, value in found.items() if OmegaConf.select(cfg, key) == "auto"}
     if cfg.mode == "train":
         values = ", ".join(f"{key}={value:g}" for key, value in chosen.items())
@@ -175,7 +179,7 @@ def first_weights(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     return {}
 
 
-def rates_for(state: dict[str, Any]) -> dict[str, float]:
+def rates_for(state: dict[str, Any], scratch: float = SCRATCH_LR) -> dict[str, float]:
     """Return the optim.lr and the layer_decay with which to fine-tune a state dict.
 
     Adam moves a weight by about `lr` a step, and one model's are ten times another's in size.
@@ -185,7 +189,7 @@ def rates_for(state: dict[str, Any]) -> dict[str, float]:
     layers = [each for each in state.values() if getattr(each, "ndim", 0) > 1]
     sizes = [each.square().mean().sqrt().item() for each in layers if each.is_floating_point()]
     if not sizes or not median(sizes):
-        return {"optim.lr": SCRATCH_LR, "layer_decay": 1.0}
+        return {"optim.lr": scratch, "layer_decay": 1.0}
     has_batch_norm = any(name.endswith("running_var") for name in state)
     share, decay = WITH_BATCH_NORM if has_batch_norm else WITHOUT_BATCH_NORM
     return {"optim.lr": float(f"{share * median(sizes):.2g}"), "layer_decay": decay}

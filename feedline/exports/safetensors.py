@@ -24,7 +24,7 @@ def convert(export: Export) -> Converted:
     """Return model.safetensors with any file that timm needs, and the model loaded from them."""
     state = {key: value.contiguous().clone() for key, value in export.network.state_dict().items()}
     files = {"model.safetensors": safetensors.torch.save(state, {"format": "pt"})}
-    if not hasattr(export.network, "pretrained_cfg"):
+    if not hasattr(export.network, "pretrained_cfg") or export.about["fit"] not in CROP_MODES:
         network = copy.deepcopy(export.network)
         network.load_state_dict(safetensors.torch.load(files["model.safetensors"]))
         return files, network

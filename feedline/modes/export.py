@@ -20,6 +20,7 @@ from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.dataset import Dataset
 from feedline.data.images.crops import CentreCrop, Fit
+from feedline.data.tiles import OVERLAP, OwnScale
 from feedline.errors import UserError
 from feedline.exports import Export
 from feedline.files import write_together
@@ -46,7 +47,8 @@ def run(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     cfg = updated(cfg, {"precision": "fp32", "channels_last": False})
     dataset = make_dataset(cfg, start, without_data(start))
     trained = Trained(cfg, start, augmented(cfg, dataset, torch.device("cpu")))
-    export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], describe(dataset))
+    about = describe(dataset) | ({"tile_overlap": OVERLAP} if trained.task.per_pixel else {})
+    export = Export(cfg, whole_network(trained).eval(), dataset.shapes["val"], about)
     files = world.from_rank_zero(lambda: convert_and_check(export))
     earlier = world.from_rank_zero(lambda: earlier_export(Path(cfg.run_dir), files))
     with claim_for_results(cfg, *files) as run_dir:
@@ -132,10 +134,12 @@ def whole_network(trained: Trained) -> nn.Module:
 def describe(dataset: Dataset) -> dict[str, Any]:
     """Describe the classes, and how to make the model's input from an image, for model.json."""
     crop, (channels, *size) = dataset.crops["val"], dataset.shapes["val"]
-    if not isinstance(crop, CentreCrop | Fit):
-        raise UserError("Only a CentreCrop or a Fit in augment.val can be described in model.json.")
-    resize = size if isinstance(crop, Fit) else crop.least_size(size)
-    fit = "pad" if isinstance(crop, Fit) else "squash" if crop.squash else "cover"
+    if isinstance(crop, CentreCrop):
+        resize, fit = crop.least_size(size), "squash" if crop.squash else "cover"
+    elif isinstance(crop, Fit) or crop == OwnScale():
+        resize, fit = size, "pad" if isinstance(crop, Fit) else "none"
+    else:
+        raise UserError("model.json can describe only the crops that conf/ gives augment.val.")
     return {
         "classes": dataset.classes,
         "channels": channels,

@@ -18,17 +18,19 @@ from feedline.config.nodes import plain
 from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.data.sources import Source, unlabelled
+from feedline.data.tiles import Tiles
 from feedline.errors import UserError
 from feedline.logger import Logger, describe, progress_bar
 from feedline.logs import log
 from feedline.run import folder
 from feedline.run.folder import claim_for_results
 from feedline.run.summary import write_report, write_summary
-from feedline.run.tables import Tables
+from feedline.run.tables import Tables, as_png
 from feedline.tasks import defines, head_inputs
 from feedline.training.inputs import make_dataset, make_feed, with_inferred_keys
-from feedline.training.scores import Scores
+from feedline.training.scores import Scores, on_host
 from feedline.training.trained import Trained, placeholder
+from feedline.training.whole_images import final_batches, takes_whole_images
 
 AT_ONCE = 16  # batches that stay on the device, so that the host seldom waits for it
 FILES = (
@@ -64,11 +66,14 @@ def run(
     needs_classes = cfg.predict.top_k > 1 or cfg.predict.probabilities
     if needs_classes and isinstance(dataset.example_target, Tensor | None):
         raise UserError("predict.top_k and predict.probabilities are for classification only.")
+    if cfg.mode == "eval" and trained.task.per_pixel and not dataset.has_mask:
+        raise UserError("This model is scored on masks, and the data has none: see data=masks.")
 
     with claim_for_results(cfg, *FILES, *RECORDS) as run_dir:
         writer = Tables(run_dir, dataset, cfg.data.root) if world.rank() == 0 else nullcontext()
         with loader, writer as tables, closing(Predictions(cfg, trained, tables)) as scores:
-            validate(trained.network, trained.task, trained.amp, loader.batches(), scores, cfg)
+            batches = final_batches(trained.task, loader)
+            validate(trained.network, trained.task, trained.amp, batches, scores, cfg)
 
         if cfg.mode == "eval" and world.rank() == 0:
             log.info(f"Validation: {describe(scores.means)}")
@@ -109,7 +114,10 @@ class Predictions(Scores):
         plan = trained.loader.feed.plan
         self.jobs, self.done = plan.val_jobs(), 0
         self.most_batches = math.ceil(plan.val_size / plan.batch_size)  # of any rank
-        self.unwritten: dict[str, list[Tensor]] = defaultdict(list)  # columns, on the device
+        if takes_whole_images(self.task, trained.loader.feed.dataset):  # which come one by one
+            self.jobs = [image for job in self.jobs for image in job.parts(1)]
+            self.most_batches = math.ceil(plan.val_size / plan.world_size)
+        self.unwritten: dict[str, list[Any]] = defaultdict(list)  # columns, on the device
         self.readable: list[bool] = []  # for each of those rows
         self.by_evaluate &= self.has_targets
         if self.by_evaluate and (typed := [k for k in cfg.given.typed if k.startswith("predict.")]):
@@ -123,8 +131,15 @@ class Predictions(Scores):
         if self.wanted.flip:
             mirrored = self.trained(replace(batch, images=batch.images.flip(3)))
             outputs = (outputs + (mirrored.flip(3) if mirrored.ndim == 4 else mirrored)) / 2
-        figures = self.task.scores(outputs, batch.targets) | further if self.has_targets else {}
-        self.add_figures(figures, batch, self.columns(outputs, batch, figures))
+        if not isinstance(batch, Tiles):
+            figures = self.task.scores(outputs, batch.targets) | further if self.has_targets else {}
+            predicts = defines(self.task, "predictions") or not self.has_targets
+            found = self.task.predictions(outputs) if predicts else {}
+        elif batch.whole.add(outputs, **further):
+            figures, found, batch = batch.whole.results(batch)
+        else:
+            return
+        self.add_figures(figures, batch, self.columns(found, outputs, batch, figures))
 
     def add_figures(self, figures: dict[str, Any], batch: Batch, columns: Any = None) -> None:
         """Add a batch's scores, and its rows: these `columns`, or else the scores themselves."""
@@ -135,7 +150,8 @@ class Predictions(Scores):
             }
         indices = torch.from_numpy(self.jobs[self.done].indices)
         for name, values in ({"index": indices} | columns).items():
-            self.unwritten[name].append(values.float() if values.is_floating_point() else values)
+            values = values.float() if values.is_floating_point() else values
+            self.unwritten[name].append([*map(as_png, values)] if name == "mask" else values)
         self.readable += [row not in batch.skipped for row in range(batch.size)]
         self.done += 1
         self.bar.update()
@@ -144,11 +160,10 @@ class Predictions(Scores):
             self.write_rows()
 
     def columns(
-        self, outputs: Tensor, batch: Batch, figures: dict[str, Tensor]
+        self, found: dict[str, Tensor], outputs: Tensor, batch: Batch, figures: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        wanted, found = self.wanted, dict[str, Tensor]()
-        if defines(self.task, "predictions") or not self.has_targets:
-            found |= self.task.predictions(outputs)
+        """Return the task's predictions, `found`, with the other columns that are wanted."""
+        wanted = self.wanted
         if figures and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
             found["target"] = batch.targets
         if "loss" in figures:
@@ -180,9 +195,7 @@ class Predictions(Scores):
 
     def write_rows(self) -> None:
         """Gather the rows so far, and write them in the source's order. All ranks must call it."""
-        own = {
-            k: torch.cat(each).cpu().numpy()[self.readable] for k, each in self.unwritten.items()
-        }
+        own = {name: on_host(each)[self.readable] for name, each in self.unwritten.items()}
         self.unwritten.clear()
         self.readable.clear()
         shares = [share for share in world.gather(own) if share]  # a rank may have had none

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.data.plan import Job
 from feedline.data.samples import image_of
 from feedline.report import pictures
 from feedline.run.summary import Outcome
@@ -135,9 +136,13 @@ def gallery(outcome: Outcome, rows: Any, caption: Callable[[int], str]) -> list[
     for row in rows:
         index = int(outcome.rows["_index"][row])
         path = dataset.sources["val"].name(index).removeprefix(f"{outcome.cfg.data.root}/")
+        sample = dataset.read("val", index)
         if "_preview" in outcome.rows:
-            picture = pictures.overlay(dataset, index, outcome.rows["_preview"][row])
+            if outcome.cfg.mode == "train":  # its validation saw the crop, and not the whole image
+                (sample,) = dataset.crop_each(Job("val", 0, np.array([index])), [sample])
+            preview = outcome.rows["_preview"][row]
+            picture = pictures.overlay(sample["image"], sample["mask"], preview)
         else:
-            picture = pictures.thumbnail(image_of(dataset.read("val", index)))
+            picture = pictures.thumbnail(image_of(sample))
         found.append({"picture": picture, "caption": caption(row), "path": path})
     return found

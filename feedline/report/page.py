@@ -7,21 +7,12 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from feedline.censor import censored
+from feedline.config.resolve import RISING
 from feedline.files import write_atomically
+from feedline.logger import BY_CLASS
 from feedline.report import findings, pictures
-from feedline.run.summary import Outcome
+from feedline.run.summary import Outcome, scores_by_class
 
-PERCENT = {
-    "top1",
-    "top5",
-    "f1",
-    "balanced_accuracy",
-    "auroc",
-    "map",
-    "knn",
-    "miou",
-    "pixel_accuracy",
-}
 SHARES = {
     "of_ceiling": "Training",
     "lost_to_data": "Waiting for data",
@@ -46,6 +37,7 @@ def write(outcome: Outcome) -> Path:
         "summary": summary,
         "scores": scores,
         "test": format_scores(summary.get("test", {}), hidden),
+        "by_class": scores_by_class(summary),
         "curves": pictures.curves(history, charted) if cfg.mode == "train" else [],
         "shares": {words: summary[key] for key, words in SHARES.items() if key in summary},
         "advice": outcome.advice,
@@ -63,5 +55,6 @@ def write(outcome: Outcome) -> Path:
 
 
 def format_scores(scores: dict[str, float], hidden: set[str]) -> dict[str, str]:
-    shown = {name: value for name, value in scores.items() if name not in hidden}
-    return {k: f"{v:.1f} %" if k in PERCENT else f"{v:.4g}" for k, v in shown.items()}
+    """Return the scores to show, as text. The built-in ones that rise are all in percent."""
+    shown = {k: v for k, v in scores.items() if k not in hidden and not k.startswith(BY_CLASS)}
+    return {k: f"{v:.1f} %" if k in RISING else f"{v:.4g}" for k, v in shown.items()}

@@ -12,10 +12,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from feedline.data.dataset import Dataset
 from feedline.data.images.crops import shrink
 from feedline.data.images.normalise import to_unit_range
-from feedline.data.plan import Job
 from feedline.run.tables import COLOURS
 
 SIDE, POINTS = 160, 2000  # of a thumbnail; and at most, in a chart
@@ -79,10 +77,10 @@ def scatter(actual: np.ndarray, estimate: np.ndarray, number: int) -> str:
     return chart_as_data_url(axes)
 
 
-def overlay(dataset: Dataset, index: int, predicted: np.ndarray) -> str:
-    """Return a thumbnail of a validation image twice: under its mask, and under the prediction."""
-    batch = dataset.make_on_cpu(Job("val", 0, np.array([index])))
-    image, labelled = to_unit_range(batch.images[0, :3].mean(dim=0)), batch["mask"][0]
-    enlarged = F.interpolate(torch.from_numpy(predicted)[None, None], image.shape)[0, 0].long()
-    tints = torch.from_numpy(COLOURS)[torch.cat([labelled, enlarged], dim=1)].permute(2, 0, 1)
+def overlay(image: Tensor, labelled: Tensor, predicted: np.ndarray) -> str:
+    """Return a thumbnail of an image twice: under its mask, and under the prediction."""
+    image = to_unit_range(shrink(image[:3], SIDE).float().mean(dim=0))
+    masks = labelled.byte(), torch.from_numpy(predicted)
+    both = [F.interpolate(mask[None, None], image.shape)[0, 0].long() for mask in masks]
+    tints = torch.from_numpy(COLOURS)[torch.cat(both, dim=1)].permute(2, 0, 1)
     return thumbnail((127 * image.repeat(1, 2) + tints / 2).byte())

@@ -31,7 +31,7 @@ from feedline.training.inputs import with_inferred_keys
 from feedline.training.inventory import compare_dependencies
 
 FIRST_OUTPUTS = "config.yaml", "command.txt", "metrics.jsonl", "trace.json"
-OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", *FIRST_OUTPUTS
+OUTPUTS = "best.pt", "summary.json", "report.html", "confusion.csv", "per_class.csv", *FIRST_OUTPUTS
 WHICH_DATA = "root", "table", "val_labels", "split_column", "label_column", "train", "val"
 WHICH_SPLIT = "val_split", "test_split"
 

@@ -17,8 +17,9 @@ from feedline.data.dataset import Dataset
 from feedline.data.loader import Loader
 from feedline.errors import message_of
 from feedline.files import write_atomically
-from feedline.logger import GRID, for_grid
+from feedline.logger import BY_CLASS, GRID, for_grid
 from feedline.logs import log
+from feedline.run.tables import write_csv
 
 
 @dataclass
@@ -40,9 +41,29 @@ def write_summary(cfg: DictConfig, classes: list[str], **results: Any) -> None:
         write_atomically(
             Path(cfg.run_dir, "summary.json"), json.dumps(censored(summary), indent=2).encode()
         )
+        if table := scores_by_class(summary):
+            write_csv(Path(cfg.run_dir, "per_class.csv"), table)
+            width = max(len(name) for name, *_ in table)
+            for name, *cells in table:
+                log.info(f"{name:{width}}" + "".join(f"{cell:>11}" for cell in cells))
     if skipped := results["skipped"]:
         log.info(f"{len(skipped)} unreadable file(s) were skipped: see summary.json.")
     log.info(f"Results are in {cfg.run_dir}")
+
+
+def scores_by_class(summary: dict[str, Any]) -> list[list[Any]]:
+    """Tabulate scores such as iou/road, under a header. With none, there are no rows."""
+    columns = {
+        f"{prefix}{kind[:-1]}": [summary[split].get(kind + name) for name in summary["classes"]]
+        for split, prefix in (("val", ""), ("test", "test_"))
+        for kind in BY_CLASS
+        if any(name.startswith(kind) for name in summary.get(split, ()))
+    }
+    rows = [
+        [name, *("" if value is None else f"{value:.2f}" for value in values)]
+        for name, *values in zip(summary["classes"], *columns.values())
+    ]
+    return [["class", *columns], *rows] if columns else []
 
 
 def write_report(

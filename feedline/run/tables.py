@@ -10,12 +10,12 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from feedline.censor import censored
 from feedline.data.dataset import Dataset
-from feedline.data.masks import IGNORE, geometry_of, nearest
-from feedline.data.plan import Job, uniform
-from feedline.data.samples import read
+from feedline.data.masks import IGNORE
+from feedline.data.plan import uniform
 from feedline.files import atomic, write_atomically, writing
 
 Columns = dict[str, np.ndarray]  # [N] or [N, K] each
@@ -32,7 +32,7 @@ class Tables(ExitStack):
         self.root = str(Path(root).parent) if Path(root).is_file() else root
         self.files: dict[str, IO[Any]] = {}
         self.counts = np.zeros((2, len(dataset.classes)), int)  # by class: samples, and hits
-        self.masks: Any = None
+        self.masks: set[PurePath] = set()
         self.push(self.finish)
 
     def file(self, name: str, mode: str, **options: Any) -> IO[Any]:
@@ -47,10 +47,7 @@ class Tables(ExitStack):
         masks = columns.pop("mask", None)
         table, first = self.spelt_out(columns), not self.files
         if masks is not None:
-            self.masks = self.masks or MaskFiles(self.folder, self.dataset)
-            table["mask"] = [
-                *map(self.masks.write, columns["index"].tolist(), table["file"], masks)
-            ]
+            table["mask"] = [*map(self.write_mask, columns["index"], table["file"], masks)]
         with writing(self.folder):
             text = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
             file = self.file("predictions.csv", "w", **text)
@@ -63,6 +60,17 @@ class Tables(ExitStack):
         if targets.dtype.kind == predicted.dtype.kind == "i" and predicted.ndim == 1:
             np.add.at(self.counts[0], targets, 1)
             np.add.at(self.counts[1], targets, targets == predicted)
+
+    def write_mask(self, index: int, name: str, content: bytes) -> str:
+        """Write the mask for the image called `name`, and return the file's name."""
+        path = PurePath("masks", name).with_suffix(".png")
+        if path.is_absolute() or ".." in path.parts or path in self.masks:
+            path = PurePath("masks", f"{PurePath(name).stem}.{index}.png")
+        self.masks.add(path)
+        with writing(self.folder):
+            (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder / path, content)
+        return str(path)
 
     def spelt_out(self, columns: Columns) -> dict[str, Any]:
         """Return the columns with names in place of numbers, and one for each number of a row."""
@@ -123,34 +131,9 @@ def as_text(cell: Any) -> Any:
     return f"'{cell}" if risky else cell
 
 
-class MaskFiles:
-    """Writes predicted masks as palette PNG files of each image's own size."""
-
-    def __init__(self, folder: Path, dataset: Dataset) -> None:
-        self.folder, self.dataset, self.taken = folder, dataset, set[PurePath]()
-
-    def write(self, index: int, name: str, mask: np.ndarray) -> str:
-        """Write the model's mask for the image called `name`, and return the file's name."""
-        path = PurePath("masks", name).with_suffix(".png")
-        if path.is_absolute() or ".." in path.parts or path in self.taken:
-            path = PurePath("masks", f"{PurePath(name).stem}.{index}.png")
-        self.taken.add(path)
-        picture = Image.fromarray(at_own_size(self.dataset, index, mask))
-        picture.putpalette(COLOURS.tobytes())
-        picture.save(content := io.BytesIO(), "PNG")
-        with writing(self.folder):
-            (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.folder / path, content.getvalue())
-        return str(path)
-
-
-def at_own_size(dataset: Dataset, index: int, mask: np.ndarray) -> np.ndarray:
-    """Undo the validation crop of a mask. What the crop left out of the image becomes IGNORE."""
-    height, width, orientation = geometry_of(read(dataset.sources["val"], index)["image"])
-    size = (width, height) if orientation >= 5 else (height, width)
-    (params,) = dataset.crop_params(Job("val", 0, np.array([index])), np.array([size]))[0]
-    left, top, width, height, new_width, new_height, x, y, flip = params.tolist()
-    rows = nearest(np.arange(size[0]) - top, new_height, height) - y
-    columns = nearest(np.arange(size[1]) - left, new_width, width) - x
-    bordered = np.pad(mask[:, ::-1] if flip else mask, 1, constant_values=IGNORE)
-    return bordered[np.ix_(rows.clip(-1, mask.shape[0]) + 1, columns.clip(-1, mask.shape[1]) + 1)]
+def as_png(mask: Tensor) -> bytes:
+    """Encode uint8 [H, W] classes as a PNG file with a palette."""
+    picture = Image.fromarray(mask.cpu().numpy())
+    picture.putpalette(COLOURS.tobytes())
+    picture.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()

@@ -19,15 +19,17 @@ from feedline.distributed import signals
 from feedline.errors import UserError, message_of
 from feedline.logger import describe
 from feedline.logs import log, silenced
+from feedline.tasks import Task
 from feedline.training import inventory
 from feedline.training.inputs import make_feed, make_sources
 from feedline.training.scores import Scores
+from feedline.training.whole_images import final_batches
 
 Score = Callable[[Iterator[Batch]], Scores]
 
 
 def score_test_split(
-    cfg: DictConfig, val_loader: Loader, checkpoints: Checkpoints, score: Score
+    cfg: DictConfig, task: Task, val_loader: Loader, checkpoints: Checkpoints, score: Score
 ) -> dict[str, float] | None:
     """Return best.pt's scores on the test split: {} if it has no labels, or None after a fault.
 
@@ -35,7 +37,7 @@ def score_test_split(
     """
     try:
         with signals.deferred(), checkpoints.best() as step:
-            means = score_on_all_ranks(cfg, val_loader, score).means
+            means = score_on_all_ranks(cfg, task, val_loader, score).means
     except NoLabels as error:
         log.info(f"The test split was not scored, but the run is whole. {error}")
         return {}
@@ -49,7 +51,7 @@ def score_test_split(
     return means
 
 
-def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Scores:
+def score_on_all_ranks(cfg: DictConfig, task: Task, val_loader: Loader, score: Score) -> Scores:
     """Score the test split. A rank's fault is raised on all, once none waits for another."""
     dataset, faults = copy.copy(val_loader.feed.dataset), list[UserError]()
     with noted(faults):  # the copy has the training data's shapes and normalisation
@@ -59,7 +61,7 @@ def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Sco
 
     def until_a_fault(loader: Loader) -> Iterator[Batch]:
         with noted(faults):
-            yield from loader.batches()
+            yield from final_batches(task, loader)
 
     if has_cache(cfg.loader) or not cfg.loader._target_:  # a single pass gains nothing from a cache
         cfg = updated(cfg, {"loader": {"name": "auto", "workers": cfg.loader.workers}})
@@ -71,7 +73,7 @@ def score_on_all_ranks(cfg: DictConfig, val_loader: Loader, score: Score) -> Sco
     except UserError as error:  # all ranks raise it, as when none could read a file
         faults.append(UserError(str(error)))
     raise_any(faults)
-    val_loader.skipped |= loader.skipped
+    val_loader.skipped |= scores.skipped
     return scores
 
 

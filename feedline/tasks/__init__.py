@@ -28,6 +28,7 @@ class Task(SavesAttributes):
     # Given these, `monitor` and the model's outputs are checked before the first step.
     score_names: Sequence[str] | None = None  # a subclass may add scores, so only its own count
     output_ndim: int | None = None  # 2 for [N, outputs], or 4 for [N, outputs, H, W]
+    per_pixel = False  # true for a Segmentation, whose final scores are at each image's own size
     has_merit = True  # false if `merit` cannot tell two checkpoints apart
 
     def setup(self, network: nn.Module) -> None:

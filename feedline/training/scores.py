@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from feedline import world
 from feedline.data.batch import Batch
 from feedline.data.loader import check_skipped
+from feedline.data.tiles import Tiles
 from feedline.errors import UserError
 from feedline.logger import is_pictures
 from feedline.tasks import Task, defines
@@ -36,7 +37,11 @@ class Scores:
 
     def add(self, outputs: Tensor, batch: Batch, **further: Tensor) -> None:
         """Add the task's scores for a batch, and any further figures per sample."""
-        self.add_figures(self.task.scores(outputs, batch.targets) | further, batch)
+        if not isinstance(batch, Tiles):
+            self.add_figures(self.task.scores(outputs, batch.targets) | further, batch)
+        elif batch.whole.add(outputs, **further):  # they are an image's last: see whole_images.py
+            figures, _, image = batch.whole.results(batch)
+            self.add_figures(figures, image)
 
     def add_figures(self, figures: dict[str, Any], batch: Batch) -> None:
         """Add what the task's `scores` or `evaluate` has returned for a batch."""

@@ -21,7 +21,7 @@ from feedline.errors import UserError
 from feedline.keys import Share
 from feedline.logger import is_pictures
 from feedline.tasks import Scalars, Task, as_task, forward
-from feedline.training.inventory import labels_of, not_validated
+from feedline.training.inventory import class_pixels, labels_of, not_validated
 from feedline.training.optim import weights_of
 from feedline.training.scores import check_monitor
 
@@ -69,7 +69,8 @@ def make_task(cfg: DictConfig, loader: Loader) -> Task:
     if cfg.monitor in BUILT_IN_SCORES and "score_names" in vars(type(task)):
         check_monitor(cfg.monitor, task.score_names or ())  # now, and not at the first validation
     if cfg.balance == "loss":
-        task.balance(labels_of(dataset), device)
+        labels = np.array(class_pixels(dataset)) if task.per_pixel else labels_of(dataset)
+        task.balance(labels, device)
     return task
 
 

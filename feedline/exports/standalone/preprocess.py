@@ -1,9 +1,10 @@
-"""Makes an exported model's input from an image file, as its validation did.
+"""Makes an exported model's input from an image file, as its validation did, and maps masks back.
 
 Feedline copies this file into each export. It needs NumPy, Pillow and the model.json beside it.
 """
 
 import json
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,39 @@ ABOUT = json.loads(Path(__file__).with_name("model.json").read_text())
 
 
 def preprocess(path: str | Path) -> np.ndarray:
-    """Return an image file as a batch of one: float32 [1, 3, H, W]."""
+    """Return an image file as a batch of one: float32 [1, 3, H, W].
+
+    For a model of masks, the batch has as many tiles as it takes to cover the image.
+    """
+    image = resized(path)
+    crops = np.array([np.asarray(image.crop(box)) for box in boxes(image)])  # with black borders
+    pixels = (crops / 255 - ABOUT["mean"]) / ABOUT["std"]
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
+
+
+def postprocess(outputs: np.ndarray, path: str | Path) -> np.ndarray:
+    """Turn the outputs for `preprocess(path)` into the upright image's mask: uint8 [H, W]."""
+    image, (height, width) = resized(path), ABOUT["crop"]
     with Image.open(path) as file:
-        image = to_rgb(ImageOps.exif_transpose(reduced(file)))
-    if ABOUT["max_side"] and max(image.size) > ABOUT["max_side"]:
-        image = ImageOps.contain(image, (ABOUT["max_side"],) * 2, Image.Resampling.BILINEAR)
-    pixels = (np.asarray(resize_and_crop(image)) / 255 - ABOUT["mean"]) / ABOUT["std"]
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+        size = ImageOps.exif_transpose(file).size
+    # A tile counts least at its edges, where the model sees least around a pixel.
+    down, across = np.arange(min(height, image.height)), np.arange(min(width, image.width))
+    weights = np.outer(np.minimum(down, down[::-1]) + 1, np.minimum(across, across[::-1]) + 1)
+    sums = np.zeros((outputs.shape[1], image.height, image.width), np.float32)
+    total = np.zeros_like(sums[0])
+    for tile, (left, top, right, bottom) in zip(np.asarray(outputs), boxes(image), strict=True):
+        place = slice(max(top, 0), bottom), slice(max(left, 0), right)
+        inside = tile[:, max(-top, 0) :, max(-left, 0) :][:, : len(down), : len(across)]
+        sums[:, place[0], place[1]] += weights * inside
+        total[place] += weights
+
+    mask, best = np.zeros(size[::-1], np.uint8), np.full(size[::-1], -np.inf, np.float32)
+    for number, plane in enumerate(sums):  # unlike resize(), transform() never antialiases
+        how = Image.Transform.EXTENT, (0, 0, *image.size), Image.Resampling.BILINEAR
+        logits = np.asarray(Image.fromarray(plane / total).transform(size, *how))
+        mask[logits > best] = number
+        best = np.maximum(best, logits)
+    return mask
 
 
 def reduced(file: Image.Image) -> Image.Image:
@@ -43,18 +70,37 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def resize_and_crop(image: Image.Image) -> Image.Image:
-    """Resize and crop as validation did.
+def resized(path: str | Path) -> Image.Image:
+    """Open an image, upright and at the scale at which the model sees it.
 
     Sizes here are (width, height), as in Pillow. Those in model.json are [height, width].
     """
-    whole, crop = np.array(image.size), np.array(ABOUT["crop"][::-1])
-    size = np.broadcast_to(ABOUT["resize"], 2)[::-1]
+    with Image.open(path) as file:
+        image = to_rgb(ImageOps.exif_transpose(reduced(file)))
+    if ABOUT["max_side"] and max(image.size) > ABOUT["max_side"]:
+        image = ImageOps.contain(image, (ABOUT["max_side"],) * 2, Image.Resampling.BILINEAR)
+    if ABOUT["fit"] == "none":
+        return image
+    whole, size = np.array(image.size), np.broadcast_to(ABOUT["resize"], 2)[::-1]
     if ABOUT["fit"] == "cover":
         size = np.maximum(size, size[::-1] * whole // whole[::-1])
-    corner = np.rint((size - crop) / 2)
     if ABOUT["fit"] == "pad":
-        size = np.rint(whole * min(crop / whole)).clip(1).astype(int)
-        corner = -((crop - size) // 2)
-    image = image.resize(size.tolist(), Image.Resampling[ABOUT["interpolation"].upper()])
-    return image.crop((*corner, *(corner + crop)))  # what lies outside the image is black
+        size = np.rint(whole * min(size / whole)).clip(1).astype(int)
+    return image.resize(size.tolist(), Image.Resampling[ABOUT["interpolation"].upper()])
+
+
+def boxes(image: Image.Image) -> list[tuple[int, int, int, int]]:
+    """Return the left, top, right and bottom of the centre crop, or of each tile."""
+    height, width = ABOUT["crop"]
+    corners = product(starts(image.height, height), starts(image.width, width))
+    return [(left, top, left + width, top + height) for top, left in corners]
+
+
+def starts(length: int, crop: int) -> list[int]:
+    """Return where the crops begin along one side."""
+    if length <= crop:
+        return [-((crop - length) // 2)]
+    if "tile_overlap" not in ABOUT:
+        return [round((length - crop) / 2)]
+    count = 1 + int(np.ceil((length - crop) / (crop * (1 - ABOUT["tile_overlap"]))))
+    return np.rint(np.linspace(0, length - crop, count)).astype(int).tolist()
