@@ -207,7 +207,7 @@ def put_back(entry: Any, saved: Any) -> Any:
     elif isinstance(entry, np.random.Generator):
         entry.bit_generator.state = put_back(state_of(entry), saved)
     elif isinstance(entry, random.Random | np.random.RandomState):
-        entry.__setstate__(put_back(state_of(entry), saved))  # type: ignore[attr-defined]
+        entry.__setstate__(put_back(state_of(entry), saved))  # type: ignore[union-attr]
     elif isinstance(entry, Tensor) and isinstance(saved, Tensor):
         entry.data = saved.to(entry.device)
     elif isinstance(entry, np.ndarray) and entry.shape == saved.shape:

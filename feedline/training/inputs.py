@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -239,7 +239,7 @@ def make_orders(cfg: DictConfig, dataset: Dataset) -> Orders | None:
     if not cfg.sampler:
         return None
     wanted = signature(target_of(cfg.sampler)).parameters.keys() - cfg.sampler.keys()
-    given = {name: source for name in wanted & {"data_source", "dataset"}}
+    given: dict[str, Any] = {name: source for name in wanted & {"data_source", "dataset"}}
     given |= {name: inventory.labels_of(dataset) for name in wanted & {"labels", "targets"}}
     with seeded(cfg.seed):
         sampler = instantiate(cfg.sampler, **given)
