@@ -120,6 +120,7 @@ class Logger:
         """Print a line on rank 0, above the progress bar."""
         if world.rank() == 0:
             print_line(text)
+            log.debug(text)
 
     def write(self, step: int, group: str, values: dict[str, float]) -> None:
         if self.files:
@@ -225,6 +226,7 @@ def progress_bar(start: int, stop: int) -> tqdm:
 def describe(scores: dict[str, float]) -> str:
     """Put scores in words, with their "count" of samples if they have one."""
     shown = [name for name in scores if name != "count" and not name.startswith(BY_CLASS)]
+    shown = [name for name in shown if (name, scores[name]) != ("top5", 100)]  # few classes give it
     figures = [f"{name} {scores[name]:.4g}" for name in shown]
     return ", ".join(
         [*figures, f"on {scores['count']:,} samples"] if "count" in scores else figures

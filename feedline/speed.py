@@ -197,7 +197,7 @@ class Meter:
             self.ceiling_seconds += steps.min(axis=0)[kinds == CEILING].tolist()
             if not self.held:
                 speed = self.batch_size / median_low(self.ceiling_seconds)
-                log.info(f"The ceiling, the speed with no loading, is {speed:,.0f} images/s.")
+                log.debug(f"The ceiling, the speed with no loading, is {speed:,.0f} images/s.")
         if FED not in kinds:
             self.early = {"images_per_s": self.batch_size / float(steps[:, -1].max())}
             return self.early

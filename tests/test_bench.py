@@ -106,7 +106,7 @@ def test_auto_trains_as_if_its_choice_had_been_named(device, tiny, capsys):
         "deterministic=true",
     )
     chosen = summary(run(*arguments, "max_steps=5", "loader=auto"))["loader"]
-    assert f"Chose loader={chosen}." in capsys.readouterr().out
+    assert f"with loader={chosen}." in capsys.readouterr().out
     assert_same_weights("run", run(*arguments, "max_steps=5", f"loader={chosen}", run_dir="named"))
 
 

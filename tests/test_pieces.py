@@ -185,7 +185,7 @@ def test_only_the_call_that_makes_the_loaders_talks_to_other_ranks(tiny):
 """
     script = edited(first, first + alone).__file__
     output = command(*tiny, "loader=cached", "nproc=2", script=script)
-    assert "The cache may take" in output
+    assert "with loader=cached" in output
 
 
 def test_a_script_for_a_distributed_sampler_scores_each_sample_once(photos):

@@ -39,12 +39,12 @@ def test_a_view_with_its_own_size_keeps_it(photos):
     assert [view.shape[2:] for view in views] == [(8, 8), (4, 4)]
 
 
-def test_a_scheduled_run_resumes_exactly_and_validates_at_its_size(tiny, capsys):
+def test_a_scheduled_run_resumes_exactly_and_validates_at_its_size(tiny):
     keys = *tiny, "epochs=3", SCHEDULE
     sizes = [tuple(batch.images.shape[2:]) for batch in training_batches(*keys)]
     assert sizes == [(8, 8)] * 4 + [(12, 10)] * 4 + [(16, 16)] * 4
     whole = run(*keys, run_dir="whole")
-    assert capsys.readouterr().out.count("The ceiling, the speed") == 3
+    assert (whole / "feedline.log").read_text().count("The ceiling, the speed") == 3
     early = summary(run(*keys, "max_steps=3"))["val"]
     scored = run(*tiny, "mode=eval", "weights=run/last.pt", run_dir="scored")
     assert summary(scored)["val"] == pytest.approx(early)

@@ -141,7 +141,7 @@ print(torch.cuda.max_memory_reserved())
     limited = partial(command, launcher=(sys.executable, "-c", script))
     needed = int(limited(0, *keys, "loader=pinned", "run_dir=pinned").split()[-1])
     tight = limited(needed, *keys, "run_dir=tight")
-    assert "Chose loader=cached" in tight and "Too little of the GPU's memory" in tight
+    assert "with loader=cached" in tight and "Too little of the GPU's memory" in tight
     assert summary("tight")["steps"] == 12
 
 

@@ -54,7 +54,8 @@ def load(
         log.info("augment.transform changes each image anew in every epoch, so none is cached.")
         yield from gpu_decode.load(dataset, jobs, device, workers, streams)
         return
-    without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
+    if on_gpu:
+        without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
     if dataset.info.is_random:
         raise UserError(
             "This source gives another image each time that a sample is read, and a cache would "
@@ -80,7 +81,8 @@ def load(
         samples = sum(map(len, dataset.sources.values()))
         if samples * (dataset.info.record.nbytes + dataset.info.list_bytes) > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
-        log.info(
+        say = log.info if size >= GB or size < dataset.total_bytes else log.debug
+        say(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )

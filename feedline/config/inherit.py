@@ -65,7 +65,11 @@ def inherit(cfg: DictConfig, purpose: str, checkpoint: Checkpoint) -> DictConfig
     merged["choices"] = ours["choices"] | inherited_choices(saved, theirs, chosen)
     trusted(merged, cfg, path)
 
-    log_inherited(ours, merged, path)
+    before, after = flatten(ours), flatten(merged)
+    changed = [key for key in after if key in before and after[key] != before[key]]
+    if taken := [key for key in changed if not key.startswith("choices.")]:
+        say = log.info if cfg.mode == "train" else log.debug  # a trained model's keys are no news
+        say(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")
     cfg = updated(DictConfig(merged), {"given.references": references_after(cfg, merged)})
     keys.check(schema.Train, plain(cfg))
     check_references(cfg)
@@ -161,10 +165,3 @@ def inherited_choices(saved: Tree, theirs: Tree, chosen: set[str]) -> Tree:
     with_code = {key.partition(".")[0] for key in flatten(theirs) if key.endswith("._target_")}
     groups = theirs.get("choices", with_code)  # only a resumed run takes them all
     return selected(saved["choices"], groups, without=chosen)
-
-
-def log_inherited(ours: Tree, merged: Tree, path: Path | str) -> None:
-    before, after = flatten(ours), flatten(merged)
-    changed = [key for key in after if key in before and after[key] != before[key]]
-    if taken := [key for key in changed if not key.startswith("choices.")]:
-        log.info(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")

@@ -22,7 +22,7 @@ from feedline.data.fingerprint import describe_data
 from feedline.data.loader import Loader
 from feedline.errors import UserError
 from feedline.files import write_atomically, writing
-from feedline.logs import log
+from feedline.logs import log, log_to
 from feedline.run import resume
 from feedline.run.history import History
 from feedline.run.summary import write_report, write_summary
@@ -75,6 +75,7 @@ class RunFolder(ExitStack):
     def write_settings(self, step: int) -> None:
         """Write config.yaml and command.txt for a run that goes on from this step."""
         if world.rank() == 0:
+            log_to(self.path)
             write_config(self.path, self.cfg)
             write_command(self.path, keep=step > 0)
             (self.path / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
@@ -170,6 +171,7 @@ def claim_for_results(cfg: DictConfig, *names: str) -> Iterator[Path]:
         if taken and job_in(folder / own) != job:
             raise UserError(f"{folder} holds another job's {taken[0]}. Choose another run_dir.")
         write_config(folder, cfg, own)
+        log_to(folder)
 
     with claim(cfg) as folder:
         world.from_rank_zero(begin)

@@ -122,7 +122,7 @@ def chosen_loader(
         return loader
     room = cache_room(world.local_size()) if "train" in dataset.sources else 0  # a single pass
     name = world.from_rank_zero(lambda: choose_strategy(dataset, device, room))
-    log.info(f"Chose loader={name}.")
+    log.debug(f"Chose loader={name}.")
     return keys_of_strategy(cfg, loader, name)
 
 
