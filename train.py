@@ -78,6 +78,7 @@ def validate(
 
     Each rank takes its share. DDP takes no part, so the shares may differ in size.
     """
+    ranks.seed_step(0, 0, amp.device)  # any random draws are the same in every validation
     with networks.evaluating(network, task):
         for batch in batches:
             if signals.received:

@@ -109,6 +109,20 @@ class Autoencoder:
         return {"weighed": sum(k * len(each["ones"]) for k, each in enumerate(kept["_ragged"]))}
 
 
+class Denoiser(Autoencoder):
+    def evaluate(self, model, batch):
+        again = model(batch.images + torch.randn_like(batch.images))["again"]
+        return {"loss": (again - batch.images).square().mean(dim=(1, 2, 3))}
+
+    def predictions(self, outputs):
+        return {"again": outputs}
+
+
+class DenoiserWithForward(Denoiser):
+    def forward(self, model, batch):
+        return model(batch.images)["again"]
+
+
 class Hoarder(Base):
     """Its loss depends on every kind of thing that it keeps."""
 

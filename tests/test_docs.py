@@ -41,9 +41,15 @@ def test_each_experiment_has_a_page_in_the_index():
     assert scripts == sorted(re.findall(r"\]\((\d\w+)\.md\)", index))
 
 
+def test_the_readmes_loop_is_lines_of_train_py_in_their_order():
+    loop = re.search(r"(?s)```python\n(.*?)```", (REPO / "README.md").read_text())[1]
+    lines = map(str.strip, (REPO / "train.py").read_text().splitlines())
+    assert all(line.strip() in lines for line in loop.splitlines())
+
+
 def test_the_readmes_fork_scores_an_image_and_its_mirror_image_alike(tiny, monkeypatch):
     readme = (REPO / "README.md").read_text()
-    Path("mirrored.py").write_text(re.search(r"(?s)```python\n(.*?)```", readme)[1])
+    Path("mirrored.py").write_text(re.findall(r"(?s)```python\n(.*?)```", readme)[1])
     monkeypatch.syspath_prepend(".")
     keys = *tiny, re.search(r"train.py (task\S+)`", readme)[1]
     run(*keys, "max_steps=2")

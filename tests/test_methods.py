@@ -142,6 +142,18 @@ def test_evaluate_takes_any_outputs_keeps_lists_and_logs_pictures(tiny, photos):
     assert losses == pytest.approx(errors.tolist(), rel=0.02)
 
 
+def test_validation_repeats_its_random_draws_and_what_cannot_be_predicted_is_refused(tiny):
+    keys = *tiny, task("Denoiser"), "model._target_=methods.Pairs"
+    losses = values(run(*keys, "optim.lr=0", "seed=1"), "val/loss")
+    keys = *keys, "weights=run/last.pt"
+    assert losses == [summary(run(*keys, "mode=eval", run_dir="eval"))["val"]["loss"]] * 2
+    keys, folder = (*keys, "mode=predict"), {"run_dir": "predicted"}
+    assert "a forward(model, batch)" in refusal(*keys, **folder)
+    keys = *keys, task("DenoiserWithForward")
+    assert '"again" must be [N] or [N, K]' in refusal(*keys, **folder)
+    assert "predict.flip averages" in refusal(*keys, "predict.flip=true", **folder)
+
+
 def test_a_model_trains_in_train_mode_but_for_what_is_frozen(tiny):
     saved = weights(run(*tiny, "model._target_=methods.arrives_in_eval_mode"))
     assert (saved["0.1.num_batches_tracked"], saved["1.num_batches_tracked"]) == (8, 0)

@@ -104,6 +104,7 @@ class Growing(Restless):
         (DistributedSampler(NUMBERED, 2, 0), "num_replicas=1"),
         (BatchSampler(RandomSampler(NUMBERED), 6, True), "single indices"),
         (SubsetRandomSampler(range(30, 50)), "from 0 to 39"),
+        (WeightedRandomSampler([0.1, 0.9], 18), "one for each of the 40"),
         (Unseeded(NUMBERED), "another order each time"),
         (Growing(NUMBERED), "Every epoch needs the same number"),
     ],

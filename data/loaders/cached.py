@@ -81,7 +81,7 @@ def load(
         samples = sum(map(len, dataset.sources.values()))
         if samples * (dataset.info.record.nbytes + dataset.info.list_bytes) > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
-        say = log.info if size >= GB or size < dataset.total_bytes else log.debug
+        say = log.debug if dataset.total_bytes < min(size, GB) else log.info  # if it is small
         say(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."

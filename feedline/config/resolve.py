@@ -166,7 +166,7 @@ def rates(cfg: DictConfig, start: StartingPoint) -> dict[str, Any]:
     chosen = {key: value for key, value in found.items() if OmegaConf.select(cfg, key) == "auto"}
     if cfg.mode == "train":
         values = ", ".join(f"{key}={value:g}" for key, value in chosen.items())
-        log.info(f"To suit the first weights: {values}.")
+        log.info(f"Chose {values}, to suit the weights that training starts from.")
     return chosen
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Sampler
+from torch.utils.data import Sampler, WeightedRandomSampler
 
 from feedline.data.plan import random_bits, shuffled
 from feedline.data.seeding import generators_in, seeded
@@ -24,6 +24,11 @@ class Orders:
             raise UserError(
                 f"{type(sampler).__name__} gives only one rank's share, and Feedline shares the "
                 "order out itself. Give it num_replicas=1 and rank=0, or leave it out."
+            )
+        if isinstance(sampler, WeightedRandomSampler) and len(sampler.weights) != len(data):
+            raise UserError(
+                f"The sampler has {len(sampler.weights):,} weights, and needs one for each of the "
+                f"{len(data):,} training samples. balance=sampling makes the classes equal."
             )
         self.sampler, self.seed, self.data, self.shared = sampler, seed, data, shared
         self.known = {0: self.draw(0)}

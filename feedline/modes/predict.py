@@ -111,10 +111,10 @@ class Predictions(Scores):
         super().__init__(trained.task, cfg)
         self.trained, self.tables, self.wanted = trained, tables, cfg.predict
         self.has_targets = cfg.mode == "eval"
-        plan = trained.loader.feed.plan
+        plan, dataset = trained.loader.feed.plan, trained.loader.feed.dataset
         self.jobs, self.done = plan.val_jobs(), 0
         self.most_batches = math.ceil(plan.val_size / plan.batch_size)  # of any rank
-        if takes_whole_images(self.task, trained.loader.feed.dataset):  # which come one by one
+        if takes_whole_images(self.task, dataset):  # which come one by one
             self.jobs = [image for job in self.jobs for image in job.parts(1)]
             self.most_batches = math.ceil(plan.val_size / plan.world_size)
         self.unwritten: dict[str, list[Any]] = defaultdict(list)  # columns, on the device
@@ -122,6 +122,8 @@ class Predictions(Scores):
         self.by_evaluate &= self.has_targets
         if self.by_evaluate and (typed := [k for k in cfg.given.typed if k.startswith("predict.")]):
             raise UserError(f"This task has `evaluate`, so {typed[0]} needs mode=predict.")
+        if self.wanted.flip and (defines(self.task, "evaluate") or dataset.fields.points):
+            raise UserError("predict.flip averages two outputs, which does not suit this task.")
         self.held = ExitStack()
         self.bar = self.held.enter_context(progress_bar(0, len(self.jobs)))
         if self.wanted.embeddings:
@@ -164,6 +166,8 @@ class Predictions(Scores):
     ) -> dict[str, Tensor]:
         """Return the task's predictions, `found`, with the other columns that are wanted."""
         wanted = self.wanted
+        if deep := [name for name, values in found.items() if values.ndim > 2 and name != "mask"]:
+            raise UserError(f'The prediction "{deep[0]}" must be [N] or [N, K]. Use flatten(1).')
         if figures and batch.targets is not None and batch.targets.ndim <= 2:  # and so not a mask
             found["target"] = batch.targets
         if "loss" in figures:

@@ -75,7 +75,10 @@ class Task(SavesAttributes):
     def merit(self, scores: dict[str, float]) -> float:
         """Return the number that picks best.pt if no `monitor` does: the higher, the better."""
         if "loss" not in scores:
-            raise UserError('With no score "loss", add monitor=NAME to say which picks best.pt.')
+            raise UserError(
+                'No score is named "loss", so say which picks best.pt: add monitor=NAME, and '
+                "monitor_mode=max or monitor_mode=min."
+            )
         return -scores["loss"]
 
     def balance(self, labels: np.ndarray, device: torch.device) -> None:

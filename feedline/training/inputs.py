@@ -98,7 +98,7 @@ def make_dataset(
     )
     if cfg.mode != "export":
         inventory.compare_ranks(dataset, cfg.data.root)
-        inventory.announce(dataset, cfg.balance)
+        inventory.announce(dataset, is_balanced=bool(cfg.balance or cfg.sampler))
     if cfg.mode != "export" and not (start.resumed or start.any_range):
         inventory.check_range(dataset)
     return dataset

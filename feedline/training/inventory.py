@@ -18,7 +18,7 @@ LOPSIDED = 5  # the largest class over the smallest
 MASKS_TRIED = 256  # of a source that has not looked at its own
 
 
-def announce(dataset: Dataset, balance: str | None) -> None:
+def announce(dataset: Dataset, is_balanced: bool) -> None:
     """Say what the data holds, and warn of what could make its scores mislead."""
     sizes = " and ".join(f"{len(source):,} {split}" for split, source in dataset.sources.items())
     task = "no targets" if dataset.example_target is None else "float targets"
@@ -26,7 +26,7 @@ def announce(dataset: Dataset, balance: str | None) -> None:
         task = f"{len(dataset.classes):,} classes: {few(dataset.classes)}"
     log.info(f"{sizes if ' and ' in sizes else sizes.removesuffix(' val')} samples; {task}.")
     labels = dataset.sources["train"].labels if "train" in dataset.sources else None
-    if isinstance(labels, np.ndarray) and labels.ndim == 1 and not balance:
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and not is_balanced:
         counts = np.unique(labels[labels >= 0], return_counts=True)[1]
         if counts.max() >= LOPSIDED * counts.min():
             log.info(

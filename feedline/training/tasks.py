@@ -37,7 +37,13 @@ def step(task: Task, model: nn.Module, batch: Batch) -> Scalars:
 
 def predict(task: Task, network: nn.Module, batch: Batch, passes: int = 1) -> Tensor:
     """Return float32 outputs for a batch, made in `passes` parts."""
-    return torch.cat([forward(task, network, part) for part in batch.chunks(passes)]).float()
+    parts = [forward(task, network, part) for part in batch.chunks(passes)]
+    if not isinstance(parts[0], Tensor):
+        raise UserError(
+            f"The model returns a {type(parts[0]).__name__}, and `scores` and `predictions` take "
+            f"one tensor. Give {type(task).__name__} a forward(model, batch) that returns that."
+        )
+    return torch.cat(parts).float()
 
 
 def averaged(passes: list[Scalars]) -> Scalars:
