@@ -4,7 +4,7 @@ defaults:
   - _self_
   - augment: crop  # how samples are cropped and normalised
   - data: demo  # where they come from
-  - loader: auto  # how they reach the device; it changes the speed and nothing else
+  - loader: auto  # how they reach the device; it changes the speed, and pixels only by rounding
   - model: small  # what learns from them
   - optim: sgd  # and how
   - task: auto  # the loss and the scores

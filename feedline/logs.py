@@ -49,11 +49,11 @@ class Transcript(logging.Handler):
                 file.write(text.encode(errors="backslashreplace"))
 
 
-def log_to(folder: Path) -> None:
-    """Keep this rank's lines, from the first on, in the folder's feedline.log."""
+def log_to(folder: Path | None) -> None:
+    """Keep this rank's lines, from the first on, in the folder's feedline.log; or stop that."""
     for handler in log.handlers:
         if isinstance(handler, Transcript):
-            handler.path = folder / "feedline.log"
+            handler.path = folder and folder / "feedline.log"
 
 
 def start_logging() -> None:

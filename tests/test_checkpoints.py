@@ -104,6 +104,7 @@ def test_a_job_replaces_only_its_own_results(tiny):
     scoring = *tiny, "mode=eval", "weights=run/last.pt"
     run(*scoring, run_dir="out")
     before = snapshot(run(*scoring, run_dir="out"))
+    del before["feedline.log"]  # each job adds its lines to that
     assert "another job's" in refusal(*scoring, "weights=run/best.pt", run_dir="out")
     assert "another job's" in refusal(*scoring, "mode=predict", run_dir="out")
     assert "other results" in refusal(*tiny, run_dir="out")

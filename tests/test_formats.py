@@ -214,7 +214,7 @@ def test_two_columns_that_could_be_the_class_are_both_named(tiny):
     save(photo(0), root / "val/a.jpg")
     Path("labels.csv").write_text("file,guess,truth\na.jpg,ant,bee")
     message = refusal(*tiny, "data.root=data", "data.val_labels=labels.csv")
-    assert "columns guess and truth" in message
+    assert "Found: guess, truth" in message
 
 
 def test_skipping_stops_past_its_share(tiny, photos):

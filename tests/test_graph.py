@@ -3,8 +3,10 @@
 import pytest
 import torch
 from running import assert_same_weights, curve, edited, refusal, run
+from torch.utils.checkpoint import checkpoint
 
 from feedline.graphs import host_effects
+from feedline.graphs.passes import is_checkpointed
 
 PASSES, WHOLE = "passes are replayed as CUDA graphs", "The whole step is replayed"
 # A replayed optimiser reads its rate from a float32 tensor, which holds these exactly.
@@ -112,3 +114,15 @@ def test_a_draw_on_the_host_is_noticed(monkeypatch):
     with host_effects() as some:
         torch.rand(())
     assert (none, some) == ([], ["it draws the CPU's random numbers"])
+
+
+def test_a_checkpointed_call_and_its_repeat_are_noticed():
+    noticed, weight = [], torch.ones(2, requires_grad=True)
+
+    def forward(values):
+        noticed.append(is_checkpointed())
+        return values.square().sum()
+
+    forward(weight).backward()
+    checkpoint(forward, weight, use_reentrant=False).backward()
+    assert noticed == [False, True, True]

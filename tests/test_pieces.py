@@ -180,12 +180,13 @@ def test_only_the_call_that_makes_the_loaders_talks_to_other_ranks(tiny):
     for turn in 0, 1:
         if turn == dist.get_rank():
             assert len([*train_loader.batches(0, 8), *val_loader.batches()]) == 9
+            print("took its batches")
         dist.barrier()
     return
 """
     script = edited(first, first + alone).__file__
     output = command(*tiny, "loader=cached", "nproc=2", script=script)
-    assert "with loader=cached" in output
+    assert output.count("took its batches") == 2
 
 
 def test_a_script_for_a_distributed_sampler_scores_each_sample_once(photos):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from running import assert_same_weights, refusal, run, summary
+from running import assert_same_weights, command, refusal, run, summary
 from test_checkpoints import tamper
 
 from feedline.censor import without_credentials
@@ -228,3 +228,4 @@ def test_a_job_prints_what_its_user_needs_and_its_log_has_the_rest(tiny, photos,
     assert "model.width" in Path("predicted/feedline.log").read_text()
     refusal(*tiny, "seed=1")
     assert Path("run/feedline.log").read_text() == kept
+    assert "model.width" in command("run_dir=run", "epochs=3").splitlines()[0]

@@ -16,7 +16,6 @@ from feedline.config.hints import check_references
 from feedline.config.nodes import Tree, flatten, is_under, overlap, plain, selected, updated
 from feedline.config.saved import DECODING, TRAINED_MODEL, TRUST, trusted
 from feedline.config.secrets import references_after
-from feedline.logs import log
 
 
 class Row(NamedTuple):
@@ -66,11 +65,9 @@ def inherit(cfg: DictConfig, purpose: str, checkpoint: Checkpoint) -> DictConfig
     trusted(merged, cfg, path)
 
     before, after = flatten(ours), flatten(merged)
-    changed = [key for key in after if key in before and after[key] != before[key]]
-    if taken := [key for key in changed if not key.startswith("choices.")]:
-        say = log.info if cfg.mode == "train" else log.debug  # a trained model's keys are no news
-        say(f"Keys that the command leaves unset follow {path}: {', '.join(taken)}.")
-    cfg = updated(DictConfig(merged), {"given.references": references_after(cfg, merged)})
+    replaced = [key for key in after if before.get(key) not in (None, "auto", after[key])]
+    given = {"references": references_after(cfg, merged), "inherited": replaced}
+    cfg = updated(DictConfig(merged), {f"given.{name}": value for name, value in given.items()})
     keys.check(schema.Train, plain(cfg))
     check_references(cfg)
     return cfg

@@ -45,6 +45,9 @@ def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
         cfg = inherit(cfg, "start", start.initial)
     elif start.resumed and world.rank() > 0:  # `checked` did this, if this rank sees the folder
         cfg = inherit(cfg, "resume", start.resumed)
+    if taken := [key for key in cfg.given.get("inherited", ()) if not key.startswith("choices.")]:
+        say = log.info if cfg.mode == "train" else log.debug  # a trained model's keys are no news
+        say(f"These keys come from the checkpoint, and not from conf/: {', '.join(taken)}.")
 
     for step in (
         run_dir,
@@ -55,7 +58,8 @@ def resolve(cfg: DictConfig, start: StartingPoint) -> DictConfig:
         model_size,
         rates,
     ):
-        cfg = updated(cfg, step(cfg, start))
+        if changes := step(cfg, start):
+            cfg = updated(cfg, changes)
     return cfg
 
 

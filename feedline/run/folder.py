@@ -144,6 +144,7 @@ def claim(cfg: DictConfig) -> Iterator[Path]:
 
     with ExitStack() as held:
         world.from_rank_zero(create)
+        held.callback(log_to, None)
         yield folder
 
 
