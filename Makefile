@@ -59,7 +59,7 @@ define install
 $(PYTHON) -m venv .venv
 $(BIN)/python -m pip install --upgrade pip
 $(BIN)/python -m pip install --no-compile -e $(1)
-$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/testing/_internal/' .venv/lib 2>/dev/null || true
+$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/testing/_internal/|/transformers/models/|/mlflow/' .venv/lib 2>/dev/null || true
 endef
 
 .venv/.installed: pyproject.toml
