@@ -157,6 +157,14 @@ class InAList(Base):
         return self.loss(self.heads[0](model(batch.images)), batch.targets)
 
 
+class HeadInEvalMode(Base):
+    def begin(self, dataset):
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(3, 3)).eval()
+
+    def own_loss(self, model, batch):
+        return self.loss(self.head(model(batch.images)), batch.targets)
+
+
 class LateHead(Base):
     def own_loss(self, model, batch):
         if self.steps == 3:

@@ -153,7 +153,7 @@ def test_each_job_of_a_sweep_over_folds_trains_on_the_others(tiny, photos):
         sources = sources_of(*keys, f"data.val_split={fold}")
         assert folds_in(sources["train"], fold_of) == sorted("012".replace(fold, "") * 16)
         assert folds_in(sources["val"], fold_of) == [fold] * 16
-    run(*tiny, *keys, "max_steps=1", "data.val_split=0,1,2", "-m")
+    run(*tiny, *keys, "max_steps=1", "data.split_column=kfold", "data.val_split=0,1,2", "-m")
     assert [summary(f"run/data.val_split={n}")["val"]["count"] for n in range(3)] == [16] * 3
 
 

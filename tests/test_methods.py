@@ -102,6 +102,7 @@ def test_nothing_is_written_that_cannot_be_read():
         ("OwnOptimiser", "examples/gan.py"),
         ("InAList", "heads has weights that get gradients"),
         ("LateHead", "late has weights that get gradients"),
+        ("HeadInEvalMode", "self.head.train()"),
         ("OwnDataLoader", "more is an iterator"),
         ("OneNumber", '"loss" has the shape []'),
         ("ARow", '"row" has the shape [5, 3]'),

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from feedline import keys
+from feedline.checkpoints.state import module_of
 from feedline.config.nodes import instantiate
 from feedline.config.resolve import BUILT_IN_SCORES
 from feedline.data.batch import Batch
@@ -116,6 +117,12 @@ def check_task(task: Task, optimizer: Optimizer) -> None:
             raise UserError(
                 f"The task's {name} is an iterator, whose place a checkpoint cannot hold. For more "
                 "data, keep a feedline.Loader in the task: see examples/fixmatch.py."
+            )
+    for name, part in module_of(task).named_children():
+        if not part.training and any(optimizer.state.get(each) for each in part.parameters()):
+            raise UserError(
+                f"The task's {name} is being trained in eval mode, as transformers' models arrive. "
+                f"In the constructor, call self.{name}.train(), or its requires_grad_(False)."
             )
 
 
