@@ -95,7 +95,7 @@ def fails_on_last_rank(dataset, jobs, device, workers, **_):
 def dawdles(dataset, jobs, device, workers, **_):
     """A loader."""
     for job in jobs:
-        time.sleep(0.2)
+        time.sleep(0.6)
         yield dataset.make_on_cpu(job)
 
 
@@ -122,7 +122,7 @@ class SlowBesideTheLoader(SmallNet):
 
     def forward(self, images):
         self.steps += self.training
-        time.sleep(0.2 if self.steps > 3 else 0.05)
+        time.sleep(0.8 if self.steps > 3 else 0.02)  # far more than a busy machine adds
         return super().forward(images)
 
 
