@@ -122,7 +122,7 @@ class Plan:
 
     def train_jobs(self, start: int, stop: int) -> Iterator[Job]:
         """Yield this rank's slice of each global batch, after step `start` and up to `stop`."""
-        order = np.empty(0)
+        order, share = np.empty(0), self.batch_size // self.world_size
         for step in range(start, stop):
             epoch, k = divmod(step, self.steps_per_epoch)
             if k == 0 or step == start:
@@ -133,7 +133,7 @@ class Plan:
             if self.orders:  # a sample may repeat in an epoch, so the step seeds its draws
                 repeats = earlier_copies(batch) if self.repeats_differ else None
                 job = Job("train", step, batch, size, repeats)
-            yield job.parts(self.batch_size // self.world_size)[self.rank]
+            yield job.rows(slice(self.rank * share, (self.rank + 1) * share))
 
     def val_jobs(self) -> list[Job]:
         """Return this rank's share of the validation set, which has no padding and may be empty.

@@ -69,7 +69,7 @@ class Task(SavesAttributes):
         return {}
 
     def predictions(self, outputs: Tensor) -> dict[str, Tensor]:
-        """Return columns for predictions.csv, [N] or [N, K] each. One must be "predicted"."""
+        """Return columns for predictions.csv, [N] or [N, K] each, such as "predicted"."""
         raise UserError(f"To predict, {type(self).__name__} needs a method `predictions`.")
 
     def merit(self, scores: dict[str, float]) -> float:

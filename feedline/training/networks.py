@@ -54,7 +54,8 @@ def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Load
     if cfg.mode == "train" and not start.resumed:
         check_optimizer(cfg, network, start)
     with amp.autocast(), evaluating(network):
-        for size in None, *loader.feed.dataset.sizes.values():
+        check_network(cfg, network, task, images)
+        for size in loader.feed.dataset.sizes.values():
             check_network(cfg, network, task, augment.blank(size))
     if cfg.sync_batchnorm and world.size() > 1:
         from timm.layers import convert_sync_batchnorm  # here: timm is slow to import

@@ -28,10 +28,10 @@ class Scores:
         self.monitor, self.monitor_mode = cfg.monitor, cfg.monitor_mode
         self.by_evaluate = defines(task, "evaluate")
         self.sums: dict[str, Tensor] = {}
-        self.count, self.skipped = 0, set[str]()
+        self.skipped: set[str] = set()
         self.pictures: dict[str, Tensor] = {}  # the first of each name
         self.kept: dict[str, list[Any]] = {}  # by batch, for `totals` and the report
-        self.counted: list[bool] = []  # for each row of those
+        self.counted: list[bool] = []  # for each row: false if it is a fallback sample
         self.means: dict[str, float] = {}  # these two are set by `join_ranks`
         self.rows: dict[str, Any] = {}  # all ranks' `kept`
 
@@ -61,12 +61,12 @@ class Scores:
                 values[row].zero_()
             self.sums[name] = values.sum() + self.sums.get(name, 0)
         self.counted += [row not in batch.skipped for row in range(batch.size)]
-        self.count += batch.size - len(batch.skipped)
         self.skipped.update(batch.skipped.values())
 
     def join_ranks(self) -> None:
         """Add up all ranks' figures into `means`. Every rank calls it, even one with no samples."""
-        mine = {name: total.item() for name, total in self.sums.items()} | {"count": self.count}
+        mine = {name: total.item() for name, total in self.sums.items()}
+        mine["count"] = sum(self.counted)
         self.skipped = set().union(*world.gather(self.skipped))
         totals: Counter[str] = Counter()
         for sums in world.gather(mine):
