@@ -30,7 +30,7 @@ def bench(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     workload.warm_up()
     model = cfg.model.get("name", type(workload.network).__name__)
     title = (
-        f"{model}{', compiled' * cfg.compile}{', CUDA graph' * bool(GRAPHS)}, "
+        f"{model}{', compiled' * workload.cfg.compile}{', CUDA graph' * bool(GRAPHS)}, "
         f"batch {cfg.batch_size}, {workload.dataset.shape[1]} px, {workload.amp.name}. "
         f"{world.size()} rank(s) on {machine.name_of(device)}, {machine.cores()} cores"
         + ", no JPEG engines" * (not cfg.engines)

@@ -29,7 +29,7 @@ from feedline.training.scores import Scores
 
 def wrap(network: nn.Module, cfg: DictConfig) -> nn.Module:
     """Return the network as it is trained. DDP averages the ranks' gradients during backward."""
-    model = acceleration.accelerate_model(network, cfg)  # compile=true, and a CUDA graph
+    model = acceleration.accelerate_model(network, cfg)  # compiled, and in a CUDA graph
     if dist.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         model.broadcast_buffers = False  # ranks.synchronise does it, once a step
@@ -106,6 +106,8 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
     amp = acceleration.MixedPrecision(cfg.precision, device)
     task = tasks.make_task(cfg, train_loader)
     network = networks.make_network(cfg, start, task, train_loader)
+    cfg = inputs.choose_loader(cfg, train_loader, network)  # auto gets a cache, if that saves time
+    cfg = acceleration.choose_compile(cfg, train_loader)  # auto compiles, if that saves time
     tasks.set_up(task, network)
     ema = optim.ModelEma(network, cfg.ema_decay)  # with no decay, ema.module is the network
     model = wrap(network, cfg)
@@ -151,7 +153,7 @@ def train(cfg: DictConfig, start: StartingPoint, device: torch.device) -> None:
         ranks.check_finite(scores.means.get("loss", 0), "validation loss", step)
         logger.add_validation(step, scores.means, **scores.pictures)
         if isinstance(scheduler, ReduceLROnPlateau) and step % validate_every == 0:
-            scheduler.step(scores.means["loss"] if scheduler.mode == "min" else scores.merit)
+            scheduler.step(scores.loss if scheduler.mode == "min" else scores.merit)
         save(best=history.add_validation(step, scores))
 
     def save_and_stop() -> None:

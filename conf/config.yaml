@@ -90,7 +90,7 @@ device: auto  # auto, cuda or cpu
 backend: auto  # auto (NCCL on GPUs, gloo on CPUs), or gloo, with which ranks may share a GPU
 precision: auto  # auto (bf16 on a recent GPU, fp16 on an older one, fp32 on a CPU), or one of those
 channels_last: true  # the memory layout that tensor cores prefer
-compile: false  # torch.compile the model
+compile: auto  # torch.compile the model: true, false, or auto, if the run is long enough to repay it
 cuda_graph: auto  # auto replays the model's two passes; true the whole step, freezing its Python
 deterministic: false  # repeatable to the bit on a GPU, and slower
 start_method: null  # of worker processes: fork (the default on Linux), forkserver or spawn

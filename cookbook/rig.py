@@ -67,7 +67,7 @@ def configured(*keys: str) -> tuple[DictConfig, StartingPoint]:
 class Rig(Workload):
     def __init__(self, *keys: str) -> None:
         """`keys` are those of train.py."""
-        cfg, start = configured(*keys)
+        cfg, start = configured("compile=false", *keys)  # whatever the length of the data
         configure_process(cfg)
         device = select_device(cfg.device)
         log.disabled = True  # its notes would fall between a table's rows

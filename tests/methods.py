@@ -70,6 +70,11 @@ class Scored(Base):
         return super().totals(kept) | {"kappa": -abs(self.steps - 8)}
 
 
+class NoLoss(Base):
+    def scores(self, outputs, targets):
+        return {"top1": super().scores(outputs, targets)["top1"]}
+
+
 class OneNumber(Base):
     def scores(self, outputs, targets):
         return {"loss": F.cross_entropy(outputs, targets)}
@@ -227,6 +232,33 @@ class ThreeCalls(Base):
     def own_loss(self, model, batch):
         anchor, near, far = (model(x) for x in (batch.images, batch.images.flip(3), -batch.images))
         return F.triplet_margin_loss(anchor.float(), near.float(), far.float(), margin=10)
+
+
+class GradientPenalty(Base):
+    def own_loss(self, model, batch):
+        images = batch.images.clone().requires_grad_()
+        loss = self.loss(model(images), batch.targets)
+        return loss + torch.autograd.grad(loss, images, create_graph=True)[0].square().sum()
+
+
+class WeightPenalty(Base):
+    def own_loss(self, model, batch):
+        loss = super().own_loss(model, batch)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return loss + sum(each.square().sum() for each in gradients)
+
+
+class BackwardTwice(Base):
+    def own_loss(self, model, batch):
+        loss = super().own_loss(model, batch)
+        loss.backward(retain_graph=True)
+        return loss
+
+
+class Features(Base):
+    def own_loss(self, model, batch):
+        with head_inputs(model) as features:
+            return super().own_loss(model, batch) + features[0].square().mean()
 
 
 class Checkpointed(Base):

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 from PIL import Image
 from probes import leave_all_to_the_gpu
@@ -16,6 +17,7 @@ from running import LOADERS, REPO, assemble, assert_same_weights, command, refus
 import bench
 from feedline.benchmark import race
 from feedline.config.nodes import plain
+from feedline.data import choice
 from feedline.data.bulk import Bulk
 from feedline.data.images import nvjpeg
 
@@ -115,6 +117,31 @@ def test_auto_takes_a_cache_only_if_the_images_fit(device, tiny, monkeypatch):
     assert assemble(*arguments).cfg.loader.name == "cached"
     monkeypatch.setattr("feedline.machine.free_memory", lambda: 100_000)
     assert assemble(*arguments).cfg.loader.name == {"cpu": "pinned", "cuda": "gpu_decode"}[device]
+
+
+@pytest.mark.parametrize(
+    ("weights", "epochs", "size", "repays"),
+    [(11e6, 3, 224, False), (11e6, 20, 224, True), (24e6, 90, 224, False), (24e6, 20, 128, True)],
+)
+def test_a_large_cache_is_only_for_a_model_that_outruns_the_engines(
+    weights, epochs, size, repays, tiny, monkeypatch
+):
+    """ResNet-18 and ResNet-50, on photos of ImageNet's size."""
+    dataset = assemble(*tiny, f"image_size={size}").dataset
+    dataset.full_bytes = dataset.decoded_bytes = 3 * 400 * 490
+    monkeypatch.setattr(choice, "SMALL", 0)
+    monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.ENGINES])
+    assert choice.cache_repays(dataset, torch.device("cuda"), weights, epochs) == repays
+    monkeypatch.setattr(nvjpeg, "backends", lambda _: [])
+    assert choice.cache_repays(dataset, torch.device("cuda"), weights, epochs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("more", "home"), [("seed=0", "GPU"), ("freeze_backbone=true", "host")])
+def test_auto_keeps_the_images_on_the_gpu_unless_the_model_may_grow(more, home, tiny):
+    start = f"weights={run(*tiny, 'max_steps=1', run_dir='first')}/last.pt"
+    folder = run(*tiny, "device=cuda", "loader=auto", start, more)
+    assert f"GB of {home} memory" in (folder / "feedline.log").read_text()
 
 
 def test_a_profile_names_the_loaders_stages(device, tiny):

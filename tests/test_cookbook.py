@@ -16,7 +16,7 @@ from cookbook import timeline
 
 PLAIN = "11_plain_ddp.py", "12_hangs.py"  # they use PyTorch alone, and need no GPU
 SCRIPTS = sorted({path.name for path in (REPO / "cookbook").glob("[0-9]*.py")} - {*PLAIN})
-LONGEST = "00", "01", "03", "06", "08"
+LONGEST = "00", "01", "03", "06", "08", "13", "14"
 SPEED = r"[1-9][\d,]* ± [\d,]+"
 LADDER = "naive", "pinned", "prefetch", "gpu_preprocess", "gpu_decode", "cached", "resident"
 ON_A_CPU = {  # these have no figures there
@@ -24,6 +24,8 @@ ON_A_CPU = {  # these have no figures there
     "06": "The dict batches feed the training step",
     "07": "loader=gpu_decode feeds the training step",
     "08": "The step runs in DistributedDataParallel",
+    "13": "compile=auto chooses False",
+    "14": r"Eager \| \d+ \| [1-9]\d%",
     "09": r"(\| [\w ,]+ \| \d+ \| \d+\.\d \|\n){4}",
 }
 EXPECTED = {
@@ -37,6 +39,8 @@ EXPECTED = {
     "03": r"(\| .* \| [\d.]+ \| [\d,]+ ± [\d,]+ \|\n){5}",
     "04": r"(\| `own_\w+` \| \de(\+00|-0[5-9]|-1\d) \|.*\n){3}",
     "05": "uncopied: True",
+    "13": rf"whole (\| {SPEED} ){{2}}\|",
+    "14": r"Eager \| \d+ \| \d+% \|\n\| Replayed as CUDA graphs \| \d+ \| \d+%",
     "10": rf"(\| [12] (\| {SPEED} ){{2}}\|\n){{2}}",
 }
 

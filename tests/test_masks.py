@@ -122,6 +122,15 @@ def test_a_mask_stays_on_its_image(more, device, keys):
         assert set(masks.unique().tolist()) <= {0, 1, 2, 255}
 
 
+@pytest.mark.parametrize("more", ["loader=gpu_decode", "loader=cached data.max_side=30"])
+def test_images_with_masks_go_to_the_gpus_decoder(more, device, keys, nvjpeg_calls):
+    found = all_batches(*keys, f"device={device}", *more.split())
+    assert sum(len(files) for _, files in nvjpeg_calls) >= 23
+    for batch, plain in zip(found, all_batches(*keys, *more.split()[1:]), strict=True):
+        assert torch.equal(batch["mask"].cpu(), plain["mask"])
+        assert (batch.images.cpu() - plain.images).abs().mean() < 0.1
+
+
 def test_colour_changes_leave_a_mask_as_it_is(keys):
     colours = "augment.jitter=0.8", "augment.blur=1", "augment.solarize=1", "augment.erase=1"
     for one, other in zip(all_batches(*keys), all_batches(*keys, *colours), strict=True):

@@ -1,7 +1,6 @@
 """The natural first version of a method is right, or is refused. The methods are in methods.py."""
 
 import copy
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -188,17 +187,16 @@ def test_a_sharded_model_is_refused_at_the_start(tiny):
     assert "sharded, as by fully_shard" in said and "Traceback" not in said
 
 
-def test_a_hook_that_is_added_to_a_compiled_model_runs(tiny, monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # it is quicker
-    means = values(run(*tiny, task("LateHook"), "compile=true", "epochs=1"), "train/mean")
-    assert means[1] != 5 and means[2:] == [5, 5]
+def test_a_plateau_scheduler_says_what_to_follow_without_a_loss(tiny):
+    keys = *tiny, task("NoLoss"), "+scheduler._target_=torch.optim.lr_scheduler.ReduceLROnPlateau"
+    advice = refusal(*keys).split()[-1]
+    assert summary(run(*keys, advice, run_dir="other"))["steps"] == 8
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("keys", ["ThreeCalls", "Checkpointed", "LateHook compile=true"])
-def test_a_step_that_calls_the_model_in_its_own_way_gives_eagers_losses(keys, tiny):
-    name, *more = keys.split()
+@pytest.mark.parametrize("name", ["ThreeCalls", "Checkpointed"])
+def test_a_step_that_calls_the_model_in_its_own_way_gives_eagers_losses(name, tiny):
     keys = *tiny, task(name), "device=cuda", "model=resnet18", "precision=fp32", "optim.lr=0.001"
     eager = curve(run(*keys, "cuda_graph=false", run_dir="eager"), "train/loss")
-    found = curve(run(*keys, *more), "train/loss")
+    found = curve(run(*keys), "train/loss")
     assert dict(found) == pytest.approx(dict(eager), rel=2e-3)

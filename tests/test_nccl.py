@@ -1,5 +1,6 @@
 """The CUDA graph on two real NCCL ranks. They have a GPU each, if there are two."""
 
+import json
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
@@ -74,6 +75,19 @@ def test_replays_give_the_eager_weights_bit_for_bit(launcher, recipe, keys):
         assert curve("run/0", "train/loss") == curve(replayed, "train/loss")
         assert curve("run/0", "val/loss") == curve(replayed, "val/loss")
         assert summary(replayed)["world_size"] == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_all_reduce_begins_before_the_backward_pass_ends(compiled, keys):
+    arguments = *keys, "model.width=128", "optim.lr=0.001", "profile=true", "epochs=6"
+    arguments += f"compile={compiled}", "checkpoint_every=99", "validate_every=99", "run_dir=run"
+    output = command(*arguments, script=SCRIPT, env={"ENOUGH_LEAD": "0"})
+    assert "overlaps the backward pass" in output and PASSES not in output
+    events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
+    calls = [each["name"] for each in sorted(events, key=lambda each: each.get("ts", 0))]
+    first = calls.index("nccl:all_reduce")
+    assert "aten::convolution_backward" in calls[first : calls.index("next batch", first)]
 
 
 @pytest.mark.gpu

@@ -8,12 +8,22 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from running import ONE_LEVEL, STRATEGIES, assert_same_weights, refusal, run, sources_of, summary
+from running import (
+    ONE_LEVEL,
+    STRATEGIES,
+    assemble,
+    assert_same_weights,
+    refusal,
+    run,
+    sources_of,
+    summary,
+)
 from test_editing import training_batches
 
 import feedline
 import pack
 from feedline.data import samples
+from feedline.data.decoding import growth_after
 
 SCHEDULE = "image_size_schedule=[[0,8],[1,[12,10]],[2,16]]"
 COLOURS = np.array([[250, 10, 10], [10, 250, 10], [10, 10, 250]], np.uint8)
@@ -138,3 +148,9 @@ def test_masks_and_boxes_shrink_with_their_images(capsys):
             assert box == pytest.approx([x.min(), y.min(), x.max() + 1, y.max() + 1], abs=1e-3)
     batch = next(iter(feedline.Loader(sources["train"], 8, image_size=16, workers=0)))
     assert batch["mask"].shape == (8, 16, 16) and batch["labels"][0].dtype == torch.int64
+
+
+def test_the_loader_knows_how_much_the_crops_will_grow(tiny):
+    parts = assemble(*tiny, "image_size_schedule=[[0,8],[1,16]]")
+    early, late = (list(parts.plan.train_jobs(step, step + 1)) for step in (0, 4))
+    assert [growth_after(parts.dataset, jobs) for jobs in (early, late)] == [4, 1]

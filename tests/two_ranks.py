@@ -10,6 +10,10 @@ import torch
 
 import train
 from feedline.distributed import launcher
+from feedline.graphs import passes
+
+# Other tests share the GPU, so its timings would not say whether to replay.
+passes.ENOUGH_LEAD = float(os.environ.get("ENOUGH_LEAD", "inf"))
 
 if torch.cuda.device_count() == 1:  # a spawned rank comes here too
     os.environ |= {

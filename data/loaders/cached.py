@@ -8,12 +8,13 @@ to decode, and the rest are decoded each time.
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 import torch
 from torch.profiler import record_function
 
-from feedline import keys, stall
+from feedline import keys, machine, stall
 from feedline.data import bulk, uncropped
 from feedline.data.background import thread_pool
 from feedline.data.batch import Batch
@@ -25,6 +26,7 @@ from feedline.data.decoding import (
     Decoding,
     Streams,
     after_validation,
+    growth_after,
     room_on,
     within_gpu_memory,
 )
@@ -45,7 +47,7 @@ def load(
     device: torch.device,
     workers: int,
     streams: Streams = STREAMS,
-    on_gpu: bool = False,
+    on_gpu: bool | Literal["auto"] = False,
     budget_gb: keys.Amount | None = None,
     fill_first: bool = False,
     host_memory: HostMemory | None = None,  # from train.py, where a machine's ranks share it
@@ -54,7 +56,7 @@ def load(
         log.info("augment.transform changes each image anew in every epoch, so none is cached.")
         yield from gpu_decode.load(dataset, jobs, device, workers, streams)
         return
-    if on_gpu:
+    if on_gpu is True:
         without_gpu(device, "the CPU decodes and crops, and the cache is in host memory")
     if dataset.info.is_random:
         raise UserError(
@@ -62,7 +64,6 @@ def load(
             "keep only the first. Use loader=gpu_decode, or take the randomness out of the source."
         )
     host = host_memory or HostMemory()
-    home = device if on_gpu else torch.device("cpu")
 
     def fetch(decode: uncropped.Fetch, job: Job) -> Decoded:
         with record_function("cache lookup"):
@@ -74,10 +75,19 @@ def load(
 
     with Decoding(dataset, device, workers, streams) as decoding, thread_pool(workers) as cores:
         batches = partial(bulk.batches, decoding)
-        if home.type == "cuda" and budget_gb is None:  # the cache may take only what is left
-            jobs = yield from after_validation(batches, dataset, jobs, room_on(device))
-            yield from batches(islice(jobs, FIRST_STEPS), room_on(device))
-        size = budget(home, budget_gb, dataset.total_bytes, host)
+        on_gpu, room = device.type == "cuda" and on_gpu, room_on(device)
+        if on_gpu and budget_gb is None:  # the cache may take only what the model leaves
+            jobs = yield from after_validation(batches, dataset, jobs, room)
+            first = list(islice(jobs, FIRST_STEPS))
+            yield from within_gpu_memory(batches, dataset, iter(first), device, workers)
+            room = room_on(device, growth_after(dataset, first))
+        if on_gpu is True or (on_gpu and dataset.total_bytes <= room / 2):
+            free = torch.cuda.mem_get_info(device)[0] // machine.Sharing.ranks_on_gpu
+            home, size = device, budget(free, room * 3 / 4, budget_gb, dataset.total_bytes)
+            room -= size
+        else:  # half is left for the batches in flight, and for the files' page cache
+            home = torch.device("cpu")
+            size = budget(host.free, host.free / 2, budget_gb, dataset.total_bytes)
         samples = sum(map(len, dataset.sources.values()))
         if samples * (dataset.info.record.nbytes + dataset.info.list_bytes) > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
@@ -86,14 +96,13 @@ def load(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )
-        room = room_on(device) - size * (home.type == "cuda")
         cache = Cache(dataset, home, size, host)
         make = partial(batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
             for _ in make(iter(everything.parts(FILL_AT_ONCE)), room):
                 stall.note_progress()
-        if on_gpu:
+        if home.type == "cuda":
             yield from make(jobs, room)
         else:
             yield from within_gpu_memory(make, dataset, jobs, device, workers)

@@ -67,7 +67,9 @@ def time_ceiling(workload: Workload) -> list[float]:
 def row_for(workload: Workload, loader: DictConfig) -> dict[str, Any]:
     """Measure a loader on all ranks together, and return its figures or its error."""
     try:
-        chosen = chosen_loader(workload.cfg, loader, workload.dataset, workload.device)
+        chosen = chosen_loader(
+            workload.cfg, loader, workload.dataset, workload.device, workload.network
+        )
         return measure(workload, chosen) | ({} if chosen is loader else {"chose": chosen.name})
     except UserError as error:
         return {"images_per_s": None, "of_ceiling": None, "error": str(error)}

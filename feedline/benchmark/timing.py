@@ -41,11 +41,12 @@ class Workload:
         train_step: Callable[..., Any],
     ) -> None:
         loader, _ = inputs.make_loaders(cfg, start, device)
-        self.cfg = cfg = inputs.with_inferred_keys(cfg, loader)
         self.dataset, self.plan, self.device = loader.feed.dataset, loader.feed.plan, device
         self.amp, self.augment = MixedPrecision(cfg.precision, device), loader.feed.make_augment()
         self.task = tasks.make_task(cfg, loader)
         self.network = make_network(cfg, start, self.task, loader)
+        cfg = acceleration.choose_compile(inputs.choose_loader(cfg, loader, self.network), loader)
+        self.cfg = cfg = inputs.with_inferred_keys(cfg, loader)
         tasks.set_up(self.task, self.network)
         self.ema = ModelEma(self.network, cfg.ema_decay)
         self.model = wrap(self.network, cfg)

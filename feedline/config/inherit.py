@@ -46,7 +46,7 @@ OF_THE_FILES = (
     *("test", "encoding", "delimiter", "path_prefix", "file_column", "group_column"),
     *("split_column", "train_split", "val_split", "test_split", "upright"),
 )
-RESOLVED_ONCE = "data.", "optim."  # even a typed auto there means what the run resolved it to
+RESOLVED_ONCE = "data", "optim", "compile"  # there, even a typed auto means what the run chose
 USUAL_CROPS = ".RandomResizedCrop", ".RandomWindow"  # a recipe has one of these with no `augment=`
 
 
@@ -146,7 +146,7 @@ def merge(ours: Tree, theirs: Tree, typed: set[str], chosen: set[str], prefix: s
             continue
         if name not in theirs:
             merged[name] = ours[name]
-        elif name not in ours or (ours[name] == "auto" and prefix in RESOLVED_ONCE):
+        elif name not in ours or (ours[name] == "auto" and is_under(key, RESOLVED_ONCE)):
             merged[name] = theirs[name]
         elif isinstance(ours[name], dict) and isinstance(theirs[name], dict) and key not in typed:
             merged[name] = merge(ours[name], theirs[name], typed, chosen, f"{key}.")

@@ -114,7 +114,7 @@ class Train(Keys):
     backend: Literal["auto", "gloo"]
     precision: Literal["auto", "bf16", "fp16", "fp32"]
     channels_last: bool
-    compile: bool
+    compile: bool | Literal["auto"]
     cuda_graph: bool | Literal["auto"]
     deterministic: bool
     start_method: Literal["fork", "forkserver", "spawn"] | None

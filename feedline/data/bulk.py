@@ -219,7 +219,7 @@ class Bulk:
             pngs, source = files.of_kind(PNG), decoding.dataset.sources[split]
             with naming_files(map(source.name, pngs.rows["index"].tolist())):
                 whole = self.decode_pngs(pngs, decoding.device)
-            decoded += uncropped.shrink_all(whole, decoding.dataset.max_side)
+            decoded += decoding.completed(whole, pngs)
         return decoded
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.profiler import record_function
 from torch.utils.data import default_collate
 
@@ -225,8 +225,7 @@ class Dataset:
         if samples.has_image(stored):
             sample["image"] = decode_image(stored["image"], self.options)
         if self.has_mask:
-            mask = masks.class_numbers(stored["mask"], len(self.classes), self.black_and_white)
-            sample["mask"] = masks.aligned(mask, stored["image"], sample["image"].shape[1:])
+            sample["mask"] = self.decode_mask(stored, sample["image"].shape[1:])
 
         image, record = samples.image_of(sample), samples.record_of(sample, self.fields.lists)
         if (kind := self.kind_of(image.shape, image.dtype, record)) != self.kind:
@@ -237,6 +236,11 @@ class Dataset:
                 "data.fields=[] leaves out a file's further fields."
             )
         return sample
+
+    def decode_mask(self, stored: Sample, size: Sequence[int]) -> Tensor:
+        """Return a sample's class numbers, [H, W], as they lie on its image decoded to `size`."""
+        mask = masks.class_numbers(stored["mask"], len(self.classes), self.black_and_white)
+        return masks.aligned(mask, stored["image"], size)
 
     def kind_of(self, shape: Sequence[int], dtype: torch.dtype, record: np.ndarray) -> str:
         """Describe what must be the same for samples to share a batch."""
@@ -295,12 +299,15 @@ class Dataset:
     def classes(self) -> list[str]:
         return self.info.source.classes
 
+    def pixels_at(self, size: tuple[int, int] | None, split: str = "train") -> int:
+        """Count the pixels in all the views of a sample, at a job's size."""
+        return sum(math.prod(view.size) for view in self.views_of(split, size))
+
     @property
     def output_bytes(self) -> int:
         """The size of a sample in a batch: its float32 views, any int64 masks, and its fields."""
-        kinds = [*map(self.views_of, self.crops)]
-        kinds += [self.views_of("train", size) for size in self.sizes.values()]
-        pixels = max(sum(math.prod(view.size) for view in views) for views in kinds)
+        unscheduled = (self.pixels_at(None, split) for split in self.crops)
+        pixels = max([*unscheduled, *map(self.pixels_at, self.sizes.values())])
         return pixels * (4 * self.shape[0] + 8 * self.has_mask) + self.info.record.nbytes
 
     @cached_property

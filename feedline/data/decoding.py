@@ -38,7 +38,7 @@ STREAMS = 6  # batches made at once
 PIECE_BYTES = 8 << 20  # of pixels: some 14 ImageNet photos
 SLOW_FILES = 64  # that one reader waits for together
 FIRST_STEPS = 4  # after these, the model has taken the GPU memory that it needs
-FOR_LATER = 0.25  # but for this share more, as for validation
+FOR_LATER = 1.25  # but it may take this many times as much, as for validation
 NVJPEG_BYTES = 3 << 30  # that its decoders take
 
 Streams = Annotated[int, Field(ge=1, le=32)]
@@ -74,8 +74,9 @@ class Decoding(ExitStack):
         """Decode one part of a job with all the decoders at once. The CPU takes what they leave."""
         if nvjpeg.ENGINES not in self.backends:
             return self.upload(self.start_on_cpu(job))
-        # On slow storage, one reader alone would take several steps' time.
-        files = self.read_in_parts(job, SLOW_FILES) if Storage.slow else self.read(job)
+        # With masks to decode, or on slow storage, one reader would take several steps' time.
+        size = self.piece if self.dataset.has_mask else SLOW_FILES if Storage.slow else None
+        files = self.read_in_parts(job, size) if size else self.read(job)
         baseline, progressive = files.of_kind(BASELINE), files.of_kind(PROGRESSIVE)
         jpegs = [*baseline.rows["index"], *progressive.rows["index"]]
         others = self.start_on_cpu(job.without(jpegs))
@@ -100,9 +101,15 @@ class Decoding(ExitStack):
         return Encoded.joined(self.cores.map(partial(self.read, pngs=pngs), job.parts(size)))
 
     def on_gpu(self, jpegs: Encoded, backend: int) -> Decoded:
-        """Decode JPEGs with that backend of nvJPEG, and shrink them to `max_side`."""
-        decoded = nvjpeg.decode(jpegs, backend, self.device, self.dataset.scoring)
-        return uncropped.shrink_all(decoded, self.dataset.max_side)
+        """Decode JPEGs with that backend of nvJPEG."""
+        return self.completed(
+            nvjpeg.decode(jpegs, backend, self.device, self.dataset.scoring), jpegs
+        )
+
+    def completed(self, decoded: Decoded, files: Encoded) -> Decoded:
+        """Shrink the images that the GPU has decoded to `max_side`, and add any masks."""
+        decoded = uncropped.shrink_all(decoded, self.dataset.max_side)
+        return files.with_masks(decoded) if self.dataset.has_mask else decoded
 
     def on_own_stream(self, jpegs: Encoded) -> tuple[Decoded, Event | None]:
         """Decode JPEGs on the hybrid path. Also return the event that follows that work."""
@@ -124,13 +131,25 @@ class Decoding(ExitStack):
         return Decoded.joined(piece.result().to(self.device) for piece in pieces)
 
 
-def room_on(device: torch.device) -> float:
-    """Return the bytes of the device's memory that a loader may take, beside nvJPEG's."""
+def room_on(device: torch.device, growth: float = 1.0) -> float:
+    """Return the bytes of the device's memory that a loader may take, beside nvJPEG's.
+
+    The model will need `growth` times what it has taken so far.
+    """
     if device.type != "cuda":
         return math.inf
     (free, total), taken = torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total - taken
-    return min(free / machine.Sharing.ranks_on_gpu, allowed) - FOR_LATER * taken - NVJPEG_BYTES
+    for_model = (FOR_LATER * growth - 1) * taken
+    return min(free / machine.Sharing.ranks_on_gpu, allowed) - for_model - NVJPEG_BYTES
+
+
+def growth_after(dataset: Dataset, jobs: list[Job]) -> float:
+    """Return how many times larger than these jobs' crops image_size_schedule will make them."""
+    if not dataset.sizes or not jobs:
+        return 1.0
+    sizes = [*dataset.sizes.values(), jobs[0].size]
+    return max(map(dataset.pixels_at, sizes)) / dataset.pixels_at(jobs[0].size)
 
 
 def threads_within(room: float, dataset: Dataset, batch_size: int) -> float:
@@ -179,7 +198,7 @@ def within_gpu_memory(
         torch.cuda.empty_cache()
         while waiting:
             yield waiting.popleft().to(device)
-        first, room = [], min(room, room_on(device))
+        first, room = [], min(room, room_on(device, growth_after(dataset, first)))
     if threads_within(room, dataset, size) >= 1:
         yield from make(jobs, room)
     else:

@@ -15,47 +15,27 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 
-from feedline import QUEUES, machine, world
+from feedline import QUEUES, world
 from feedline.data import loaders, neighbours
 from feedline.data.augment import Augment, AugmentOptions
 from feedline.data.batch import Batch
+from feedline.data.choice import cache_room, choose_strategy
 from feedline.data.dataset import Dataset
 from feedline.data.plan import BatchId, Job, Plan
-from feedline.data.sources.index import Files
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError
 from feedline.stall import StallTimer
 
-CACHE_SHARE = 0.25  # of a rank's part of the free host memory
 OMP_PAUSE_SOFT = 1  # from <omp.h>
 STARTED: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 
 Load = Callable[..., Iterator[Batch]]  # a strategy: it takes the data set, the jobs and the device
 Schedule = Callable[..., Iterator[tuple[Hashable, Job]]]  # batch ids and their jobs, from an id on
-
-
-def cache_room(ranks_on_machine: int) -> float:
-    """Return the bytes that a rank's cache may take unasked."""
-    return CACHE_SHARE * machine.free_memory() / ranks_on_machine
-
-
-def choose_strategy(dataset: Dataset, device: torch.device, room: float) -> str:
-    """Name a cache if all the decoded images fit in `room` bytes, or else the fastest decoder."""
-    names = []
-    # Only plain files: any other source may give a new image each time that it is read.
-    is_plain = isinstance(source := dataset.info.source, Files) and not source.needs_seeding
-    if is_plain and not dataset.info.is_random and dataset.total_bytes <= room:
-        names.append("cached")
-    if device.type == "cuda":
-        names.append("gpu_decode")
-    # A fork may have deleted either.
-    return next((name for name in names if find_spec(f"{loaders.__name__}.{name}")), "pinned")
 
 
 class Stream:

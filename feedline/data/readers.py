@@ -20,9 +20,10 @@ from torch import Tensor
 from feedline.data import uncropped
 from feedline.data.dataset import Dataset
 from feedline.data.images.decoded import Decoded
-from feedline.data.images.encoded import COSTS, OTHER, Encoded, for_gpu, row_dtype
+from feedline.data.images.encoded import COSTS, OTHER, Encoded, Header, for_gpu, row_dtype
 from feedline.data.plan import Job
-from feedline.data.samples import record_of
+from feedline.data.points import decoded_sizes
+from feedline.data.samples import Sample, has_mask, ignoring_bad_files, record_of
 from feedline.data.sources import Storage
 from feedline.data.workers import start_worker
 from feedline.errors import UserError
@@ -35,24 +36,44 @@ Reply = tuple[Any, np.ndarray | None]  # a table; and its content, if the block 
 
 
 def read_files(dataset: Dataset, job: Job, block: Tensor, pngs: bool = False) -> Reply:
-    """Read those of the job's files that a GPU can decode, end to end. This runs in a reader."""
-    rows, used, record_type = [], 0, dataset.info.record.dtype
+    """Read those of the job's files that a GPU can decode, end to end. This runs in a reader.
+
+    Each is followed by its mask, decoded, if the samples have masks.
+    """
+    rows, used = [], 0
     memory: Any = block.numpy().data
     for index, sample in dataset.read_stored(job):
-        if not sample or "mask" in sample:  # which is decoded with its image, on the CPU
+        if not (found := sample and parts_for_gpu(dataset, sample, pngs)):
             continue
-        # If its type is another, the CPU's decoder names the sample.
-        record = record_of(sample, dataset.fields.lists)
-        if record.dtype == record_type and (found := for_gpu(sample.get("image"), pngs)):
-            data, header = found
-            if isinstance(memory, memoryview) and used + len(data) + ALIGNMENT > len(memory):
+        data, mask, header, record = found
+        rows.append((index, 0, used, len(data), *header, record))
+        for piece in data, mask, bytes(-(len(data) + len(mask)) % ALIGNMENT):
+            if isinstance(memory, memoryview) and used + len(piece) > len(memory):
                 memory = bytearray(memory[:used])  # which grows as it is written to
-            rows.append((index, 0, used, len(data), *header, record))
-            for piece in data, bytes(-len(data) % ALIGNMENT):
-                memory[used : used + len(piece)] = piece
-                used += len(piece)
+            memory[used : used + len(piece)] = piece
+            used += len(piece)
     overflow = None if isinstance(memory, memoryview) else np.frombuffer(memory, np.uint8)
     return (np.array(rows, row_dtype(dataset.info.record)), used, Storage.slow), overflow
+
+
+def parts_for_gpu(
+    dataset: Dataset, sample: Sample, pngs: bool
+) -> tuple[bytes, bytes, Header, np.ndarray] | None:
+    """Return a sample's file, its mask's pixels, its header and its record.
+
+    Return None if it needs the CPU's decoder, which also names any sample that is at fault.
+    """
+    record, found = record_of(sample, dataset.fields.lists), for_gpu(sample.get("image"), pngs)
+    is_alike = record.dtype == dataset.info.record.dtype and has_mask(sample) == dataset.has_mask
+    if not found or not is_alike:
+        return None
+    data, header = found
+    if not dataset.has_mask:
+        return data, b"", header, record
+    (size,) = decoded_sizes(np.array([header[1:4]]), dataset.max_side).tolist()
+    with ignoring_bad_files():
+        return data, dataset.decode_mask(sample, size).numpy().tobytes(), header, record
+    return None
 
 
 def decode_samples(dataset: Dataset, job: Job, block: Tensor) -> Reply:

@@ -1,14 +1,16 @@
-"""What both kinds of CUDA graph need: a look at one eager run, the recording, and a pace.
+"""Faster ways to run a step: compiled code, and two kinds of CUDA graph. This is what they share.
 
-The look comes first, because a recording that fails leaves CUDA in a bad state, and one that misses
-some Python trains the wrong model without a word.
+A CUDA graph needs a look at one eager run, the recording, and a pace. The look comes first, because
+a recording that fails leaves CUDA in a bad state, and one that misses some Python trains the wrong
+model without a word.
 """
 
+import operator
 import pickle
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,8 +25,21 @@ from feedline.errors import UserError, message_of
 EAGER_RUNS = 2  # before a recording: cuDNN searches in the first, and the second is inspected
 DDP_TIMED_STEPS = 10  # DDP times its first steps, and waits for the GPU in each
 GRAPHS: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # all that have been recorded
-LIBRARIES = "torch", "timm", "torchvision", "builtins"
+LIBRARIES = "torch.", "timm.", "torchvision.", "builtins.", f"{__name__}."
+HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 LEAD = 3  # replays that the host may be ahead. A queued step's batch takes up GPU memory
+
+
+class NewForward:
+    """Takes the place of a module's `forward`, which it keeps as `__wrapped__`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.__wrapped__: Callable[..., Any] = module.forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give a copy of the module, such as a moving average, or its pickle, the original."""
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 @contextmanager
@@ -102,12 +117,18 @@ def release_graphs() -> None:
     GRAPHS.clear()
 
 
-def own_code_in(network: nn.Module, besides: Any = None) -> str | None:
+def own_code_in(network: nn.Module) -> str | None:
     """Return the name of a class or function in the network that is not a library's, or None."""
     for module in network.modules():
-        held = (each for each in vars(module).values() if callable(each) and each is not besides)
-        for code in type(module), type(module).forward, *held:
-            code = code.func if isinstance(code, partial) else code
-            if (getattr(code, "__module__", None) or "torch").split(".")[0] not in LIBRARIES:
+        for code in type(module), type(module).forward, *filter(callable, vars(module).values()):
+            while isinstance(code, partial | NewForward):
+                code = code.func if isinstance(code, partial) else code.__wrapped__
+            if not f"{getattr(code, '__module__', None) or 'torch'}.".startswith(LIBRARIES):
                 return getattr(code, "__name__", type(code).__name__)
     return None
+
+
+def hooked(network: nn.Module) -> bool:
+    """Return whether any hook runs in the network's passes."""
+    everywhere = (getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
+    return any(everywhere) or any(vars(m)[hooks] for m in network.modules() for hooks in HOOKS)

@@ -3,60 +3,74 @@
 The step, the task, the optimiser and DDP stay plain Python. The model's own Python does not run in
 a replay, so only models that are made wholly of libraries' code are recorded, unless their YAML
 file says `static: true`. Whenever a call differs from the recorded one, the model runs eagerly.
+
+A replayed backward pass gives all its gradients at its end, so DDP's all-reduce cannot overlap it.
+On several ranks, the passes are therefore replayed only if the host would not keep up otherwise.
 """
 
 import operator
-import types
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache
+from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from feedline import world
 from feedline.errors import UserError
-from feedline.graphs import EAGER_RUNS, Pace, host_effects, own_code_in, recording
+from feedline.graphs import (
+    EAGER_RUNS,
+    HOOKS,
+    NewForward,
+    Pace,
+    hooked,
+    host_effects,
+    own_code_in,
+    recording,
+)
 from feedline.logs import log
 
-HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+TIMED_RUNS = 7  # on several ranks. They are among the first steps, in which DDP waits anyway
+ENOUGH_LEAD = 0.0035  # seconds, by which the host must finish a forward pass before the GPU does
 
 
-class ReplayedPasses:
-    """Takes the place of `network.forward`."""
+class ReplayedPasses(NewForward):
+    """Runs the network eagerly until it has been looked at, and then records and replays it."""
 
-    def __init__(self, network: nn.Module, compiled: bool, static: bool) -> None:
-        self.network, self.static, self.uncompiled = network, static, network.forward
-        self.eager: Callable[..., Any] = (
-            torch.compile(network.forward) if compiled else network.forward
-        )
+    def __init__(self, network: nn.Module, static: bool) -> None:
+        super().__init__(network)
+        self.eager, self.static = self.__wrapped__, static
         self.conditions: tuple[list[Any], list[Any]] = [], []
         self.runs, self.runs_needed = 0, EAGER_RUNS  # under those conditions
         self.went_backward = False  # through an inspected pass
+        self.leads: list[float] = []  # of the timed passes
         self.obstacle: str | None = None
         self.passes: Passes | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():  # as in validation
-            return self.uncompiled(*args, **kwargs)
-        images = args[0] if len(args) == 1 and not kwargs else None
+        images = args[0] if len(args) == 1 and not kwargs and torch.is_grad_enabled() else None
         is_simple = isinstance(images, Tensor) and images.is_cuda and not images.requires_grad
         busy = torch.cuda.is_current_stream_capturing() or (self.passes and self.passes.in_use())
         if images is None or not is_simple or busy or is_checkpointed() or self.obstacle:
             return self.eager(*args, **kwargs)
 
         if not self.same_conditions(images):
-            self.runs, self.passes, self.went_backward = 0, None, False
+            self.runs, self.passes, self.went_backward, self.leads = 0, None, False, []
         self.runs += 1
         if not self.passes and self.runs <= self.runs_needed:
             return self.inspected(images) if self.runs == self.runs_needed else self.eager(images)
+        if world.size() > 1 and len(self.leads) < TIMED_RUNS:
+            return self.timed(images)
         if not self.passes and not self.went_backward:  # cuDNN cannot search in a recording
             return self.inspected(images)
         if not self.passes:
             if self.runs_needed == EAGER_RUNS:
                 log.info("The model's forward and backward passes are replayed as CUDA graphs.")
-            self.passes = Passes(self.network, images)
+            self.passes = Passes(self.module, images)
             self.runs_needed *= 2  # a model that keeps changing is recorded ever more rarely
         return Replay.apply(self.passes, images, *self.passes.weights)
 
@@ -66,7 +80,7 @@ class ReplayedPasses:
         values: list[Any] = [images.shape, images.stride(), images.dtype]
         values += torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         values += [len(getattr(nn.modules.module, f"_global{hooks}")) for hooks in HOOKS]
-        for module in self.network.modules():
+        for module in self.module.modules():
             own = vars(module)
             held += own.values()
             values += [len(own[hooks]) for hooks in HOOKS]
@@ -82,9 +96,9 @@ class ReplayedPasses:
         """An eager pass, which shows whether the next can be recorded."""
         with host_effects() as effects:
             outputs = self.eager(images)
-        if hooked(self.network):
+        if hooked(self.module):
             effects.append("it has hooks")
-        if not self.static and (name := own_code_in(self.network, besides=self)):
+        if not self.static and (name := own_code_in(self.module)):
             effects.append(
                 f"a replay would skip the Python in {name}. If that runs the same kernels at every "
                 "step and does nothing else, add ++model.static=true"
@@ -97,6 +111,18 @@ class ReplayedPasses:
             outputs.register_hook(self.backward_watcher())
         if effects:
             self.give_up(effects[0])
+        return outputs
+
+    def timed(self, images: Tensor) -> Any:
+        """An eager pass, which shows how far ahead of the GPU the host gets."""
+        torch.cuda.current_stream().synchronize()
+        outputs, queued = self.eager(images), time.perf_counter()
+        torch.cuda.current_stream().synchronize()
+        self.leads.append(time.perf_counter() - queued)
+        if len(self.leads) == TIMED_RUNS:
+            log.debug(f"The host leads the GPU by {1000 * median(self.leads):.1f} ms in a pass.")
+            if median(self.leads) >= ENOUGH_LEAD:
+                self.give_up("the host keeps up, and the all-reduce now overlaps the backward pass")
         return outputs
 
     def backward_watcher(self) -> Callable[[Tensor], None]:
@@ -115,21 +141,11 @@ class ReplayedPasses:
             log.info(f"The model is not replayed as a CUDA graph: {obstacle}.")
         self.obstacle = obstacle
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy of the network, such as a moving average, gets its ordinary `forward`."""
-        return types.MethodType(type(self.network).forward, memo[id(self.network)])
-
 
 def is_checkpointed() -> bool:
     """Return whether torch.utils.checkpoint makes this call, now or again in the backward pass."""
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     return has_hooks or torch._C._current_graph_task_id() != -1
-
-
-def hooked(network: nn.Module) -> bool:
-    """Return whether any hook runs in the network's passes."""
-    everywhere = (getattr(nn.modules.module, f"_global{hooks}") for hooks in HOOKS)
-    return any(everywhere) or any(vars(m)[hooks] for m in network.modules() for hooks in HOOKS)
 
 
 class Turn:

@@ -79,6 +79,7 @@ class RunFolder(ExitStack):
             write_config(self.path, self.cfg)
             write_command(self.path, keep=step > 0)
             (self.path / "summary.json").unlink(missing_ok=True)  # it is of an earlier step
+        log.info(f"Training with loader={self.cfg.loader.name}.")
         if step:
             log.info(f"Continuing from step {step}.")
 

@@ -63,7 +63,7 @@ def score_on_all_ranks(cfg: DictConfig, task: Task, val_loader: Loader, score: S
         with noted(faults):
             yield from final_batches(task, loader)
 
-    if has_cache(cfg.loader) or not cfg.loader._target_:  # a single pass gains nothing from a cache
+    if has_cache(cfg.loader):  # a single pass gains nothing from a cache
         cfg = updated(cfg, {"loader": {"name": "auto", "workers": cfg.loader.workers}})
     with silenced():
         feed = make_feed(cfg, dataset, val_loader.device)

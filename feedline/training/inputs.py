@@ -1,6 +1,7 @@
 """From the `data`, `augment` and `loader` keys to the loaders."""
 
 import inspect
+import math
 import traceback
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 from pydantic import Field
+from torch import nn
 
 from feedline import keys, machine, world
 from feedline.checkpoints import storage
@@ -21,8 +23,9 @@ from feedline.config.start import StartingPoint
 from feedline.data.augment import AugmentOptions, Stage
 from feedline.data.batch import Batch
 from feedline.data.cache import HostMemory
+from feedline.data.choice import cache_repays, cache_room, choose_strategy
 from feedline.data.dataset import Dataset
-from feedline.data.feed import Feed, Load, cache_room, choose_strategy
+from feedline.data.feed import Feed, Load
 from feedline.data.loader import Loader
 from feedline.data.plan import Plan
 from feedline.data.samplers import BalancedSampler, Orders
@@ -33,7 +36,6 @@ from feedline.data.sources.index import few
 from feedline.data.sources.splits import Splits, as_splits
 from feedline.data.workers import MOST_WORKERS
 from feedline.errors import UserError, message_of
-from feedline.logs import log
 from feedline.training import inventory
 from feedline.training.acceleration import MixedPrecision
 
@@ -50,6 +52,20 @@ def make_loaders(
     feed = make_feed(cfg, make_dataset(cfg, start), device)
     feed.step = start.resumed["step"] if start.resumed else 0
     return Loader.from_feed(feed, "train"), Loader.from_feed(feed, "val")
+
+
+def choose_loader(cfg: DictConfig, loader: Loader, network: nn.Module) -> DictConfig:
+    """Make loader=auto a strategy that suits the network, in the loader and in the settings.
+
+    All ranks call this together.
+    """
+    if cfg.loader._target_:
+        return cfg
+    feed = loader.feed
+    chosen = chosen_loader(cfg, cfg.loader, feed.dataset, feed.device, network)
+    feed.close()  # a task may have taken batches already
+    feed.strategy, feed.name = make_strategy(chosen), chosen.name
+    return updated(cfg, {"loader": plain(chosen)})
 
 
 def make_feed(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Feed:
@@ -115,15 +131,31 @@ def with_inferred_keys(cfg: DictConfig, loader: Loader) -> DictConfig:
 
 
 def chosen_loader(
-    cfg: DictConfig, loader: DictConfig, dataset: Dataset, device: torch.device
+    cfg: DictConfig,
+    loader: DictConfig,
+    dataset: Dataset,
+    device: torch.device,
+    network: nn.Module | None = None,
 ) -> DictConfig:
-    """Return the `loader` keys as they are or, for loader=auto, those of rank 0's choice."""
+    """Return the `loader` keys as they are or, for loader=auto, those of rank 0's choice.
+
+    That has a cache only if there is a `network` to train.
+    """
     if loader.get("_target_"):
         return loader
-    room = cache_room(world.local_size()) if "train" in dataset.sources else 0  # a single pass
-    name = world.from_rank_zero(lambda: choose_strategy(dataset, device, room))
-    log.debug(f"Chose loader={name}.")
-    return keys_of_strategy(cfg, loader, name)
+    weights = list(network.parameters()) if network else []
+
+    def choose() -> str:
+        steps = max(len(dataset.sources.get("train", ())) // cfg.batch_size, 1)
+        epochs = min(cfg.epochs, (cfg.max_steps or math.inf) / steps)
+        repays = weights and cache_repays(dataset, device, sum(map(torch.numel, weights)), epochs)
+        return choose_strategy(dataset, device, cache_room(world.local_size()) if repays else 0)
+
+    chosen = keys_of_strategy(cfg, loader, world.from_rank_zero(choose))
+    # Each GPU would need all the images, and weights that are unfrozen later need more memory.
+    if "on_gpu" in chosen and world.size() == 1 and all(each.requires_grad for each in weights):
+        chosen.on_gpu = loader.get("on_gpu", "auto")
+    return chosen
 
 
 def keys_of_strategy(cfg: DictConfig, auto: DictConfig, name: str | None) -> DictConfig:

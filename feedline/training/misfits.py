@@ -23,13 +23,13 @@ from feedline.checkpoints.state import module_of, to_cpu
 from feedline.config.start import StartingPoint
 from feedline.data.batch import Batch
 from feedline.errors import UserError, message_of
-from feedline.graphs import own_code_in
-from feedline.graphs.passes import hooked
+from feedline.graphs import hooked, own_code_in
 from feedline.logs import log
 from feedline.tasks import Task, defines, forward, takes_blanks
 
 KEYS = "image_size", "val_image_size", "batch_size", "accumulate", "precision"
 ONE_VALUE = "Expected more than 1 value per channel when training"  # batch norm's words
+NO_SECOND_DERIVATIVE = "does not currently support double backward"  # the compiler's words
 MUON = "feedline.training.muon.Muon"
 NO_MISFITS = UserError, torch.OutOfMemoryError, torch.AcceleratorError, dist.DistError
 
@@ -101,6 +101,11 @@ def explained(cfg: DictConfig, network: nn.Module, task: Task) -> Iterator[None]
     except NO_MISFITS:
         raise
     except Exception as error:
+        if NO_SECOND_DERIVATIVE in str(error) and cfg.compile:
+            raise UserError(
+                "The step takes a second derivative, which a compiled model does not have. Add "
+                "compile=false."
+            ) from error
         held = {f"The task's {name}": part for name, part in module_of(task).named_children()}
         if not (call := failed_call(error, {"The model": network} | held)):
             raise
@@ -113,7 +118,7 @@ def explained(cfg: DictConfig, network: nn.Module, task: Task) -> Iterator[None]
                 f"rank(s) give it. Use {fix or f'batch_size={2 * cfg.batch_size}'}"
             ) from error
         advice = f"{name} cannot take inputs of {shape}. {keys_to_check(cfg, failed, network)}"
-        is_own = own_code_in(failed, besides=vars(failed).get("forward")) or hooked(failed)
+        is_own = own_code_in(failed) or hooked(failed)
         is_from_loader = not any(defines(task, name) for name in ("forward", "step", "evaluate"))
         if is_own or not (is_from_loader or len(shape) == 3):  # it may be a bug in a forker's code
             error.add_note(advice)
@@ -129,7 +134,7 @@ def failed_call(
         if frame.f_code is nn.Module._call_impl.__code__:
             called, inputs = frame.f_locals["self"], frame.f_locals["args"]
             for name, network in networks.items():
-                if network is getattr(called, "_orig_mod", called):  # torch.compile wraps it
+                if network is called:
                     first: Any = inputs[0] if inputs else None
                     return name, network, list(getattr(first, "shape", ()))[1:]
     return None

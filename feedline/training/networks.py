@@ -25,8 +25,7 @@ from feedline.training.misfits import check_network, check_optimizer
 def make_network(cfg: DictConfig, start: StartingPoint, task: Task, loader: Loader) -> nn.Module:
     """Build the model for the loader's images and the task's outputs, with its first weights."""
     amp, augment = MixedPrecision(cfg.precision, loader.device), loader.feed.make_augment()
-    fed = f", with loader={loader.feed.name}" if cfg.mode == "train" else ""
-    log.info(f"{world.size()} rank(s) on {machine.name_of(amp.device)}, in {amp.name}{fed}.")
+    log.info(f"{world.size()} rank(s) on {machine.name_of(amp.device)}, in {amp.name}.")
     images = augment.blank()  # not the data set's shape, since augment.model may change that
     saved = start.initial or start.trained
     options = {"channels": 0 if images is None else images.shape[1], "outputs": task.outputs}

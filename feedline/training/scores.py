@@ -92,6 +92,16 @@ class Scores:
         return {name: x.tolist() if x.dtype == object else x for name, x in rows.items()}
 
     @property
+    def loss(self) -> float:
+        """The validation loss, which a scheduler may follow."""
+        if "loss" not in self.means:
+            raise UserError(
+                'The scheduler follows the validation "loss", and the task gives none. To follow '
+                "the monitored score, start a run with ++scheduler.mode=max"
+            )
+        return self.means["loss"]
+
+    @property
     def merit(self) -> float:
         """The number that picks best.pt: the higher, the better."""
         if self.monitor is None:

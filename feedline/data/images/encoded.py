@@ -60,11 +60,8 @@ def deflated(data: bytes) -> tuple[bytes, Header] | None:
 
 
 def shares_of_kinds(info: SourceInfo) -> np.ndarray:
-    """Estimate each kind's share of the files. An image that has a mask counts as OTHER."""
-    found = [
-        None if "mask" in sample else for_gpu(sample.get("image"), pngs=True)
-        for _, sample in info.samples()
-    ]
+    """Estimate each kind's share of the files."""
+    found = [for_gpu(sample.get("image"), pngs=True) for _, sample in info.samples()]
     kinds = [each[1].kind if each else OTHER for each in found]
     return np.bincount(kinds, minlength=len(COSTS)) / len(found)
 
@@ -119,6 +116,25 @@ class Encoded:
         rows["strides"] = np.column_stack([one, 3 * width, 3 * one])
         rows["size"], rows["offset"] = rows["shape"][:, 1:], lengths.cumsum() - lengths
         return Decoded(rows, [empty_block(int(lengths.sum()), device)])
+
+    def with_masks(self, decoded: Decoded) -> Decoded:
+        """Give each of these files' images the mask that follows its file, as one more channel."""
+        if not decoded:
+            return decoded
+        rows, device = decoded.rows.copy(), decoded.blocks[0].device
+        files = dict(zip(self.rows["index"].tolist(), self.rows))
+        channels, height, width = rows["shape"].T
+        channels += 1
+        lengths = channels * height * width
+        rows["block"], rows["offset"] = 0, lengths.cumsum() - lengths
+        rows["strides"] = np.column_stack([height * width, width, np.ones_like(width)])
+        joined = Decoded(rows, [empty_block(int(lengths.sum()), device)])
+        for index, image, planes in zip(rows["index"].tolist(), decoded.images(), joined.images()):
+            file = files[index]
+            mask = self.blocks[file["block"]][file["start"] + file["length"] :][: planes[0].numel()]
+            planes[:-1] = image
+            planes[-1].copy_(mask.view_as(planes[-1]), non_blocking=True)
+        return joined
 
 
 def empty_block(least: int, device: torch.device) -> Tensor:
