@@ -188,7 +188,8 @@ def test_ranks_in_cyclic_order_learn_their_gpu(visible, gpu, ranks_on_gpu, monke
     surveyed(monkeypatch, 2, "abab", gpus=list(map(list, visible.split())))
     assert (world.local_ranks(), world.local_rank(), machine.Sharing.gpu) == ([0, 2], 1, gpu)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (ranks_on_gpu * 7 * 10**9, 0))
-    assert cache.budget(torch.device("cuda", gpu), None, 10**12, cache.HostMemory()) == 3 * 10**9
+    with pytest.raises(UserError, match=r"only 7\.0 GB"):
+        cache.budget(torch.device("cuda", gpu), 8, 10**12, cache.HostMemory(), 0)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only there do ranks share a cache")
@@ -200,7 +201,7 @@ def test_ranks_in_cyclic_order_share_a_cache_with_their_own_node(monkeypatch):
     monkeypatch.setattr(world, "size", lambda: 4)
     host = cache.HostMemory.shared()
     assert host.allocate(4)[:] == b"ours"
-    assert cache.budget(torch.device("cpu"), None, 10**12, host) == 300
+    assert cache.budget(torch.device("cpu"), None, 10**12, host, 0) == 300
 
 
 def test_restarts_that_would_begin_afresh_are_refused(tiny):

@@ -221,7 +221,7 @@ def test_the_scores_of_one_split_do_not_replace_those_of_another(tiny):
 def test_a_job_prints_what_its_user_needs_and_its_log_has_the_rest(tiny, photos, capsys):
     kept = (run(*tiny, "model.width=4") / "feedline.log").read_text()
     printed = capsys.readouterr().out
-    assert printed.splitlines()[2].startswith("step 1/") and "top5" not in printed
+    assert printed.splitlines()[3].startswith("step 1/") and "top5" not in printed
     assert set(printed.splitlines()) < set(kept.splitlines()) and "The cache may take" in kept
     run("mode=predict", "weights=run/last.pt", f"data.root={photos}/val", run_dir="predicted")
     assert "model.width" not in capsys.readouterr().out

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.profiler import record_function
 
-from feedline import keys, machine, stall
+from feedline import keys, stall
 from feedline.data import bulk, uncropped
 from feedline.data.background import thread_pool
 from feedline.data.batch import Batch
@@ -81,13 +81,10 @@ def load(
             first = list(islice(jobs, FIRST_STEPS))
             yield from within_gpu_memory(batches, dataset, iter(first), device, workers)
             room = room_on(device, growth_after(dataset, first))
-        if on_gpu is True or (on_gpu and dataset.total_bytes <= room / 2):
-            free = torch.cuda.mem_get_info(device)[0] // machine.Sharing.ranks_on_gpu
-            home, size = device, budget(free, room * 3 / 4, budget_gb, dataset.total_bytes)
-            room -= size
-        else:  # half is left for the batches in flight, and for the files' page cache
-            home = torch.device("cpu")
-            size = budget(host.free, host.free / 2, budget_gb, dataset.total_bytes)
+        if on_gpu == "auto":
+            on_gpu = dataset.total_bytes <= room / 2
+        home = device if on_gpu else torch.device("cpu")
+        size = budget(home, budget_gb, dataset.total_bytes, host, room)
         samples = sum(map(len, dataset.sources.values()))
         if samples * (dataset.info.record.nbytes + dataset.info.list_bytes) > max(size, GB):
             raise UserError("The cache has no room for the samples' fields. Use loader=gpu_decode.")
@@ -96,13 +93,14 @@ def load(
             f"The cache may take {size / GB:.2f} GB of {'host' if home.type == 'cpu' else 'GPU'} "
             f"memory; decoded, the data is about {dataset.total_bytes / GB:.2f} GB."
         )
+        room -= size * bool(on_gpu)
         cache = Cache(dataset, home, size, host)
         make = partial(batches, fetch=fetch)
         if fill_first and "train" in dataset.sources:
             everything = Job("train", 0, np.arange(len(dataset.sources["train"])))
             for _ in make(iter(everything.parts(FILL_AT_ONCE)), room):
                 stall.note_progress()
-        if home.type == "cuda":
+        if on_gpu:
             yield from make(jobs, room)
         else:
             yield from within_gpu_memory(make, dataset, jobs, device, workers)

@@ -290,13 +290,23 @@ def write(decoded: Decoded, place: Tensor, cores: Executor) -> np.ndarray:
     return packed.rows
 
 
-def budget(free: int, safe: float, budget_gb: float | None, needed: int) -> int:
-    """Return the bytes for a cache: `budget_gb` if that much is `free`, or else up to `safe`."""
+def budget(
+    device: torch.device, budget_gb: float | None, needed: int, host: HostMemory, room: float
+) -> int:
+    """Return the bytes for a cache on `device`. Ranks that share `host` get the same answer.
+
+    `room` is what the model leaves of a GPU's memory.
+    """
+    if device.type == "cpu":  # half is left for batches in flight, and for the files' page cache
+        free, safe = host.free, host.free / 2
+    else:
+        free = torch.cuda.mem_get_info(device)[0] // machine.Sharing.ranks_on_gpu
+        safe = room * 3 / 4
     if budget_gb is None:
         return int(min(max(safe, 0), 1.5 * needed + GB / 4))  # `needed` is only an estimate
     if budget_gb * GB > free:
         raise UserError(
-            f"loader.budget_gb={budget_gb}, but only {free / GB:.1f} GB of the cache's memory "
+            f"loader.budget_gb={budget_gb}, but only {free / GB:.1f} GB of {device.type} memory "
             "are free. Lower it, or leave it out."
         )
     return int(budget_gb * GB)
