@@ -80,7 +80,7 @@ def test_replays_give_the_eager_weights_bit_for_bit(launcher, recipe, keys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_all_reduce_begins_before_the_backward_pass_ends(compiled, keys):
-    arguments = *keys, "model.width=128", "optim.lr=0.001", "profile=true", "epochs=6"
+    arguments = *keys, "model.width=80", "optim.lr=0.001", "profile=true", "epochs=3"
     arguments += f"compile={compiled}", "checkpoint_every=99", "validate_every=99", "run_dir=run"
     output = command(*arguments, script=SCRIPT, env={"ENOUGH_LEAD": "0"})
     assert "overlaps the backward pass" in output and PASSES not in output

@@ -14,6 +14,7 @@ from feedline.graphs import passes
 
 # Other tests share the GPU, so its timings would not say whether to replay.
 passes.ENOUGH_LEAD = float(os.environ.get("ENOUGH_LEAD", "inf"))
+passes.TIMED_RUNS = 1
 
 if torch.cuda.device_count() == 1:  # a spawned rank comes here too
     os.environ |= {

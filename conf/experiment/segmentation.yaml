@@ -10,6 +10,7 @@ defaults:
   - override /augment: masks
 
 epochs: 80  # some thousands of steps, on a few hundred images
+validate_every: 500  # steps. An epoch is often so short that its checkpoint would take longer
 batch_size: 8  # large images fill a GPU soon, and a small data set needs the steps
 decay_norms_and_biases: false  # only the other weights decay
 scratch_lr: 3.0e-3  # what optim.lr=auto gives random weights
