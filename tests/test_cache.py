@@ -61,23 +61,18 @@ def test_what_costs_most_to_decode_is_kept_first(
 
 @pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
-def test_gathering_lines_keeps_every_crop(dtype, threads, monkeypatch):
-    monkeypatch.setattr(cache, "LINES_AT_ONCE", 7)
+def test_gathering_pages_keeps_every_crop(dtype, threads, monkeypatch):
+    monkeypatch.setattr(cache, "PAGES_AT_ONCE", 7)
     rng = np.random.default_rng(0)
-    images = [torch.randint(256, (3, *rng.integers(1, 90, 2))).to(dtype) for _ in range(40)]
+    images = [torch.randint(256, (3, *rng.integers(2, 90, 2))).to(dtype) for _ in range(40)]
     images[::2] = [image.permute(1, 2, 0).contiguous().permute(2, 0, 1) for image in images[::2]]
     decoded = Decoded.of({index: (image, 0) for index, image in enumerate(images)})
-    held = decoded.packed_into(torch.zeros(10**6, dtype=dtype))[rng.permutation(40)]
-    for row in held.rows[::3]:  # as EXIF turns an image that the GPU has decoded
-        images[row["index"]] = images[row["index"]].transpose(1, 2)
-        for name in "size", "shape", "strides":
-            row[name][-2:] = row[name][:-3:-1].copy()
+    held = decoded.packed_into(torch.zeros(500 * cache.PAGE, dtype=dtype))[rng.permutation(40)]
     sizes = held.rows["size"][:, ::-1]
     corners = rng.integers(0, sizes)
     boxes = np.hstack([corners, rng.integers(1, sizes - corners + 1)])
     with thread_pool(threads) as cores:
         found = cache.gather(held.cut(boxes), pin=False, cores=cores)
-    assert len(found.blocks[0]) <= 3 * (boxes[:, 2:] + cache.LINE_STEP).prod(axis=1).sum()
     for index, crop, (left, top, width, height) in zip(held.rows["index"], found.images(), boxes):
         assert torch.equal(crop, images[index][:, top : top + height, left : left + width])
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from feedline.graphs import own_code_in
 from feedline.graphs.compiled import compile_in_place, repeated_blocks
-from feedline.graphs.stem import Stem, speed_up_stems
+from feedline.layers.stem import Stem, speed_up_stems
 from feedline.training import acceleration
 from models.small import SmallNet
 

@@ -126,3 +126,14 @@ def test_a_checkpointed_call_and_its_repeat_are_noticed():
     forward(weight).backward()
     checkpoint(forward, weight, use_reentrant=False).backward()
     assert noticed == [False, True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decoder", ["unet", "fpn"])
+def test_a_u_net_is_replayed_with_no_key(decoder, capsys):
+    pytest.importorskip("segmentation_models_pytorch")
+    model = f"model.decoder={decoder}", "model.encoder=test_resnet", "model.pretrained=false"
+    keys = "experiment=segmentation", *model, "image_size=[40,72]", "max_steps=6", "log_every=1"
+    keys += "deterministic=true", "precision=fp32", "loader.workers=0"
+    assert_same_weights(run(*keys), run(*keys, "cuda_graph=false", run_dir="eager"))
+    assert PASSES in capsys.readouterr().out

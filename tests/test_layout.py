@@ -24,6 +24,7 @@ LAYERS = [
     "stall",
     "data",
     "checkpoints",
+    "layers",
     "graphs",
     "logger",
     "speed",

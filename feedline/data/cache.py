@@ -8,6 +8,7 @@ its own part of it, and a sample's entry appears only once its pixels are there.
 """
 
 import ctypes
+import math
 import mmap
 import os
 import pickle
@@ -31,8 +32,8 @@ from feedline.data.transfer import wait_for_stream
 from feedline.errors import UserError
 
 GB = 10**9
-LINE_STEP = 128  # values. The host copies lines whose lengths are multiples of this
-LINES_AT_ONCE = 16384  # for one core to copy
+PAGE = 2048  # values. The host copies from the cache in whole pages
+PAGES_AT_ONCE = 16384  # for one core to copy
 WRITE_AT_ONCE = 16 << 20  # values, for one core to write
 UNSEEN, SEEN, ARRIVING, PRESENT = range(4)  # a sample's state
 NO_ROOM = -1  # in place of a pickle's start
@@ -154,7 +155,7 @@ class Cache:
         on_host = device.type == "cpu"
         self.leave_free = (machine.free_memory() - size) // 2 if on_host else 0
         values = max(size // dataset.dtype.itemsize, 1)
-        padded, lists = LINE_STEP * (values // LINE_STEP + 2), dataset.fields.lists
+        padded, lists = PAGE * math.ceil(values / PAGE), dataset.fields.lists
         self.row_type, record = row_type(dataset.info.record), dataset.info.record.dtype
         # Ranks cannot share Python's objects. So a row has a place in `pickles` for each of those.
         kinds = [(name, np.int64 if name in lists else record[name]) for name in record.names or ()]
@@ -229,53 +230,26 @@ def upload(found: Decoded, device: torch.device, cores: Executor) -> Decoded:
 
 
 def gather(found: Decoded, pin: bool, cores: Executor) -> Decoded:
-    """Copy out the lines of these images, or the parts of them that their crops read.
+    """Copy out the pages that hold these images, or the lines of them that their crops read.
 
-    One call copies lines of one length, so the lengths are rounded up to a few. A fast step needs
-    more bytes than a few cores can copy, so `cores` share the calls.
+    That is more bytes than the crops themselves, but it takes few calls, and long runs copy
+    fastest. A fast step needs more bytes than a few cores can copy, so `cores` share the work.
     """
-    rows, memory, each = found.rows.copy(), found.blocks[0], np.arange(len(found))
-    shape, strides = found.rows["shape"], found.rows["strides"]
-    down = np.where(strides[:, 1] >= strides[:, 2], 1, 2)  # a turned image's lines are its columns
-    heights, to_line, to_plane = shape[each, down], strides[each, down], strides[:, 0]
-    planes = np.where(to_plane > 1, shape[:, 0], 1)  # the channels, unless each line has them all
-    lengths = (shape[each, 3 - down] - 1) * strides[each, 3 - down] + shape[:, 0] // planes
-    lengths += -lengths % LINE_STEP
+    pages, rows = found.blocks[0].view(-1, PAGE), found.rows.copy()
+    last = rows["offset"] + ((rows["shape"] - 1) * rows["strides"]).sum(axis=1)
+    first = rows["offset"] // PAGE
+    counts = last // PAGE - first + 1
+    moves = counts.cumsum() - counts - first  # of each image, in pages
+    wanted = torch.from_numpy(np.arange(counts.sum()) - moves.repeat(counts))
+    rows["offset"] += PAGE * moves
+    block = pages.new_empty(len(wanted), PAGE, pin_memory=pin)
 
-    order = np.argsort(lengths)
-    image = order.repeat(planes[order])  # of each plane
-    firsts = rows["offset"][image] + to_plane[image] * count_up(planes[order])
-    lines = heights[image]
-    starts = firsts.repeat(lines) + to_line[image].repeat(lines) * count_up(lines)
+    def copy(numbers: Tensor, place: Tensor) -> None:
+        torch.index_select(pages, 0, numbers, out=place)
 
-    sizes = (planes * heights * lengths)[order]
-    rows["offset"][order] = sizes.cumsum() - sizes
-    rows["strides"][:, 0] = np.where(planes > 1, heights * lengths, 1)
-    rows["strides"][each, down] = lengths
-    block = memory.new_empty(int(sizes.sum()), pin_memory=pin)
-
-    def copy(wanted: Tensor, place: Tensor) -> None:
-        from_anywhere = memory.unfold(0, place.shape[1], 1)  # its row i begins at memory[i]
-        torch.index_select(from_anywhere, 0, wanted, out=place)
-
-    kinds, kind = np.unique(lengths[image], return_inverse=True)
-    counts = np.bincount(kind, lines).astype(int)
-    wanted, places = [], []
-    by_kind = (
-        torch.from_numpy(starts).split(counts.tolist()),
-        block.split((counts * kinds).tolist()),
-    )
-    for own, place in zip(*by_kind):
-        wanted += own.split(LINES_AT_ONCE)
-        places += place.view(len(own), -1).split(LINES_AT_ONCE)
     with record_function("cache read"):
-        list(cores.map(copy, wanted, places))
-    return Decoded(rows, [block])
-
-
-def count_up(counts: np.ndarray) -> np.ndarray:
-    """Count from 0 up to each of `counts` in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        list(cores.map(copy, wanted.split(PAGES_AT_ONCE), block.split(PAGES_AT_ONCE)))
+    return Decoded(rows, [block.view(-1)])
 
 
 def write(decoded: Decoded, place: Tensor, cores: Executor) -> np.ndarray:

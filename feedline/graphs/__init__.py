@@ -25,7 +25,10 @@ from feedline.errors import UserError, message_of
 EAGER_RUNS = 2  # before a recording: cuDNN searches in the first, and the second is inspected
 DDP_TIMED_STEPS = 10  # DDP times its first steps, and waits for the GPU in each
 GRAPHS: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # all that have been recorded
-LIBRARIES = "torch.", "timm.", "torchvision.", "builtins.", f"{__name__}."
+LIBRARIES = (
+    *("torch.", "timm.", "torchvision.", "segmentation_models_pytorch."),
+    *("feedline.layers.", "builtins."),
+)
 HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 LEAD = 3  # replays that the host may be ahead. A queued step's batch takes up GPU memory
 

@@ -18,8 +18,8 @@ from feedline.config.nodes import updated
 from feedline.data.loader import Loader
 from feedline.graphs.compiled import compile_in_place
 from feedline.graphs.passes import ReplayedPasses
-from feedline.graphs.stem import speed_up_stems
 from feedline.graphs.whole_step import replayed
+from feedline.layers.stem import speed_up_stems
 from feedline.logs import log
 
 Step = TypeVar("Step", bound=Callable[..., Any])

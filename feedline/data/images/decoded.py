@@ -32,6 +32,12 @@ def row_type(record: Any) -> np.dtype:
     return np.dtype(fields, align=True)
 
 
+def positions_in(indices: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return where each of the `wanted` is among `indices`."""
+    order = np.argsort(indices)
+    return order[np.searchsorted(indices, wanted, sorter=order)]
+
+
 @dataclass
 class Decoded:
     """Decoded samples that are not yet cropped."""
@@ -73,9 +79,7 @@ class Decoded:
 
     def select(self, indices: np.ndarray) -> "Decoded":
         """Return the samples with these indices, in this order."""
-        order = np.argsort(self.rows["index"])
-        found = np.searchsorted(self.rows["index"], indices, sorter=order)
-        return self[order[found]]
+        return self[positions_in(self.rows["index"], indices)]
 
     def cut(self, boxes: np.ndarray) -> "Decoded":
         """Narrow whole images to a (left, top, width, height) each. Only the table changes.

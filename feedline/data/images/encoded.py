@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from feedline.data.images import MAX_PIXELS, jpeg, png
-from feedline.data.images.decoded import Decoded, row_type
+from feedline.data.images.decoded import Decoded, positions_in, row_type
 from feedline.data.info import SourceInfo
 
 BASELINE, PROGRESSIVE, PNG, OTHER = range(4)  # the kinds of file
@@ -121,19 +121,22 @@ class Encoded:
         """Give each of these files' images the mask that follows its file, as one more channel."""
         if not decoded:
             return decoded
-        rows, device = decoded.rows.copy(), decoded.blocks[0].device
-        files = dict(zip(self.rows["index"].tolist(), self.rows))
-        channels, height, width = rows["shape"].T
-        channels += 1
-        lengths = channels * height * width
+        files = self.rows[positions_in(self.rows["index"], decoded.rows["index"])]
+        rows = decoded.rows.copy()
+        channels, height, width = decoded.rows["shape"].T
+        lengths = (channels + 1) * height * width
         rows["block"], rows["offset"] = 0, lengths.cumsum() - lengths
         rows["strides"] = np.column_stack([height * width, width, np.ones_like(width)])
-        joined = Decoded(rows, [empty_block(int(lengths.sum()), device)])
-        for index, image, planes in zip(rows["index"].tolist(), decoded.images(), joined.images()):
-            file = files[index]
-            mask = self.blocks[file["block"]][file["start"] + file["length"] :][: planes[0].numel()]
-            planes[:-1] = image
-            planes[-1].copy_(mask.view_as(planes[-1]), non_blocking=True)
+        joined = Decoded(rows, [empty_block(int(lengths.sum()), decoded.blocks[0].device)])
+
+        masks, places = Decoded(rows.copy(), self.blocks), Decoded(rows.copy(), joined.blocks)
+        masks.rows["shape"][:, 0] = places.rows["shape"][:, 0] = 1
+        masks.rows["block"], masks.rows["offset"] = files["block"], files["start"] + files["length"]
+        places.rows["offset"] += channels * height * width
+        # One call, since each would take the GIL from the training loop.
+        sources = decoded.images() + masks.images()
+        torch._foreach_copy_(joined.images() + places.images(), sources, non_blocking=True)
+        joined.rows["shape"][:, 0] += 1
         return joined
 
 

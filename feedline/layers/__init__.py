@@ -1,0 +1,1 @@
+"""Layers that Feedline puts into models. A CUDA graph may replay them, as it may PyTorch's own."""
