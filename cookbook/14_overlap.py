@@ -55,7 +55,7 @@ def on_rank(rank: int, folder: Path) -> None:
     file = folder / "trace.json"
     trace_one_step("Eager", file)
     if lab.GPU:
-        with patch("feedline.graphs.passes.ENOUGH_LEAD", float("inf")):
+        with patch("feedline.graphs.passes.HOST_MS", float("inf")):
             trace_one_step("Replayed as CUDA graphs", file)
     if not lab.QUICK:
         trace_one_step("Compiled", file, "compile=true")

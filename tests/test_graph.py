@@ -129,10 +129,13 @@ def test_a_checkpointed_call_and_its_repeat_are_noticed():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("decoder", ["unet", "fpn"])
-def test_a_u_net_is_replayed_with_no_key(decoder, capsys):
+@pytest.mark.parametrize(
+    "model",
+    ["model.encoder=test_resnet", "model.encoder=test_resnet model.decoder=fpn", "model=lraspp"],
+)
+def test_a_segmentation_model_is_replayed_with_no_key(model, capsys):
     pytest.importorskip("segmentation_models_pytorch")
-    model = f"model.decoder={decoder}", "model.encoder=test_resnet", "model.pretrained=false"
+    model = *model.split(), "model.pretrained=false"
     keys = "experiment=segmentation", *model, "image_size=[40,72]", "max_steps=6", "log_every=1"
     keys += "deterministic=true", "precision=fp32", "loader.workers=0"
     assert_same_weights(run(*keys), run(*keys, "cuda_graph=false", run_dir="eager"))

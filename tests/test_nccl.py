@@ -82,7 +82,7 @@ def test_replays_give_the_eager_weights_bit_for_bit(launcher, recipe, keys):
 def test_the_all_reduce_begins_before_the_backward_pass_ends(compiled, keys):
     arguments = *keys, "model.width=80", "optim.lr=0.001", "profile=true", "epochs=3"
     arguments += f"compile={compiled}", "checkpoint_every=99", "validate_every=99", "run_dir=run"
-    output = command(*arguments, script=SCRIPT, env={"ENOUGH_LEAD": "0"})
+    output = command(*arguments, script=SCRIPT, env={"HOST_MS": "0"})
     assert "overlaps the backward pass" in output and PASSES not in output
     events = json.loads(Path("run/trace.json").read_text())["traceEvents"]
     calls = [each["name"] for each in sorted(events, key=lambda each: each.get("ts", 0))]

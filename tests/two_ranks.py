@@ -13,7 +13,7 @@ from feedline.distributed import launcher
 from feedline.graphs import passes
 
 # Other tests share the GPU, so its timings would not say whether to replay.
-passes.ENOUGH_LEAD = float(os.environ.get("ENOUGH_LEAD", "inf"))
+passes.HOST_MS = passes.HOST_MS_PER_TENSOR = float(os.environ.get("HOST_MS", "inf"))
 passes.TIMED_RUNS = 1
 
 if torch.cuda.device_count() == 1:  # a spawned rank comes here too

@@ -9,16 +9,15 @@ On several ranks, the passes are therefore replayed only if the host would not k
 """
 
 import operator
-import time
 import weakref
 from collections.abc import Callable
 from functools import cache
-from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from feedline import world
 from feedline.errors import UserError
@@ -34,8 +33,10 @@ from feedline.graphs import (
 )
 from feedline.logs import log
 
-TIMED_RUNS = 7  # on several ranks. They are among the first steps, in which DDP waits anyway
-ENOUGH_LEAD = 0.0035  # seconds, by which the host must finish a forward pass before the GPU does
+TIMED_RUNS = 3  # on several ranks. They are among the first steps, in which DDP waits anyway
+HEAD_START = 100_000_000  # GPU cycles, in which the host can queue a whole forward pass
+# The time that a host needs for an eager step under DDP, beside a loader: at least, and per tensor.
+HOST_MS, HOST_MS_PER_TENSOR = 22.0, 0.15
 
 
 class ReplayedPasses(NewForward):
@@ -47,7 +48,7 @@ class ReplayedPasses(NewForward):
         self.conditions: tuple[list[Any], list[Any]] = [], []
         self.runs, self.runs_needed = 0, EAGER_RUNS  # under those conditions
         self.went_backward = False  # through an inspected pass
-        self.leads: list[float] = []  # of the timed passes
+        self.step_ms: list[float] = []  # as each timed pass suggests
         self.obstacle: str | None = None
         self.passes: Passes | None = None
 
@@ -59,11 +60,11 @@ class ReplayedPasses(NewForward):
             return self.eager(*args, **kwargs)
 
         if not self.same_conditions(images):
-            self.runs, self.passes, self.went_backward, self.leads = 0, None, False, []
+            self.runs, self.passes, self.went_backward, self.step_ms = 0, None, False, []
         self.runs += 1
         if not self.passes and self.runs <= self.runs_needed:
             return self.inspected(images) if self.runs == self.runs_needed else self.eager(images)
-        if world.size() > 1 and len(self.leads) < TIMED_RUNS:
+        if world.size() > 1 and len(self.step_ms) < TIMED_RUNS:
             return self.timed(images)
         if not self.passes and not self.went_backward:  # cuDNN cannot search in a recording
             return self.inspected(images)
@@ -72,7 +73,8 @@ class ReplayedPasses(NewForward):
                 log.info("The model's forward and backward passes are replayed as CUDA graphs.")
             self.passes = Passes(self.module, images)
             self.runs_needed *= 2  # a model that keeps changing is recorded ever more rarely
-        return Replay.apply(self.passes, images, *self.passes.weights)
+        outputs = Replay.apply(self.passes, images, *self.passes.weights)
+        return tree_unflatten([outputs], self.passes.container)
 
     def same_conditions(self, images: Tensor) -> bool:
         """As at the last call: the input, the precision, and all that the modules hold."""
@@ -105,23 +107,28 @@ class ReplayedPasses(NewForward):
             )
         if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
             effects.append("autocast's cache is on")
-        if not isinstance(outputs, Tensor) or not outputs.requires_grad:
+        only, *others = tree_leaves(outputs) or [None]  # torchvision's segmenters put it in a dict
+        if others or not isinstance(only, Tensor) or not only.requires_grad:
             effects.append("its output is not one tensor with a gradient")
         else:
-            outputs.register_hook(self.backward_watcher())
+            only.register_hook(self.backward_watcher())
         if effects:
             self.give_up(effects[0])
         return outputs
 
     def timed(self, images: Tensor) -> Any:
-        """An eager pass, which shows how far ahead of the GPU the host gets."""
-        torch.cuda.current_stream().synchronize()
-        outputs, queued = self.eager(images), time.perf_counter()
-        torch.cuda.current_stream().synchronize()
-        self.leads.append(time.perf_counter() - queued)
-        if len(self.leads) == TIMED_RUNS:
-            log.debug(f"The host leads the GPU by {1000 * median(self.leads):.1f} ms in a pass.")
-            if median(self.leads) >= ENOUGH_LEAD:
+        """An eager pass, which shows whether the GPU's step is long enough for the host."""
+        stream = torch.cuda.current_stream()
+        torch.cuda._sleep(HEAD_START)  # or the GPU would wait for the host, and seem slower
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        outputs = self.eager(images)
+        end = stream.record_event(torch.cuda.Event(enable_timing=True))
+        end.synchronize()
+        self.step_ms.append(3 * start.elapsed_time(end))  # the backward pass takes twice as long
+        if len(self.step_ms) == TIMED_RUNS:
+            log.debug(f"The GPU needs about {min(self.step_ms):.0f} ms for a step.")
+            tensors = len(list(self.module.parameters()))
+            if min(self.step_ms) >= max(HOST_MS, HOST_MS_PER_TENSOR * tensors):
                 self.give_up("the host keeps up, and the all-reduce now overlaps the backward pass")
         return outputs
 
@@ -163,7 +170,9 @@ class Passes:
         }
         self.images, stream = images.clone(), recording_stream(images.device)
         with recording(stream) as self.forward:
-            outputs = functional_call(network, aliases, self.images)
+            (outputs,), self.container = tree_flatten(
+                functional_call(network, aliases, self.images)
+            )
         self.outputs, self.gradient = outputs.detach(), torch.empty_like(outputs)
         pool = self.forward.pool()
         with torch.autocast("cuda", enabled=False), recording(stream, pool) as self.backward:

@@ -45,7 +45,8 @@ def choose_compile(cfg: DictConfig, loader: Loader) -> DictConfig:
     ]
     # Text or boxes would give the model another shape, and so a compilation, at each step.
     suits = loader.device.type == "cuda" and dataset.has_image and not dataset.fields.lists
-    repays = suits and mean(pixels) >= PIXELS_TO_REPAY
+    # SyncBatchNorm would cut the compiled code at every layer.
+    repays = suits and not cfg.sync_batchnorm and mean(pixels) >= PIXELS_TO_REPAY
     log.debug(f"Chose compile={str(repays).lower()}.")
     return updated(cfg, {"compile": repays})
 
