@@ -1,7 +1,9 @@
 """Working with a configuration's nodes: finding their keys, copying them, and calling them."""
 
 import inspect
+import io
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +98,13 @@ def leaves_in_conf(other_folders: Iterable[str] = ()) -> Iterator[tuple[str, str
     for folder in CONF, *map(Path, other_folders):
         for file in folder.rglob("*.yaml"):
             group = ".".join(file.parent.relative_to(folder).parts)
-            tree = OmegaConf.to_container(OmegaConf.load(file))
-            yield from leaves(tree, "" if b"@package _global_" in file.read_bytes() else group)
+            yield from leaves_in_yaml(file.read_bytes(), group)
+
+
+@cache  # a command asks several times, and parsing is slow
+def leaves_in_yaml(content: bytes, group: str) -> list[tuple[str, str]]:
+    tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(content)))
+    return list(leaves(tree, "" if b"@package _global_" in content else group))
 
 
 def target_of(node: DictConfig) -> Any:
