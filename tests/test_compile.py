@@ -93,7 +93,11 @@ def test_a_second_derivative_in_the_weights_names_the_key(keys, graphs):
 
 
 def test_a_transformers_blocks_share_one_graph(tiny, device, graphs):
-    assert_trains_as_eagerly(*tiny, *VIT, f"device={device}", "precision=fp32", "optim.lr=0.001")
+    """They keep it when they are checkpointed, and so run again in the backward pass."""
+    line = "if step == 3: network.set_grad_checkpointing()"
+    script = edited(" step += 1\n", f" step += 1\n{' ' * 16}{line}\n")
+    keys = *tiny, *VIT, f"device={device}", "precision=fp32", "optim.lr=0.001"
+    assert_trains_as_eagerly(*keys, script=script)
     assert len(graphs) == 1
 
 
