@@ -1,5 +1,4 @@
 import copy
-import gc
 import io
 import os
 from functools import cache
@@ -17,7 +16,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # at 32, a GPU has too few queues for s
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
     os.environ["TESTS_WITHOUT_GPU"] = "1"
-    gc.set_threshold(200_000)  # as sitecustomize.py does
 
 from photos import make_folder, make_mixed
 
