@@ -113,8 +113,17 @@ def mixed(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(photos):
-    """Arguments for a run of two epochs, of four steps each."""
+def tiny(tiny_auto):
+    """Arguments for a run of two epochs, of four steps each.
+
+    Without a GPU they name a loader, since the default's readers are forked, which takes a third of
+    such a run. `tiny_auto` leaves that out.
+    """
+    return tiny_auto + ["loader=pinned"] * (not torch.cuda.is_available())
+
+
+@pytest.fixture
+def tiny_auto(photos):
     return [
         "data=folder",
         f"data.root={photos}",

@@ -218,14 +218,14 @@ def test_the_scores_of_one_split_do_not_replace_those_of_another(tiny):
     assert "another job's" in refusal(*scoring, "data.val_split=train")
 
 
-def test_a_job_prints_what_its_user_needs_and_its_log_has_the_rest(tiny, photos, capsys):
-    kept = (run(*tiny, "model.width=4") / "feedline.log").read_text()
+def test_a_job_prints_what_its_user_needs_and_its_log_has_the_rest(tiny_auto, photos, capsys):
+    kept = (run(*tiny_auto, "model.width=4") / "feedline.log").read_text()
     printed = capsys.readouterr().out
     assert printed.splitlines()[3].startswith("step 1/") and "top5" not in printed
     assert set(printed.splitlines()) < set(kept.splitlines()) and "The cache may take" in kept
     run("mode=predict", "weights=run/last.pt", f"data.root={photos}/val", run_dir="predicted")
     assert "model.width" not in capsys.readouterr().out
     assert "model.width" in Path("predicted/feedline.log").read_text()
-    refusal(*tiny, "seed=1")
+    refusal(*tiny_auto, "seed=1")
     assert Path("run/feedline.log").read_text() == kept
     assert "model.width" in command("run_dir=run", "epochs=3").splitlines()[0]
