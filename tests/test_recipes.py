@@ -89,7 +89,7 @@ RECIPES = {path.stem for path in REPO.glob("conf/experiment/*")}
 
 
 @pytest.mark.parametrize("name", sorted(RECIPES - {"segmentation"}))  # test_masks.py has that one
-def test_an_experiment_trains(name, device, tiny):
+def test_an_experiment_trains(name, device, tiny_auto):
     own = {
         "cifar10": "model.width=4",
         "simclr": "model.width=4",
@@ -98,8 +98,8 @@ def test_an_experiment_trains(name, device, tiny):
     small = own.get(name, "model.name=test_resnet model.pretrained=false")
     arguments = f"experiment={name}", *small.split(), "image_size=32", f"device={device}"
     if name == "distill":
-        arguments += (f"task.teacher={run(*tiny, 'max_steps=1', run_dir='teacher')}/best.pt",)
-    assert summary(run(*tiny, *arguments, "max_steps=2"))["val"]["count"] == 5
+        arguments += (f"task.teacher={run(*tiny_auto, 'max_steps=1', run_dir='teacher')}/best.pt",)
+    assert summary(run(*tiny_auto, *arguments, "max_steps=2"))["val"]["count"] == 5
 
 
 def test_the_second_recipe_converts_torchvisions_numbers():

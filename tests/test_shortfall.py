@@ -50,8 +50,8 @@ def test_ranks_that_take_turns_to_be_late_are_told_from_a_slow_step():
         (("model._target_=probes.SlowBesideTheLoader",), "host", "slower steps, try ending any"),
     ],
 )
-def test_a_planted_cause_is_named(probes, cause, advice, tiny, capsys):
-    result = summary(run(*tiny, *probes))
+def test_a_planted_cause_is_named(probes, cause, advice, tiny_auto, capsys):
+    result = summary(run(*tiny_auto, *probes))
     assert max(SHARES, key=result.get) == f"lost_to_{cause}"
     assert sum(map(result.get, SHARES)) == pytest.approx(1)
     # The warm-up and the ceiling take the first three steps.
