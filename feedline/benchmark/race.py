@@ -17,7 +17,7 @@ from feedline.benchmark.timing import Workload
 from feedline.config.nodes import has_cache, loader_named, loader_names, plain
 from feedline.data.workers import PREFETCH
 from feedline.errors import UserError
-from feedline.training.inputs import chosen_loader, workers_of
+from feedline.training.inputs import loader_keys, workers_of
 
 COLOUR = {
     key: f"${{augment.{key}}}" for key in ("jitter", "jitter_chance", "gray", "blur", "solarize")
@@ -67,7 +67,7 @@ def time_ceiling(workload: Workload) -> list[float]:
 def row_for(workload: Workload, loader: DictConfig) -> dict[str, Any]:
     """Measure a loader on all ranks together, and return its figures or its error."""
     try:
-        chosen = chosen_loader(
+        chosen = loader_keys(
             workload.cfg, loader, workload.dataset, workload.device, workload.network
         )
         return measure(workload, chosen) | ({} if chosen is loader else {"chose": chosen.name})

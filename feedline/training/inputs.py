@@ -62,7 +62,7 @@ def choose_loader(cfg: DictConfig, loader: Loader, network: nn.Module) -> DictCo
     if cfg.loader._target_:
         return cfg
     feed = loader.feed
-    chosen = chosen_loader(cfg, cfg.loader, feed.dataset, feed.device, network)
+    chosen = loader_keys(cfg, cfg.loader, feed.dataset, feed.device, network)
     feed.close()  # a task may have taken batches already
     feed.strategy, feed.name = make_strategy(chosen), chosen.name
     return updated(cfg, {"loader": plain(chosen)})
@@ -70,7 +70,7 @@ def choose_loader(cfg: DictConfig, loader: Loader, network: nn.Module) -> DictCo
 
 def make_feed(cfg: DictConfig, dataset: Dataset, device: torch.device) -> Feed:
     """Make the feed for a data set, on all ranks together."""
-    loader = chosen_loader(cfg, cfg.loader, dataset, device)
+    loader = loader_keys(cfg, cfg.loader, dataset, device)
     return replace(
         augmented(cfg, dataset, device),
         rank_plan=make_plan(cfg, dataset),
@@ -130,7 +130,7 @@ def with_inferred_keys(cfg: DictConfig, loader: Loader) -> DictConfig:
     return updated(cfg, changes)
 
 
-def chosen_loader(
+def loader_keys(
     cfg: DictConfig,
     loader: DictConfig,
     dataset: Dataset,
