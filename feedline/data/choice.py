@@ -12,8 +12,9 @@ from feedline.data.sources.index import Files
 
 CACHE_SHARE = 0.25  # of a rank's part of the free host memory
 SMALL = 2 * 10**9  # bytes. A cache of this size costs too little to weigh
-# These three are an H100's. They need only be right in proportion to each other.
+# These four are an H100's. They need only be right in proportion to each other.
 DECODE_SECONDS = 1.2e-10  # for a byte of a baseline JPEG's pixels, beside training
+FILE_SECONDS = 4e-5  # at least, to read and decode a file, however small
 FILL_SECONDS = 1.7e-10  # for a byte that is written to a cache
 STEP_SECONDS = 1e-16  # for a pixel of a crop, and a weight of the model
 
@@ -48,6 +49,6 @@ def cache_repays(dataset: Dataset, device: torch.device, weights: int, epochs: f
     cost = shares_of_kinds(dataset.info) @ COSTS
     if nvjpeg.ENGINES not in nvjpeg.backends(device):
         cost = max(cost, COSTS[PROGRESSIVE])
-    decode = DECODE_SECONDS * cost * dataset.full_bytes
+    decode = max(DECODE_SECONDS * cost * dataset.full_bytes, FILE_SECONDS)
     step = STEP_SECONDS * weights * min(map(dataset.pixels_at, [None, *dataset.sizes.values()]))
     return (epochs - 1) * (decode - step) > FILL_SECONDS * dataset.decoded_bytes
