@@ -33,7 +33,7 @@ test-quick: $(DEV)
 
 test-gpu: $(DEV)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch sees no GPU.')"
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+	$(BIN)/python -m pytest -m gpu --dist worksteal $(ARGS)
 
 test-kills: $(DEV)
 	KILLS=50 $(BIN)/python -m pytest -s tests/test_resume.py -k sigkills

@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 import os
 from functools import cache
@@ -16,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # at 32, a GPU has too few queues for s
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before the kernel is imported
     os.environ["TESTS_WITHOUT_GPU"] = "1"
+    gc.set_threshold(700, 10, 100)  # or full collections take up to a fifth of the tests' time
 
 from photos import make_folder, make_mixed
 
