@@ -35,6 +35,8 @@ RUNS = {  # each is stopped in the middle of its first epoch
     "+scheduler._target_=torch.optim.lr_scheduler.OneCycleLR +scheduler.max_lr=0.05",
     "views": f"experiment=simclr {SMALL} data=folder data.root=photos image_size=12 "
     "task.embedding=8 task.hidden=8 task.projection=4",
+    "grown": f"{SMALL} data=folder data.root=photos image_size_schedule=[[0,8],[1,12]] "
+    "image_size=12 +sampler._target_=torch.utils.data.RandomSampler +sampler.num_samples=32",
     "own": "data=arrays augment=none model=grid model.width=4 task=multilabel batch_size=128",
 }
 
