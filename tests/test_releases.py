@@ -61,8 +61,8 @@ def assert_the_releases_results(saved, train):
     assert {k: summary("run")["val"][k] for k in expected} == pytest.approx(expected, abs=1e-3)
 
 
-def test_every_earlier_format_has_files_that_a_release_wrote():
-    assert {each.name for each in RELEASES} >= {f"format{n}" for n in range(1, storage.FORMAT)}
+def test_every_format_has_files_that_a_release_wrote():
+    assert {each.name for each in RELEASES} == {f"format{n + 1}" for n in range(storage.FORMAT)}
 
 
 @pytest.mark.parametrize("saved", [each for each in RUNS if each.name != "own"], ids=short)
