@@ -122,22 +122,22 @@ def test_auto_takes_a_cache_only_if_the_images_fit(device, tiny_auto, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("weights", "epochs", "size", "photo", "repays"),
+    ("weights", "epochs", "size", "pixels", "repays"),
     [
-        (11e6, 3, 224, 440, False),
-        (11e6, 20, 224, 440, True),
-        (24e6, 90, 224, 440, False),
-        (24e6, 20, 128, 440, True),
-        (21e6, 36, 160, 224, False),
-        (21e6, 36, 96, 224, True),  # a small file takes longer than its pixels suggest
+        (11e6, 3, 224, 400 * 490, False),
+        (11e6, 20, 224, 400 * 490, True),
+        (24e6, 90, 224, 400 * 490, False),
+        (24e6, 20, 128, 400 * 490, True),
+        (21e6, 36, 160, 224 * 224, False),
+        (21e6, 36, 96, 224 * 224, True),  # a small file takes longer than its pixels suggest
     ],
 )
 def test_a_large_cache_is_only_for_a_model_that_outruns_the_engines(
-    weights, epochs, size, photo, repays, tiny_auto, monkeypatch
+    weights, epochs, size, pixels, repays, tiny_auto, monkeypatch
 ):
     """ResNet-18 and ResNet-50 on photos of ImageNet's size, and ResNet-34 on smaller ones."""
     dataset = assemble(*tiny_auto, f"image_size={size}").dataset
-    dataset.full_bytes = dataset.decoded_bytes = 3 * photo**2
+    dataset.full_bytes = dataset.decoded_bytes = 3 * pixels
     monkeypatch.setattr(choice, "SMALL", 0)
     monkeypatch.setattr(nvjpeg, "backends", lambda _: [nvjpeg.ENGINES])
     assert choice.cache_repays(dataset, torch.device("cuda"), weights, epochs) == repays

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from feedline.benchmark.report import OURS, THEIRS
+
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -18,7 +20,7 @@ def table() -> list[list[str]]:
 if __name__ == "__main__":
     (_, *titles), *rows = table()
     trainers, *columns = zip(*rows)
-    colours = ["#0969da"] + ["#afb8c1"] * (len(trainers) - 1)
+    colours = [OURS] + [THEIRS] * (len(trainers) - 1)
     figure, panels = plt.subplots(2, 2, figsize=(9, 3.8), sharey=True, layout="constrained")
     for panel, title, cells in zip(panels.flat, titles, columns, strict=True):
         lengths = [float(re.sub(r"\D", "", cell) or 0) for cell in cells]

@@ -12,7 +12,7 @@ from feedline.data.sources.index import Files
 
 CACHE_SHARE = 0.25  # of a rank's part of the free host memory
 SMALL = 2 * 10**9  # bytes. A cache of this size costs too little to weigh
-# These four are an H100's. They need only be right in proportion to each other.
+# These four are an H100's or an H200's. They need only be right in proportion to each other.
 DECODE_SECONDS = 1.2e-10  # for a byte of a baseline JPEG's pixels, beside training
 FILE_SECONDS = 4e-5  # at least, to read and decode a file, however small
 FILL_SECONDS = 1.7e-10  # for a byte that is written to a cache
