@@ -86,6 +86,32 @@ def test_a_change_in_the_middle_of_a_run_is_followed(line, keys, graphs):
     assert len(graphs) == 2
 
 
+class TwoHeads(nn.Module):
+    def __init__(self, interrupted):
+        super().__init__()
+        self.body, self.used, self.spare = (nn.Linear(4, 4) for _ in range(3))
+        self.interrupted = interrupted
+
+    def forward(self, inputs):
+        features = self.body(inputs)
+        spare = self.spare(features)
+        if self.interrupted:  # as a print or an .item() does
+            torch._dynamo.graph_break()
+        return self.used(features), spare
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_an_output_that_the_loss_leaves_out_gets_no_gradient(interrupted, device, graphs):
+    """A gradient of zero would let weight decay and momentum move its weights."""
+    network, inputs = TwoHeads(interrupted).to(device), torch.randn(2, 4, device=device)
+    eager = copy.deepcopy(network)
+    compile_in_place(network)
+    for model in eager, network:
+        model(inputs)[0].square().sum().backward()
+    assert network.spare.weight.grad is None
+    torch.testing.assert_close(network.body.weight.grad, eager.body.weight.grad)
+
+
 def test_a_second_derivative_in_the_weights_names_the_key(keys, graphs):
     keys = *keys, "task._target_=methods.WeightPenalty", "cuda_graph=false"
     run(*keys, refusal(*keys, "compile=true").split()[-1].rstrip("."))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from feedline import world
 from feedline.errors import message_of
@@ -25,7 +26,7 @@ def compile_in_place(network: nn.Module) -> None:
     torch.compiler.reset()  # or the earlier jobs of a sweep would count towards the limit
     torch._dynamo.config.recompile_limit = VERSIONS * len(parts)  # the blocks share one limit
     torch._dynamo.config.suppress_errors = True  # code that it cannot trace runs eagerly
-    torch._dynamo.config.optimize_ddp = world.size() > 1  # it cuts the graph at DDP's buckets
+    torch._dynamo.config.optimize_ddp = False  # Compiler cuts the graph, once it has seen it whole
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it fails in Compiler
     torch._functorch.config.donated_buffer = False  # or a step could not use retain_graph=True
     for part in parts:
@@ -64,6 +65,22 @@ class Compiler:
         self.has_given_up = False
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        """Compile a traced graph. On several ranks, cut it at DDP's buckets, for the overlap."""
+        from torch._dynamo.backends.distributed import DDPOptimizer  # here: it is slow to import
+
+        # Compiled code gives an output that the loss leaves out a gradient of zero, and weight
+        # decay then moves its weights. See github.com/pytorch/pytorch/issues/131794.
+        results = graph.graph.output_node().all_input_nodes
+        outputs = [node.meta.get("example_value") for node in results]
+        if sum(isinstance(each, Tensor) and each.requires_grad for each in outputs) > 1:
+            log.info("A part of the model runs eagerly: several of its outputs need gradients.")
+            return graph.forward
+        if world.size() > 1 and (ddp := DistributedDataParallel._get_active_ddp_module()):
+            return DDPOptimizer(ddp.bucket_bytes_cap, self.lower).compile_fn(graph, inputs)
+        return self.lower(graph, inputs)
+
+    def lower(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        """Have Inductor generate the code for a graph, or for one piece of it."""
         from torch._inductor import compile as inductor  # here: it is slow to import
 
         try:  # With fallback_random, dropout draws the numbers that it would draw eagerly.
