@@ -293,3 +293,10 @@ def test_a_fixed_section_takes_no_further_key_on_a_resume(tiny):
     assert "scheduler.gamma was not set" in message
     run(*keys, "+scheduler.gamma=0.9", "max_steps=2", message.split()[-1], run_dir="another")
     assert [rate for _, rate in curve("another", "train/lr")] == pytest.approx([0.1, 0.09])
+
+
+def test_a_repeated_command_with_only_a_root_inherits_nothing(tiny, capsys):
+    keys = [key for key in tiny if key != "data=folder"]
+    run(*keys, "max_steps=2")
+    assert weights(run(*keys), key="step") == 8
+    assert "come from the checkpoint" not in capsys.readouterr().out

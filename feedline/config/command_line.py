@@ -139,9 +139,10 @@ def checked(cfg: DictConfig) -> tuple[DictConfig, Checkpoint | None]:
     if script == "bench" and "loader" in cfg.given.typed:
         raise UserError(f"bench.py does not read loader. Type loaders={cfg.loader.name}.")
 
+    cfg = updated(cfg, implied_folder(cfg))
     # A run that continues takes its keys now, since they include `nproc` and `device`.
     last = last_checkpoint(cfg) if script == "config" else None
-    cfg = inherit(cfg, "resume", last) if last else updated(cfg, implied_folder(cfg))
+    cfg = inherit(cfg, "resume", last) if last else cfg
     check_typed_keys(cfg, overrides)
     return cfg, last
 
