@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import count, islice, repeat
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torchvision.models import resnet18
 
 import feedline
@@ -20,12 +20,12 @@ import feedline
 BATCH, STEPS = 256, 48
 
 
-def speeds(model: torch.nn.Module, batches: Iterator[Any]) -> list[int]:
+def speeds(model: torch.nn.Module, batches: Iterator[tuple[Tensor, Tensor]]) -> list[int]:
     """Images a second in three stretches, after one to warm up."""
     optimizer, found = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), []
     for _ in range(4):
         began = time.perf_counter()
-        for images, targets, *_ in islice(batches, STEPS):
+        for images, targets in islice(batches, STEPS):
             with torch.autocast("cuda", torch.bfloat16):
                 loss = F.cross_entropy(model(images), targets)
             loss.backward()
@@ -49,6 +49,7 @@ if __name__ == "__main__":
         from feedline.benchmark import dali
 
         jobs = loader.feed.plan.train_jobs(0, sys.maxsize)
-        rows["DALI"] = speeds(model, dali.load(loader.feed.dataset, jobs, loader.device, 16, {}))
+        batches = dali.load(loader.feed.dataset, jobs, loader.device, 16, {})
+        rows["DALI"] = speeds(model, ((batch.images, batch.targets) for batch in batches))
     for name, found in ({"The ceiling": ceiling} | rows).items():
         print(f"{name}: {found} images/s, {sum(found) / sum(ceiling):.1%}")
